@@ -1,0 +1,3 @@
+"""cuDNN for any array."""
+
+__version__ = "0.1.0"
