@@ -1,0 +1,54 @@
+"""CuPy arrays."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+
+from anydnn.arrays.array import Array
+from anydnn.arrays.library import Allocator, Library
+from anydnn.arrays.protocols import element_strides
+from anydnn.arrays.view import View
+from anydnn.cuda.device import Device, gpu
+
+
+class CuPy(Library):
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        data = array.data
+        return array, data.ptr, (self, array.shape, array.strides, array.dtype, data.device_id)
+
+    def describe(self, holder: Any) -> tuple[View, Device]:
+        strides = element_strides(holder.shape, holder.strides, holder.dtype)
+        return View(holder.shape, strides, holder.dtype), gpu(holder.data.device_id)
+
+    def allocator(self, view: View, device: Device) -> Allocator:
+        shape, dtype, strides, size = view.shape, view.dtype, view.byte_strides, view.nbytes
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            data = cupy.cuda.alloc(size)
+            return cupy.ndarray(shape, dtype, data, strides if size else None), data.ptr
+
+        return allocate
+
+    def stream(self, holder: Any, device: Device) -> int:
+        return int(cupy.cuda.get_current_stream(device.index).ptr)
+
+    def adopt(self, array: Array) -> Any:
+        block = cupy.cuda.UnownedMemory(array._pointer, array.nbytes, array, array._device.index)
+        data = cupy.cuda.MemoryPointer(block, 0)
+        return cupy.ndarray(array.shape, array.dtype, data, array.strides if array.size else None)
+
+    @contextmanager
+    def side_stream(self, device: Device) -> Iterator[int]:
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            yield stream.ptr
+
+    def moved(self, array: Any, device: Device) -> Any | None:
+        if not device.is_gpu:
+            return None
+        with cupy.cuda.Device(device.index):
+            return cupy.array(array)
+
+
+LIBRARY = CuPy()

@@ -1,0 +1,42 @@
+"""JAX arrays. JAX cannot allocate for us, so results are handed over through DLPack."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from anydnn.arrays.protocols import Protocols
+from anydnn.cuda.device import Device
+from anydnn.errors import ArgumentError, DTypeError
+
+
+class Jax(Protocols):
+    row_major = True
+
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        if isinstance(array, jax.core.Tracer):
+            raise DTypeError("is a JAX tracer, which has no data; call anydnn outside jit and grad")
+        if array.is_deleted():
+            raise ArgumentError("is a JAX array that has been deleted or donated")
+        if len(array.devices()) > 1:
+            raise ArgumentError("is spread over several devices; pass one shard")
+        holder, pointer, key = super().read(array)
+        if isinstance(holder, np.ndarray):
+            holder.flags.writeable = False
+        return holder, pointer, key
+
+    def deliver(self, holder: Any) -> Any:
+        if isinstance(holder, np.ndarray):
+            return jax.device_put(holder, jax.devices("cpu")[0])
+        return jax.dlpack.from_dlpack(holder)
+
+    def will_write(self, holder: Any) -> None:
+        raise ArgumentError("is a JAX array, and those never change; use the returned result")
+
+    def moved(self, array: Any, device: Device) -> Any:
+        place = jax.devices("cuda")[device.index] if device.is_gpu else jax.devices("cpu")[0]
+        return jax.device_put(array, place)
+
+
+LIBRARY = Jax()

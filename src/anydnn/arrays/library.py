@@ -1,0 +1,71 @@
+"""What anydnn needs from an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from anydnn.arrays.array import Array
+from anydnn.arrays.view import View
+from anydnn.cuda import streams
+from anydnn.cuda.device import Device
+
+Allocator = Callable[[int], tuple[Any, int]]
+"""From a stream to a new array and its address."""
+
+
+class Library(ABC):
+    """The adapter for one array library.
+
+    `read` turns the user's array into a *holder*: the array itself where the adapter knows its
+    type, otherwise a NumPy array or an `Array` over the same memory. The other methods take
+    holders. Their errors are phrases, such as "is read-only", to follow the argument's name.
+    """
+
+    row_major = False
+    """Whether its arrays know no other memory order."""
+    stream_per_array = False
+    """Whether each array has its own stream, rather than the library a current one."""
+    memory_errors: tuple[type[Exception], ...] = (MemoryError,)
+
+    @abstractmethod
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        """The holder, its address, and a key that is equal only if `describe` would be.
+
+        Every call runs this for every operand.
+        """
+
+    @abstractmethod
+    def describe(self, holder: Any) -> tuple[View, Device]: ...
+
+    @abstractmethod
+    def allocator(self, view: View, device: Device) -> Allocator:
+        """A function that makes holders with this packed `view`."""
+
+    def deliver(self, holder: Any) -> Any:
+        """The array that the user gets for a holder that `allocator` made."""
+        return holder
+
+    def stream(self, holder: Any, device: Device) -> int:
+        """The stream on which work for this array is queued."""
+        return 0
+
+    def will_write(self, holder: Any) -> None:  # noqa: B027
+        """Refuse an array that must not change; tell its library of one that is about to."""
+
+    def protect(self, holders: Sequence[Any], device: Device, stream: int) -> None:
+        """Keep their memory from being reused before `stream` has run what is queued."""
+        if stream:
+            streams.hold(holders, stream)
+
+    def adopt(self, array: Array) -> Any:
+        """A holder over the memory of `array`."""
+        return array
+
+    def side_stream(self, device: Device) -> AbstractContextManager[int | None]:
+        """Make a new stream the library's current one, if it has such a thing."""
+        return nullcontext()
+
+    def moved(self, array: Any, device: Device) -> Any | None:
+        """A copy of the user's `array` on another device, if the library has arrays there."""
+        return None

@@ -1,0 +1,66 @@
+"""Finding the library of an array, and reading a call's arrays."""
+
+import importlib
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from anydnn.arrays.library import Library
+from anydnn.errors import ArgumentError, DTypeError
+
+ALIGNMENT = 16
+"""The largest alignment, in bytes, that an engine can ask of an operand."""
+
+_ADAPTERS = {
+    "numpy.ndarray": "numpy",
+    "numpy.generic": "numpy",
+    "torch.Tensor": "torch",
+    "cupy.ndarray": "cupy",
+    "jax.Array": "jax",
+    "jax.ArrayImpl": "jax",
+    "jaxlib.ArrayImpl": "jax",
+    "jax.Tracer": "jax",
+}
+
+
+class _ByType(dict[type, Library]):
+    def __missing__(self, kind: type) -> Library:
+        names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+        adapter = next((_ADAPTERS[name] for name in names if name in _ADAPTERS), "protocols")
+        self[kind] = importlib.import_module(f"anydnn.arrays.{adapter}").LIBRARY
+        return self[kind]
+
+
+LIBRARIES = _ByType()
+"""The adapter for each type of array, imported when the first such array arrives."""
+
+
+def is_array(value: object) -> bool:
+    kind = type(value)
+    return hasattr(kind, "__dlpack__") or any(
+        hasattr(value, protocol) for protocol in ("__dlpack__", "__cuda_array_interface__")
+    )
+
+
+def read(
+    arrays: Sequence[Any], names: Sequence[str]
+) -> tuple[list[Any], list[int], tuple[Hashable, ...]]:
+    """The holders and addresses of the arrays that are not None, and a key for all of them."""
+    holders, pointers = [], []
+    key: list[Hashable] = []
+    try:
+        for array in arrays:
+            if array is None:
+                key += (None, None)
+            else:
+                holder, pointer, form = LIBRARIES[type(array)].read(array)
+                holders.append(holder)
+                pointers.append(pointer)
+                key += (form, pointer & (ALIGNMENT - 1))
+    except (ArgumentError, DTypeError) as error:
+        raise prefixed(error, f"{names[len(key) // 2]} ") from None
+    return holders, pointers, tuple(key)
+
+
+def prefixed(error: Exception, prefix: str) -> Exception:
+    """The same error, with `prefix` before its message."""
+    return type(error)(f"{prefix}{error}").with_traceback(error.__traceback__)

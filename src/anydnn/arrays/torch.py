@@ -1,0 +1,84 @@
+"""PyTorch tensors."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.array import Array
+from anydnn.arrays.library import Allocator, Library
+from anydnn.arrays.view import View
+from anydnn.cuda.device import CPU, Device, gpu
+from anydnn.errors import ArgumentError, DTypeError
+
+
+class Torch(Library):
+    memory_errors = (torch.OutOfMemoryError, MemoryError)
+
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                "requires a gradient, which this call would cut off. Use anydnn.torch for ops "
+                "under autograd, or detach() the tensor, or work under torch.no_grad()"
+            )
+        if array.is_neg():
+            raise ArgumentError("is a lazily negated view; pass its resolve_neg()")
+        try:
+            key = (self, array.shape, array.stride(), array.dtype, array.device)
+            return array, array.data_ptr(), key
+        except RuntimeError as error:
+            raise DTypeError(f"must be a plain strided tensor: {error}") from None
+
+    def describe(self, holder: Any) -> tuple[View, Device]:
+        if holder.device.type not in ("cpu", "cuda") or (holder.is_cuda and not torch.version.cuda):
+            raise ArgumentError(f"is on {holder.device}; use the CPU or an NVIDIA GPU")
+        if holder.numel() and not holder.data_ptr():
+            raise DTypeError(f"must be a plain strided tensor; got a {type(holder).__name__}")
+        view = View(tuple(holder.shape), holder.stride(), dtypes.parse(holder.dtype))
+        return view, gpu(holder.device.index) if holder.is_cuda else CPU
+
+    def allocator(self, view: View, device: Device) -> Allocator:
+        shape, strides = view.shape, view.strides
+        dtype, place = getattr(torch, view.dtype.name), torch.device(str(device))
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            try:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=place)
+            except RuntimeError as error:
+                if device.is_gpu:
+                    raise
+                raise MemoryError from error  # the host allocator has no error class of its own
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def stream(self, holder: Any, device: Device) -> int:
+        # What Triton and torch.compile call: a tenth of the cost of torch.cuda.current_stream.
+        return torch._C._cuda_getCurrentRawStream(device.index) if device.is_gpu else 0
+
+    def will_write(self, holder: Any) -> None:
+        # Autograd then notices if it had saved the old values.
+        torch.autograd.graph.increment_version(holder)
+
+    def protect(self, holders: Sequence[Any], device: Device, stream: int) -> None:
+        if stream:
+            current = torch.cuda.current_stream(device.index)
+            for holder in holders:
+                holder.record_stream(current)
+
+    def adopt(self, array: Array) -> Any:
+        return torch.from_dlpack(array)
+
+    @contextmanager
+    def side_stream(self, device: Device) -> Iterator[int]:
+        stream = torch.cuda.Stream(device.index)
+        with torch.cuda.stream(stream):
+            yield stream.cuda_stream
+
+    def moved(self, array: Any, device: Device) -> Any:
+        return array.to(str(device))
+
+
+LIBRARY = Torch()

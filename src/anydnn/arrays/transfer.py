@@ -1,0 +1,124 @@
+"""Moving data between devices. Nothing else in anydnn does."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from anydnn.arrays import operands
+from anydnn.arrays.array import Array, empty
+from anydnn.arrays.library import Library
+from anydnn.arrays.numpy import LIBRARY as NUMPY
+from anydnn.arrays.view import View, packed_strides
+from anydnn.cuda import driver, memory, streams
+from anydnn.cuda.device import Device, parse
+from anydnn.errors import ArgumentError, DTypeError
+
+recording: ContextVar[Any] = ContextVar("anydnn.recording", default=None)
+"""The recording in progress, during the dry run of `capture`."""
+
+
+def to_device(a: Any, device: object, *, stream: object = None) -> Any:
+    """Copy an array to a device, or return it if it is there.
+
+    PyTorch and JAX arrays stay in their library, and CuPy arrays do between GPUs. Anything else
+    becomes an `Array` on a GPU and a NumPy array on the CPU. The memory order is kept.
+
+    Parameters
+    ----------
+    a : array
+    device : "cpu", "cuda" or "cuda:N"
+        "cuda" is "cuda:0".
+    stream : int or stream object, optional
+        The CUDA stream of a new `Array`, by default the default stream. Other results use their
+        library's current stream.
+
+    Examples
+    --------
+    >>> x = dnn.to_device(np.arange(3.0), dnn.devices()[-1])
+    >>> dnn.to_numpy(x)
+    array([0., 1., 2.])
+    """
+    try:
+        target = parse(device)
+        queue = streams.Stream.of(0 if stream is None else stream)
+        library, holder, pointer, view, source = _open(a)
+        if source is target:
+            return a
+        _refuse_recording()
+    except (ArgumentError, DTypeError) as error:
+        raise operands.prefixed(error, "to_device: ") from None
+    moved = library.moved(a, target)
+    if moved is not None:
+        return moved
+    host = _to_host(library, holder, pointer, view, source)
+    return _upload(host, target, queue) if target.is_gpu else host
+
+
+def to_numpy(a: Any) -> np.ndarray:
+    """The array as a NumPy array: a view of host memory, or a copy of GPU memory.
+
+    A copy waits for the array's stream. bfloat16 becomes ``ml_dtypes.bfloat16``.
+
+    Examples
+    --------
+    >>> dnn.to_numpy(np.ones(2))
+    array([1., 1.])
+    """
+    try:
+        library, holder, pointer, view, device = _open(a)
+        if device.is_gpu:
+            _refuse_recording()
+    except (ArgumentError, DTypeError) as error:
+        raise operands.prefixed(error, "to_numpy: ") from None
+    if isinstance(a, np.ndarray):
+        return a
+    return _to_host(library, holder, pointer, view, device)
+
+
+def _open(a: Any) -> tuple[Library, Any, int, View, Device]:
+    library = operands.LIBRARIES[type(a)]
+    try:
+        holder, pointer, _ = library.read(a)
+        return library, holder, pointer, *library.describe(holder)
+    except (ArgumentError, DTypeError) as error:
+        raise operands.prefixed(error, "a ") from None
+
+
+def _refuse_recording() -> None:
+    if recording.get() is not None:
+        raise ArgumentError("data cannot move inside a captured function; move it before or after")
+
+
+def _to_host(library: Library, holder: Any, pointer: int, view: View, device: Device) -> np.ndarray:
+    if not device.is_gpu:
+        return np.asarray(holder) if isinstance(holder, np.ndarray) else view.at(pointer, holder)
+    low, high = view.extent
+    block = np.empty(high - low, np.uint8)
+    with device.active():
+        stream = library.stream(holder, device)
+        memory.copy(block.ctypes.data, pointer + low, high - low, stream)
+        driver.call("cuStreamSynchronize", stream)
+    host = view.at(block.ctypes.data - low, block)
+    return host if view.is_packed() else _packed(host)
+
+
+def _packed(host: np.ndarray) -> np.ndarray:
+    view, device = NUMPY.describe(host)
+    view = View(view.shape, packed_strides(view.shape, view.order), view.dtype)
+    copy: np.ndarray = NUMPY.allocator(view, device)(0)[0]
+    copy[...] = host
+    return copy
+
+
+def _upload(host: np.ndarray, device: Device, stream: int) -> Array:
+    view, _ = NUMPY.describe(host)
+    if not view.is_packed():
+        host = _packed(host)
+    view = View(view.shape, packed_strides(view.shape, view.order), view.dtype)
+    with device.active():
+        array = empty(view, device, stream)
+        memory.copy(array._pointer, host.ctypes.data, view.nbytes, stream)
+        # Pinned memory would still be read after this function returns.
+        driver.call("cuStreamSynchronize", stream)
+    return array

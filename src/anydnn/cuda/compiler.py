@@ -1,0 +1,85 @@
+"""CUDA C++ to machine code through NVRTC, which needs no GPU. The results are kept on disk."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anydnn import disk
+from anydnn.cuda import driver
+from anydnn.errors import CudaError, LibraryError, UnsupportedError
+
+
+class Binary(NamedTuple):
+    """One compiled kernel."""
+
+    symbol: bytes
+    image: bytes
+
+
+@cache
+def version() -> tuple[int, int]:
+    """NVRTC's major and minor version."""
+    try:
+        _, major, minor = _api().nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise LibraryError(f"NVRTC was not found ({error}). Run {driver.INSTALL}") from error
+    return major, minor
+
+
+@cache
+def compile_kernel(source: Path, expression: str, capability: int) -> Binary:
+    """Compile the kernel that `expression` names, template arguments included."""
+    files = _read(source)
+    key = repr(("kernel", version(), capability, expression, files))
+    entry = disk.load(key)
+    if entry is None:
+        entry = b"\0".join(_compile(files, expression, capability))
+        disk.store(key, entry)
+    return Binary(*entry.split(b"\0", 1))
+
+
+@cache
+def _read(source: Path) -> dict[bytes, bytes]:
+    """The text of `source`, then of everything that it includes, by file name."""
+    text = source.read_bytes()
+    files = {source.name.encode(): text}
+    for name in re.findall(rb'^#include "(.+)"', text, re.MULTILINE):
+        files |= _read(source.with_name(name.decode()))
+    return files
+
+
+def _compile(files: dict[bytes, bytes], expression: str, capability: int) -> Binary:
+    if capability not in _call("nvrtcGetSupportedArchs"):
+        raise UnsupportedError(f"NVRTC {version()} cannot compile for sm_{capability}")
+    (name, *names), (text, *texts) = files.keys(), files.values()
+    program = _call("nvrtcCreateProgram", text, name, len(names), texts, names)
+    try:
+        _call("nvrtcAddNameExpression", program, expression.encode())
+        flags = [b"--gpu-architecture=sm_%d" % capability, b"--std=c++20", b"-default-device"]
+        if _api().nvrtcCompileProgram(program, len(flags), flags)[0]:
+            log = _output("ProgramLog", program).decode()
+            raise CudaError(f"NVRTC could not compile {expression}:\n{log}")
+        symbol = _call("nvrtcGetLoweredName", program, expression.encode())
+        return Binary(symbol, _output("CUBIN", program))
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _output(kind: str, program: Any) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{kind}Size", program))
+    _call(f"nvrtcGet{kind}", program, buffer)
+    return bytes(buffer)
+
+
+def _api() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _call(name: str, *arguments: object) -> Any:
+    status, *results = getattr(_api(), name)(*arguments)
+    if status:
+        raise CudaError(f"{name} failed with {status.name}")
+    return results[0] if results else None

@@ -1,0 +1,49 @@
+"""CUDA graphs, made by stream capture. The caller makes the device current."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from anydnn.cuda import driver, streams
+
+
+@dataclass
+class Capture:
+    """What was queued on a stream under capture. Filled in when the capture ends."""
+
+    graph: Any = None
+    """None if the capture was spoilt, by waiting for the stream for example."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.graph is not None and driver.api().cuGraphGetNodes(self.graph)[2] == 0
+
+
+@contextmanager
+def capturing(stream: int) -> Iterator[Capture]:
+    """Record the work queued on `stream` instead of running it."""
+    api = driver.api()
+    capture = Capture()
+    mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    driver.call("cuStreamBeginCapture", stream, mode)
+    try:
+        yield capture
+    finally:
+        status, graph = api.cuStreamEndCapture(stream)
+        if not status:
+            capture.graph = graph
+            driver.release_with(capture, api.cuGraphDestroy, graph)
+
+
+class Graph:
+    """The launches that `queue(stream)` makes, to be replayed as one."""
+
+    def __init__(self, queue: Callable[[int], None]) -> None:
+        with streams.private() as stream, capturing(stream) as capture:
+            queue(stream)
+        self._handle = driver.call("cuGraphInstantiate", capture.graph, 0)
+        driver.release_with(self, driver.api().cuGraphExecDestroy, self._handle)
+
+    def launch(self, stream: int) -> None:
+        driver.call("cuGraphLaunch", self._handle, stream)

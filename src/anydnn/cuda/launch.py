@@ -1,0 +1,63 @@
+"""Loading a compiled kernel, and launching it cheaply."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from anydnn.cuda import driver
+from anydnn.cuda.compiler import Binary
+from anydnn.cuda.device import Device
+
+
+@cache
+def _load(binary: Binary, device: Device) -> Any:
+    """Modules stay loaded: queued launches and other people's graphs point into them."""
+    module = driver.call("cuModuleLoadData", binary.image)
+    return driver.call("cuModuleGetFunction", module, binary.symbol)
+
+
+class Launcher:
+    """A kernel with its grid and its arguments. The caller makes the device current.
+
+    `fields` gives each kernel parameter in turn: the `struct` codes of one that comes with each
+    launch, or the bytes of one that never changes. Those that change come first.
+    """
+
+    def __init__(
+        self,
+        binary: Binary,
+        device: Device,
+        grid: tuple[int, int, int],
+        block: tuple[int, int, int],
+        shared: int,
+        fields: Sequence[str | bytes],
+    ) -> None:
+        self._codes = struct.Struct("".join(f + "0q" for f in fields if isinstance(f, str)))
+        blobs = [bytes(struct.calcsize(f)) if isinstance(f, str) else f for f in fields]
+        blobs = [blob + bytes(-len(blob) % 8) for blob in blobs]
+        self._values = ctypes.create_string_buffer(b"".join(blobs))
+        self._table = (ctypes.c_void_p * len(blobs))()
+        address = ctypes.addressof(self._values)
+        for index, blob in enumerate(blobs):
+            self._table[index] = address
+            address += len(blob)
+        self._lock = threading.Lock()
+        if device.has_context:
+            function = _load(binary, device)
+            if shared > 48 << 10:
+                limit = driver.api().CUfunction_attribute
+                limit = limit.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                most = max(shared, driver.call("cuFuncGetAttribute", limit, function))
+                driver.call("cuFuncSetAttribute", function, limit, most)
+            self._fixed = (function, *grid, *block, shared)
+            self._table_address = ctypes.addressof(self._table)
+
+    def __call__(self, stream: int, *values: float) -> None:
+        with self._lock:  # the driver reads the values during the call
+            self._codes.pack_into(self._values, 0, *values)
+            (status,) = driver.api().cuLaunchKernel(*self._fixed, stream, self._table_address, 0)
+        if status:
+            raise driver.failure("cuLaunchKernel", status)

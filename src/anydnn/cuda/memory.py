@@ -1,0 +1,99 @@
+"""Device memory of our own, for arrays whose library cannot allocate for us."""
+
+from collections import deque
+from functools import cache
+from typing import Any
+
+from anydnn.cuda import driver, streams
+from anydnn.cuda.device import Device
+from anydnn.errors import OutOfMemoryError
+
+_KEPT_FOR_REUSE = 1 << 30
+
+
+class Allocation:
+    """Memory from a pool, taken and given back in the order of one stream."""
+
+    def __init__(self, size: int, device: Device, stream: int) -> None:
+        """The caller makes `device` current."""
+        free_lent(device)
+        self.pointer = _allocate("cuMemAllocFromPoolAsync", size, device, _pool(device), stream)
+        self._lent: list[bool] = []
+        driver.release_with(self, _free, self.pointer, device, stream, self._lent)
+
+    def lend(self) -> None:
+        """Note that another library uses this memory, on streams that we do not know."""
+        self._lent[:] = [True]
+
+
+class Reservation:
+    """Memory tied to no stream. Giving it back waits for the device."""
+
+    def __init__(self, size: int, device: Device) -> None:
+        """The caller makes `device` current."""
+        self.pointer = _allocate("cuMemAlloc", size, device)
+        driver.release_with(self, _quietly, device, "cuMemFree", self.pointer)
+
+
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Queue a copy between any two places. Pageable host memory is done with on return."""
+    if size:
+        driver.call("cuMemcpyAsync", target, source, size, stream)
+
+
+_lent: dict[Device, deque[tuple[int, int]]] = {}
+
+
+def free_lent(device: Device) -> None:
+    """Give back the memory that borrowers have dropped, behind all work queued on the device.
+
+    A borrower may drop memory while its kernels still read it. The wait that this calls for
+    would spoil a stream capture, so it is not made from the collector, at an unknown moment.
+    """
+    dropped = _lent.get(device)
+    while dropped:
+        try:
+            pointer, stream = dropped.popleft()
+        except IndexError:  # another thread took it
+            return
+        everything = streams.Event()
+        driver.call("cuCtxRecordEvent", device.context, everything.handle)
+        everything.precede(stream)
+        driver.call("cuMemFreeAsync", pointer, stream)
+
+
+@cache
+def _pool(device: Device) -> Any:
+    api = driver.api()
+    properties = api.CUmemPoolProps()
+    properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = device.index
+    pool = driver.call("cuMemPoolCreate", properties)
+    threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    driver.call("cuMemPoolSetAttribute", pool, threshold, api.cuuint64_t(_KEPT_FOR_REUSE))
+    return pool
+
+
+def _allocate(function: str, size: int, device: Device, *arguments: object) -> int:
+    if size >= 1 << 63:
+        raise OutOfMemoryError(size, str(device))
+    status, pointer = getattr(driver.api(), function)(max(size, 1), *arguments)
+    if status == driver.OUT_OF_MEMORY:
+        raise OutOfMemoryError(size, str(device))
+    if status:
+        raise driver.failure(function, status)
+    return int(pointer)
+
+
+def _free(pointer: int, device: Device, stream: int, lent: list[bool]) -> None:
+    if lent:
+        _lent.setdefault(device, deque()).append((pointer, stream))
+    else:
+        _quietly(device, "cuMemFreeAsync", pointer, stream)
+
+
+def _quietly(device: Device, function: str, *arguments: object) -> None:
+    """A finalizer has nobody to report to; a broken context shows in the next call."""
+    with device.active():
+        getattr(driver.api(), function)(*arguments)

@@ -1,0 +1,108 @@
+"""Streams, and the order of work between them. The caller makes the device current."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from anydnn.cuda import driver
+from anydnn.errors import ArgumentError
+
+_NON_BLOCKING = 1
+_NO_TIMING = 2
+_LEGACY = 1
+
+
+class Stream(int):
+    """A stream handle that keeps the stream's owner alive. The legacy default stream is 0."""
+
+    owner: object
+
+    def __new__(cls, handle: int = 0, owner: object = None) -> "Stream":
+        stream = super().__new__(cls, 0 if handle == _LEGACY else handle)
+        stream.owner = owner
+        return stream
+
+    @classmethod
+    def of(cls, stream: Any) -> "Stream":
+        """From a handle, or from any library's stream object."""
+        if hasattr(stream, "__cuda_stream__"):
+            return cls(stream.__cuda_stream__()[1], stream)
+        if isinstance(stream, int) and stream >= 0:
+            return cls(stream, stream)
+        raise ArgumentError(f"stream must be a handle or have __cuda_stream__; got {stream!r}")
+
+
+@contextmanager
+def private() -> Iterator[int]:
+    """A new stream that waits for no other."""
+    stream = int(driver.call("cuStreamCreate", _NON_BLOCKING))
+    try:
+        yield stream
+    finally:
+        driver.call("cuStreamDestroy", stream)
+
+
+class Event:
+    """A point in a stream."""
+
+    def __init__(self, timed: bool = False) -> None:
+        self.handle = driver.call("cuEventCreate", 0 if timed else _NO_TIMING)
+        driver.release_with(self, driver.api().cuEventDestroy, self.handle)
+
+    def record(self, stream: int) -> "Event":
+        driver.call("cuEventRecord", self.handle, stream)
+        return self
+
+    def precede(self, stream: int) -> None:
+        """Hold back later work on `stream` until this point is reached."""
+        driver.call("cuStreamWaitEvent", stream, self.handle, 0)
+
+    def is_reached(self) -> bool:
+        return not driver.api().cuEventQuery(self.handle)[0]
+
+    def wait(self) -> None:
+        driver.call("cuEventSynchronize", self.handle)
+
+    def seconds_since(self, start: "Event") -> float:
+        self.wait()
+        return float(driver.call("cuEventElapsedTime", start.handle, self.handle)) / 1e3
+
+
+def is_capturing(stream: int) -> bool:
+    return stream != 0 and bool(driver.call("cuStreamIsCapturing", stream))
+
+
+def order(first: int, then: int) -> None:
+    """Make later work on `then` wait for what is queued on `first`.
+
+    A stream under capture runs nothing, and may not be tied to one that does.
+    """
+    if first != then and not is_capturing(first) and not is_capturing(then):
+        Event().record(first).precede(then)
+
+
+_held: deque[tuple[Event, object]] = deque()
+_held_lock = threading.RLock()
+
+
+def hold(objects: object, stream: int) -> None:
+    """Keep `objects` alive until `stream` has run what is queued, and drop those that are done.
+
+    This guards memory whose allocator does not know that `stream` uses it.
+    """
+    if not is_capturing(stream):
+        release_held()
+        _held.append((Event().record(stream), objects))
+
+
+def release_held(wait: bool = False) -> bool:
+    """Drop the held objects whose work is done, or with `wait` all. True if there were any."""
+    if not _held:
+        return False
+    with _held_lock, driver.relaxed():
+        while _held and (wait or _held[0][0].is_reached()):
+            _held[0][0].wait()
+            _held.popleft()
+    return True

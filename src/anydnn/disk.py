@@ -1,0 +1,77 @@
+"""The cache folder, which keeps tuning results and compiled kernels between processes.
+
+An entry is a file named by the digest of its key. It begins with the digest of the key and the
+data together, so a file that is cut short, damaged or misplaced reads as absent. The cache only
+saves time: a folder that cannot be used is passed over.
+"""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+LIMIT = 256 << 20
+_SUFFIX = ".entry"
+
+
+def folder() -> Path:
+    """Where the entries are."""
+    import platformdirs
+
+    root = os.environ.get("ANYDNN_CACHE_DIR") or platformdirs.user_cache_dir("anydnn", False)
+    return Path(root).expanduser() / "v1"
+
+
+def load(key: str) -> bytes | None:
+    """The data stored under `key`, if it is there and whole."""
+    path = _path(key)
+    with suppress(OSError):
+        if _is_private(path.parent):
+            content = path.read_bytes()
+            if content[:32] == _digest(key, content[32:]):
+                return content[32:]
+    return None
+
+
+def store(key: str, data: bytes) -> None:
+    """Keep `data` under `key`. Readers see the old entry or the new one, never a part."""
+    path = _path(key)
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_private(path.parent):
+            descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=path.parent)
+            with open(descriptor, "wb") as file:
+                file.write(_digest(key, data) + data)
+            os.replace(draft, path)
+            _shrink(LIMIT)
+
+
+def clear() -> None:
+    """Remove every entry."""
+    with suppress(OSError):
+        _shrink(0)
+
+
+def _path(key: str) -> Path:
+    return folder() / (_digest(key).hex()[:40] + _SUFFIX)
+
+
+def _digest(key: str, data: bytes = b"") -> bytes:
+    return hashlib.sha256(key.encode() + b"\0" + data).digest()
+
+
+def _is_private(path: Path) -> bool:
+    """Entries hold GPU code, so nobody else may be able to write them."""
+    status = path.stat()
+    return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+
+
+def _shrink(limit: int) -> None:
+    """Remove the oldest entries until the rest fit."""
+    entries = [(path.stat(), path) for path in folder().glob("*" + _SUFFIX)]
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        total += max(status.st_size, 4096)
+        if total > limit:
+            path.unlink(missing_ok=True)

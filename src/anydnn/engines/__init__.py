@@ -1,0 +1,32 @@
+"""The engines, in one folder per family and one file per family of ops.
+
+A family's ``__init__`` has `version()`, which names the code whose speed tuning measures.
+"""
+
+import importlib
+import pkgutil
+from functools import cache
+from types import ModuleType
+
+from anydnn.cuda.device import Device
+from anydnn.engines.engine import ENGINES, Engine
+from anydnn.problems.problem import Problem
+
+
+def families(device: Device) -> tuple[str, ...]:
+    """The families that run on `device`, in order of preference within a rank."""
+    return ("cudnn", "kernels") if device.is_gpu else ("numpy",)
+
+
+@cache
+def load(family: str) -> ModuleType:
+    """Import the family's files, which register its engines."""
+    package = importlib.import_module(f"{__name__}.{family}")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return package
+
+
+def registered(family: str, kind: type[Problem]) -> list[Engine]:
+    load(family)
+    return [engine for engine in ENGINES[kind] if engine.family == family]

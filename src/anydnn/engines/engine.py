@@ -1,0 +1,111 @@
+"""What an engine gives the planner, and how it signs up for a kind of problem."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from anydnn.cuda.device import Device
+from anydnn.problems.problem import Problem
+from anydnn.settings import Options
+
+
+class Target(NamedTuple):
+    """Where, and under which options, a problem is to run."""
+
+    device: Device
+    options: Options
+
+
+class Call(NamedTuple):
+    """What changes from one launch to the next, apart from addresses."""
+
+    stream: int
+    alpha: float
+    beta: float
+
+
+Launch = Callable[[Sequence[int], Call], None]
+"""Takes the addresses of the problem's tensors, then of the workspace if it asked for one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A way to solve one problem, ready to launch from any thread. It allocates nothing on a GPU."""
+
+    launch: Launch
+    workspace_size: int = 0
+
+
+class Rank(IntEnum):
+    """When a candidate is taken without tuning. Tuning times all but the last rank."""
+
+    FIRST = 0
+    """Known to beat the vendor's library on this problem."""
+    USUAL = 1
+    SECOND = 2
+    """Only if no adapted form of the problem has a usual one: it is slow to build, for example."""
+    LAST = 3
+    """General and slow, for what nothing else runs."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    """Unique for the problem within its family, and the same in every process."""
+    build: Callable[[], Kernel]
+    """May still decline, by raising `UnsupportedError`."""
+    rank: Rank = Rank.USUAL
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One family's candidates for one kind of problem."""
+
+    family: str
+    offer: Callable[[Any, Target], Iterable[Candidate]]
+    """Gives them best first, or declines with a reason by raising `UnsupportedError`."""
+    rank: Rank
+    """The best rank that it gives, so that it need not be asked until that rank's turn."""
+    blends: bool
+    """Whether it honours `Tensor.blend` on outputs. The others are not shown such problems."""
+
+
+ENGINES: defaultdict[type[Problem], list[Engine]] = defaultdict(list)
+
+Offer = TypeVar("Offer", bound=Callable[[Any, Target], Iterable[Candidate]])
+Build = TypeVar("Build", bound=Callable[[Any, Target], Kernel])
+
+
+def offers(
+    *kinds: type[Problem], rank: Rank = Rank.USUAL, blends: bool = False
+) -> Callable[[Offer], Offer]:
+    """Register a function that lists candidates. Its family is the folder that it is in.
+
+    An engine never sees an empty tensor.
+    """
+
+    def register(offer: Offer) -> Offer:
+        for kind in kinds:
+            ENGINES[kind].append(Engine(offer.__module__.split(".")[2], offer, rank, blends))
+        return offer
+
+    return register
+
+
+def solves(
+    *kinds: type[Problem], name: str, rank: Rank = Rank.USUAL, blends: bool = False
+) -> Callable[[Build], Build]:
+    """Register a function that builds the kernel of a single candidate, or declines."""
+
+    def register(build: Build) -> Build:
+        def offer(problem: Problem, target: Target) -> list[Candidate]:
+            return [Candidate(name, partial(build, problem, target), rank)]
+
+        offer.__module__ = build.__module__
+        offers(*kinds, rank=rank, blends=blends)(offer)
+        return build
+
+    return register

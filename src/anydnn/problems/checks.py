@@ -1,0 +1,102 @@
+"""Checks that many ops share. Each error names the argument; the caller adds the op."""
+
+import math
+import operator
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.view import Shape
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.problems.problem import Tensor
+
+_LARGEST = (1 << 62) - 1
+
+
+def floats(**tensors: Tensor | None) -> None:
+    """All that are present have one floating-point dtype."""
+    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    first, lead = next(iter(present.items()))
+    for name, tensor in present.items():
+        if tensor.dtype not in dtypes.FLOATS:
+            raise DTypeError(
+                f"{name} has dtype {tensor.dtype}; convert it to float16, bfloat16, float32 or "
+                "float64"
+            )
+        if tensor.dtype != lead.dtype:
+            raise DTypeError(
+                f"{name} has dtype {tensor.dtype} but {first} has {lead.dtype}; convert them to "
+                "the same dtype"
+            )
+
+
+def shaped(name: str, tensor: Tensor | None, shape: Shape, meaning: str) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ArgumentError(f"{name} must have shape {shape}, {meaning}; got {tensor.shape}")
+
+
+def integer(name: str, value: Any, least: int = -_LARGEST) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise ArgumentError(f"{name} must be an integer; got {value!r}")
+    if number < least:
+        raise ArgumentError(f"{name} must be at least {least}; got {number}")
+    if number > _LARGEST:
+        raise ArgumentError(f"{name} must be below 2**62; got {number}")
+    return number
+
+
+def integers(name: str, value: Any, count: int, least: int) -> Shape:
+    """An int for all `count` spatial axes, or one for each."""
+    values = value if isinstance(value, tuple) else (value,) * count
+    if len(values) != count:
+        raise ArgumentError(
+            f"{name} must be an integer, or one for each of the {count} spatial axes; got {value!r}"
+        )
+    return tuple(integer(name, item, least) for item in values)
+
+
+def sizes(name: str, value: Any) -> Shape:
+    """A shape."""
+    if not isinstance(value, tuple):
+        raise ArgumentError(f"{name} must be a sequence of sizes; got {value!r}")
+    return integers(name, value, len(value), 0)
+
+
+def number(name: str, value: Any) -> float:
+    """A finite real number."""
+    is_real = isinstance(value, Real) or (
+        isinstance(value, np.generic) and value.dtype in dtypes.FLOATS
+    )
+    if not is_real or isinstance(value, bool) or not math.isfinite(value):
+        raise ArgumentError(f"{name} must be a finite number; got {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise ArgumentError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return str(value)
+
+
+def axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
+    """One axis or several, which may count from the end. Returns them sorted."""
+    given = [integer(name, item) for item in (value if isinstance(value, tuple) else (value,))]
+    if not all(-ndim <= axis < ndim for axis in given):
+        raise ArgumentError(f"{name} must lie in [{-ndim}, {ndim}) for {ndim} axes; got {value!r}")
+    found = sorted({axis % ndim for axis in given})
+    if len(found) != len(given) or not found:
+        raise ArgumentError(f"{name} must name one axis or more, each once; got {value!r}")
+    return tuple(found)

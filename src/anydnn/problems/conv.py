@@ -1,0 +1,178 @@
+"""Convolution's three passes. A transposed convolution is the same three, exchanged.
+
+All are cross-correlations: `flip` is a reversed view of the filter. Filters are shaped
+(K, C / groups, *window.size), and a bias is (1, channels, 1, ...).
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from anydnn.arrays.view import Shape
+from anydnn.errors import ArgumentError
+from anydnn.problems import checks, pad
+from anydnn.problems.elementwise import IDENTITY, Activate, Activation
+from anydnn.problems.problem import Blend, Problem, Tensor
+from anydnn.problems.window import Window, padded
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What the three passes of one convolution share."""
+
+    window: Window
+    groups: int = 1
+    padding_mode: str = "zeros"
+
+    @property
+    def is_uneven(self) -> bool:
+        return any(before != after for before, after in self.window.padding)
+
+    def unpadded(self) -> "Geometry":
+        return Geometry(self.window.unpadded(), self.groups)
+
+    def padded_like(self, x: Tensor) -> Tensor:
+        return x.like((*x.shape[:2], *padded(x.shape[2:], self.window.padding)))
+
+
+def parse(
+    x: Shape, w: Shape, stride: Any, padding: Any, padding_mode: Any, dilation: Any, groups: Any
+) -> tuple[Geometry, Shape]:
+    """The geometry of a convolution of shape `x` with shape `w`, and the shape of its result."""
+    groups = _check_filter(x, w, groups, transposed=False)
+    window = Window.parse(w[2:], x[2:], stride, dilation, padding, full=True)
+    mode = pad.parse_mode("padding_mode", padding_mode, x[2:], window.padding)
+    return Geometry(window, groups, mode), (x[0], w[0], *window.fitted("w", x[2:]))
+
+
+def parse_transposed(
+    x: Shape, w: Shape, stride: Any, padding: Any, output_padding: Any, dilation: Any, groups: Any
+) -> tuple[Geometry, Shape]:
+    """The shape of a transposed convolution's result, and the convolution that leads back to `x`."""
+    groups = _check_filter(x, w, groups, transposed=True)
+    if 0 in x[2:]:
+        raise ArgumentError(f"x must have one cell or more on each spatial axis; got {x[2:]}")
+    strides = checks.integers("stride", stride, len(x) - 2, 1)
+    # "same" is the padding of the convolution that takes n * stride cells to n.
+    window = Window.parse(w[2:], strides, stride, dilation, padding)
+    extras = checks.integers("output_padding", output_padding, len(x) - 2, 0)
+    spatial, pairs = [], []
+    for n, extent, step, gap, extra, (before, after) in zip(
+        x[2:], window.extent, strides, window.dilation, extras, window.padding, strict=True
+    ):
+        if extra >= max(step, gap):
+            raise ArgumentError(
+                f"output_padding must be below the stride {strides} or the dilation "
+                f"{window.dilation}; got {output_padding!r}"
+            )
+        reach = max(extent, step) if padding == "same" else extent
+        spatial.append((n - 1) * step + reach - before - after + extra)
+        pairs.append((before, max(after - extra, 0) if extra >= step else after))
+    if min(spatial) < 1:
+        raise ArgumentError(
+            f"padding {padding!r} leaves a result of size {tuple(spatial)}; use less"
+        )
+    return Geometry(replace(window, padding=tuple(pairs)), groups), (x[0], w[1] * groups, *spatial)
+
+
+def _check_filter(x: Shape, w: Shape, groups: Any, transposed: bool) -> int:
+    count = checks.integer("groups", groups, 1)
+    if len(w) != len(x):
+        raise ArgumentError(f"w must have {len(x)} axes, as x has; got {len(w)}")
+    if 0 in w[2:]:
+        raise ArgumentError(f"w must have one tap or more on each spatial axis; got {w[2:]}")
+    if x[1] % count:
+        raise ArgumentError(f"groups must divide the {x[1]} channels of x; got {count}")
+    expected = w[0] if transposed else w[1] * count
+    if x[1] != expected:
+        raise ArgumentError(
+            f"x has {x[1]} channels but w, with groups={count}, takes {expected}; check layout, "
+            f"and that w is {'(C, K/groups' if transposed else '(K, C/groups'}, *kernel), with "
+            "axis 1 last under channels_last"
+        )
+    if w[0] % count:
+        raise ArgumentError(f"groups must divide the {w[0]} filters of w; got {count}")
+    return count
+
+
+def _before_epilogue(y: Tensor) -> Tensor:
+    """Where a bare convolution leaves its result: in `y` itself, unless that is blended."""
+    return y if y.blend is Blend.NONE else y.like()
+
+
+@dataclass(frozen=True)
+class Conv(Problem):
+    """``y = activation(x * w + bias + residual)``."""
+
+    x: Tensor
+    w: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    y: Tensor
+    geometry: Geometry
+    activation: Activation = IDENTITY
+
+    outputs = ("y",)
+    batched = ("x", "residual", "y")
+
+    def unfused(self) -> list[Problem] | None:
+        if self.geometry.padding_mode == "zeros" and (
+            self.bias or self.residual or self.activation
+        ):
+            z = _before_epilogue(self.y)
+            bare = Conv(self.x, self.w, None, None, z, self.geometry)
+            return [bare, Activate(z, self.bias, self.residual, self.y, self.activation)]
+        return _pad_first(self)
+
+
+@dataclass(frozen=True)
+class ConvBackwardData(Problem):
+    """``dx = activation(adjoint(dy, w) + bias)``; the epilogue serves transposed convolution."""
+
+    dy: Tensor
+    w: Tensor
+    bias: Tensor | None
+    dx: Tensor
+    geometry: Geometry
+    activation: Activation = IDENTITY
+
+    outputs = ("dx",)
+    batched = ("dy", "dx")
+
+    def unfused(self) -> list[Problem] | None:
+        geometry = self.geometry
+        if self.bias or self.activation:
+            z = _before_epilogue(self.dx)
+            bare = ConvBackwardData(self.dy, self.w, None, z, geometry)
+            return [bare, Activate(z, self.bias, None, self.dx, self.activation)]
+        if geometry.padding_mode == "zeros" and not geometry.is_uneven:
+            return None
+        wide = geometry.padded_like(self.dx)
+        return [
+            replace(self, dx=wide, geometry=geometry.unpadded()),
+            pad.PadBackward(wide, self.dx, geometry.window.padding, geometry.padding_mode),
+        ]
+
+
+@dataclass(frozen=True)
+class ConvBackwardFilter(Problem):
+    dy: Tensor
+    x: Tensor
+    dw: Tensor
+    geometry: Geometry
+
+    outputs = ("dw",)
+    batched = ("dy", "x")
+
+    def unfused(self) -> list[Problem] | None:
+        return _pad_first(self)
+
+
+def _pad_first(problem: Conv | ConvBackwardFilter) -> list[Problem] | None:
+    geometry = problem.geometry
+    if geometry.padding_mode == "zeros" and not geometry.is_uneven:
+        return None
+    wide = geometry.padded_like(problem.x)
+    return [
+        pad.Pad(problem.x, wide, geometry.window.padding, geometry.padding_mode),
+        replace(problem, x=wide, geometry=geometry.unpadded()),
+    ]

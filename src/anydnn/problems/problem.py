@@ -1,0 +1,81 @@
+"""Tensors, which stand for arrays while a call is planned, and the problems stated on them."""
+
+import math
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from functools import cached_property
+from typing import ClassVar
+
+from anydnn.arrays.dtypes import DType
+from anydnn.arrays.operands import ALIGNMENT
+from anydnn.arrays.view import Order, Shape, View, packed_strides
+
+
+class Blend(IntEnum):
+    """How a result enters its tensor. The values of alpha and beta come with each launch."""
+
+    NONE = 0
+    SCALE = 1
+    """``alpha * result``; the old value is not read."""
+    ACCUMULATE = 2
+    """``alpha * result + beta * old``."""
+
+
+@dataclass(eq=False)
+class Storage:
+    """Memory whose address is known only at launch: an operand, a result or a temporary."""
+
+    nbytes: int
+    alignment: int = ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Tensor(View):
+    """A view into a storage. Tensors that differ only in where they are compare equal."""
+
+    storage: Storage = field(kw_only=True, compare=False, repr=False)
+    blend: Blend = Blend.NONE
+    alignment: int = field(init=False)
+    """Of the first element, in bytes."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "alignment", math.gcd(self.storage.alignment, self.offset))
+
+    @classmethod
+    def empty(cls, shape: Shape, dtype: DType, order: Order | None = None) -> "Tensor":
+        """A packed tensor in a storage of its own. Unless a trace names it, it is a temporary."""
+        storage = Storage(math.prod(shape) * dtype.itemsize)
+        return cls(shape, packed_strides(shape, order), dtype, storage=storage)
+
+    def like(self, shape: Shape | None = None, dtype: DType | None = None) -> "Tensor":
+        """A temporary in the same memory order."""
+        shape = self.shape if shape is None else shape
+        return Tensor.empty(shape, self.dtype if dtype is None else dtype, self.order)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One pass of one op, on valid operands. It is all that an engine knows of a call.
+
+    Subclasses add tensors and parameters as fields. Tensors that have a channel axis are shaped
+    (N, C, *spatial) here, whatever the caller's layout.
+    """
+
+    outputs: ClassVar[tuple[str, ...]]
+    """The fields that are written. Every element of each is."""
+    batched: ClassVar[tuple[str, ...]] = ()
+    """The fields along whose first axis the work can be cut. Other outputs are sums over it."""
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that are present, in the order in which a launch gets their addresses."""
+        values = ((f.name, getattr(self, f.name)) for f in fields(self))
+        return {name: value for name, value in values if isinstance(value, Tensor)}
+
+    @property
+    def written(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.tensors.items() if name in self.outputs}
+
+    def unfused(self) -> list["Problem"] | None:
+        """The same work as a sequence of simpler problems, if there is one."""
+        return None
