@@ -1,0 +1,51 @@
+# Each target builds what it needs under .venv, from nothing but Python and make.
+#
+#   make demo                    classify two sample photos, on a GPU if there is one
+#   make demo ARGS=photo.jpg     ARGS goes to the example, or to pytest for `make test`
+#   make demo CUDA=              leave the CUDA libraries out, or name them: CUDA=cu12
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The newest CUDA that the driver supports, as 13000 or 12080; empty where there is no driver.
+DRIVER := $(shell $(PYTHON) -c 'from ctypes import *; version = c_int(); \
+	CDLL("libcuda.so.1").cuDriverGetVersion(byref(version)); print(version.value)' 2>/dev/null)
+CUDA := $(if $(filter 12%,$(DRIVER)),cu12,$(if $(filter-out 0 10% 11%,$(DRIVER)),cu13))
+
+# The tests install cu13, whose files the cu12 wheels would overwrite.
+DEMO_ENV := $(if $(filter cu12,$(CUDA)),.venv/cu12,.venv)
+
+.PHONY: demo test lint
+.NOTPARALLEL:
+
+demo: $(DEMO_ENV)/installed-examples$(addprefix +,$(CUDA))
+	$(DEMO_ENV)/bin/python examples/classify.py $(ARGS)
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	find src \( -name '*.cu' -o -name '*.cuh' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+.venv/created .venv/cu12/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"anydnn needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(@D)
+	@touch $@
+
+# A stamp's name lists its extras, joined by "+".
+comma := ,
+define install
+	$(@D)/bin/python -m pip install --editable '.[$(subst +,$(comma),$*)]'
+	@touch $@
+endef
+
+.venv/installed-%: pyproject.toml .venv/created
+	$(install)
+
+.venv/cu12/installed-%: pyproject.toml .venv/cu12/created
+	$(install)
