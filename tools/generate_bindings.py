@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pcpp
+import pcpp  # type: ignore[import-untyped]
 from cuda.pathfinder import find_nvidia_header_directory
-from pycparser import CParser, c_ast
+from pycparser import CParser, c_ast  # type: ignore[import-untyped]
 
 OUTPUT = Path(__file__).parents[1] / "src" / "anydnn" / "cudnn" / "api.py"
 WIDTH = 100

@@ -80,9 +80,10 @@ def unchecked(name: str) -> Callable[..., Any]:
     try:
         function = dll[name]
     except AttributeError:
+        wheel = f"nvidia-cudnn-cu{found.cuda_version // 1000}"
         raise LibraryError(
             f"{name} is in cuDNN {dotted(release)}, but not in {dotted(found.version)} "
-            f"({found.path}). Upgrade with `pip install -U nvidia-cudnn-cu{found.cuda_version // 1000}`."
+            f"({found.path}). Upgrade with `pip install -U {wheel}`."
         ) from None
     function.restype = restype
     function.argtypes = [

@@ -158,6 +158,7 @@ class Descriptor:
         """Read an attribute's values, as one of the types that `set` takes.
 
         Text comes as a list of one string. An enum value newer than `api` comes as an ``int``.
+        cuDNN lets only some attributes be read.
         """
         code, stored = self._c_type(name, item_type)
         array = (stored * self._read(name, code, None))()

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -12,6 +13,7 @@ from anydnn.cudnn._tensor import Tensor, data_type, describe, memory_order, pack
 from anydnn.errors import ArgumentError
 
 _POINTWISE = members(api.cudnnPointwiseMode_t, "CUDNN_POINTWISE_")
+_BINARY = re.compile(r"add|add_square|sub|mul|div|pow|min|max|atan2|.*mod|cmp_.*|logical_(and|or)")
 _REDUCTIONS = members(api.cudnnReduceTensorOp_t, "CUDNN_REDUCE_TENSOR_")
 
 _Padding = Sequence[tuple[int, int]]
@@ -162,7 +164,7 @@ class Graph:
             raise ArgumentError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
         batch = _broadcast(a.shape[:-2], b.shape[:-2])
         c = self._result((*batch, a.shape[-2], b.shape[-1]), dtype, a)
-        settings = Descriptor("matmul", comp_type=self._compute).finalize()
+        settings = _settings("matmul", comp_type=self._compute)
         self.operation("matmul", adesc=a, bdesc=b, cdesc=c, desc=settings)
         return c
 
@@ -181,27 +183,23 @@ class Graph:
         **attributes : float
             The end of ``CUDNN_ATTR_POINTWISE_*`` in lower case: ``relu_upper_clip=6``.
         """
-        backward = mode.endswith("_bwd")
-        ports = ("dydesc", "xdesc") if backward else ("xdesc", "bdesc", "tdesc")
-        if not 1 <= len(inputs) <= len(ports):
-            raise ArgumentError(f"pointwise {mode} cannot take {len(inputs)} inputs")
-        settings = Descriptor(
-            "pointwise",
-            mode=choose("pointwise mode", mode, _POINTWISE),
-            math_prec=self._compute,
-            nan_propagation=api.cudnnNanPropagation_t.CUDNN_PROPAGATE_NAN,
-        )
-        for name, value in attributes.items():
-            settings.set(name, value if name in ("axis", "nan_propagation") else float(value))
+        code = choose("pointwise mode", mode, _POINTWISE)
+        *ports, result = _pointwise_ports(mode)
+        if len(inputs) != len(ports):  # cuDNN accepts inputs that it has no use for.
+            raise ArgumentError(f"pointwise {mode} takes {len(ports)} inputs, not {len(inputs)}")
+        values = {"nan_propagation": api.cudnnNanPropagation_t.CUDNN_PROPAGATE_NAN} | {
+            name: value if name in ("axis", "nan_propagation") else float(value)
+            for name, value in attributes.items()
+        }
         shape = _broadcast(*(tensor.shape for tensor in inputs))
         y = self._result(shape, dtype, next((t for t in inputs if t.shape == shape), inputs[0]))
         self.operation(
             "pointwise",
-            pw_descriptor=settings.finalize(),
+            pw_descriptor=_settings("pointwise", mode=code, math_prec=self._compute, **values),
             alpha1=self._scale(1),
             alpha2=self._scale(1),
-            **dict(zip(ports, inputs, strict=False)),
-            **{"dxdesc" if backward else "ydesc": y},
+            **dict(zip(ports, inputs, strict=True)),
+            **{result: y},
         )
         return y
 
@@ -215,7 +213,7 @@ class Graph:
         if _broadcast(x.shape, shape) != x.shape:
             raise ArgumentError(f"cannot reduce shape {x.shape} to {tuple(shape)}")
         operator = choose("reduction", mode, _REDUCTIONS)
-        settings = Descriptor("reduction", operator=operator, comp_type=self._compute).finalize()
+        settings = _settings("reduction", operator=operator, comp_type=self._compute)
         y = self._result(shape, dtype, x)
         self.operation("reduction", xdesc=x, ydesc=y, desc=settings)
         return y
@@ -247,7 +245,7 @@ class Graph:
         UnsupportedError
             If cuDNN does not support the graph itself.
         """
-        if all(not self._tensors[uid - 1].virtual for uid in self._real):
+        if not any(self._tensors[uid - 1].virtual for uid in self._real):
             raise ArgumentError("the graph writes nothing: pass a result to Graph.output")
         with declining():
             described = {t.uid: describe(self._real.get(t.uid, t)) for t in self._tensors}
@@ -305,30 +303,46 @@ class Graph:
         padding = ((0, 0),) * rank if padding is None else padding
         dilation = (1,) * rank if dilation is None else dilation
         per_axis = (x_shape[2:], w_shape[2:], stride, padding, dilation)
-        if rank < 1 or any(len(values) != rank for values in per_axis) or min(stride) < 1:
+        same_rank = all(len(values) == rank for values in per_axis)
+        if not (1 <= rank <= 3 and same_rank) or min(*stride, *x_shape, *w_shape) < 1:
             raise ArgumentError(
                 f"shapes {tuple(x_shape)} and {tuple(w_shape)}, stride {stride}, padding {padding} "
                 f"and dilation {dilation} do not describe a convolution"
             )
+        if x_shape[1] % w_shape[1] or w_shape[0] % (x_shape[1] // w_shape[1]):
+            raise ArgumentError(f"shapes {tuple(x_shape)} and {tuple(w_shape)} form no groups")
         sizes = (
             (size + before + after - gap * (kernel - 1) - 1) // step + 1
             for size, kernel, step, (before, after), gap in zip(*per_axis, strict=True)
         )
         modes = api.cudnnConvolutionMode_t
-        with declining():
-            settings = Descriptor(
-                "convolution",
-                comp_type=self._compute,
-                conv_mode=modes.CUDNN_CONVOLUTION if flip else modes.CUDNN_CROSS_CORRELATION,
-                spatial_dims=rank,
-                pre_paddings=[before for before, _ in padding],
-                post_paddings=[after for _, after in padding],
-                dilations=list(dilation),
-                filter_strides=list(stride),
-            ).finalize()
+        settings = _settings(
+            "convolution",
+            comp_type=self._compute,
+            conv_mode=modes.CUDNN_CONVOLUTION if flip else modes.CUDNN_CROSS_CORRELATION,
+            spatial_dims=rank,
+            pre_paddings=[before for before, _ in padding],
+            post_paddings=[after for _, after in padding],
+            dilations=list(dilation),
+            filter_strides=list(stride),
+        )
         # cuDNN accepts an operation without alpha and beta, and then computes a wrong result.
         scales = {"alpha": self._scale(1), "beta": self._scale(0)}
         return (x_shape[0], w_shape[0], *sizes), {"conv_desc": settings, **scales}
+
+
+def _settings(kind: str, /, **attributes: object) -> Descriptor:
+    with declining():
+        return Descriptor(kind, **attributes).finalize()
+
+
+def _pointwise_ports(mode: str) -> tuple[str, ...]:
+    """The attributes that take a mode's inputs, and last its result."""
+    if mode.endswith("_bwd"):
+        return "dydesc", "xdesc", "dxdesc"
+    if mode == "binary_select":
+        return "xdesc", "bdesc", "tdesc", "ydesc"
+    return ("xdesc", "bdesc", "ydesc") if _BINARY.fullmatch(mode) else ("xdesc", "ydesc")
 
 
 def _require_gradient_shape(dy: Tensor, shape: tuple[int, ...]) -> None:
