@@ -1,17 +1,18 @@
 """From addresses to NumPy arrays, and results back into them."""
 
+import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from anydnn.arrays import dtypes
+from anydnn.arrays.view import Shape
 from anydnn.engines.engine import Call, Kernel
-from anydnn.problems.problem import Blend, Problem
+from anydnn.problems.problem import Blend, Problem, Tensor
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     """A tensor to be written. Assign each element once: that blends it and rounds it."""
 
     array: np.ndarray
@@ -25,17 +26,47 @@ class Output:
             value = value + self.array[index].astype(value.dtype) * self.call.beta
         self.array[index] = value
 
+    def direct(self, index: Any) -> np.ndarray | None:
+        """The elements at `index` as an ``out=``, unless they must be blended or rounded.
+
+        Assign the result all the same: NumPy skips the copy of an array onto itself.
+        """
+        return None if self.blend or self.array.itemsize < 4 else self.array[index]
+
+    def reshape(self, shape: Shape) -> "Output":
+        return Output(self.array.reshape(shape, copy=False), self.blend, self.call)
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    """`array` in the dtype of its arithmetic: itself, or a float32 copy of 16-bit data."""
+    return array if array.itemsize > 2 else array.astype(dtypes.FLOAT32)
+
 
 def kernel(problem: Problem, run: Callable[..., None]) -> Kernel:
-    """Calls `run` with the problem's tensors by name: read-only arrays, and an `Output` each."""
+    """Calls `run` with the problem's tensors by name: read-only arrays, and an `Output` each.
 
+    A tensor with no axes comes with one, since NumPy turns 0-d results into scalars.
+    """
+    operands = [
+        (name, _viewer(t if t.ndim else t.unsqueeze(0)), name in problem.outputs, t.blend)
+        for name, t in problem.tensors.items()
+    ]
+
+    @np.errstate(all="ignore")  # NaN and infinity pass in silence, as on a GPU
     def launch(pointers: Sequence[int], call: Call) -> None:
-        operands: dict[str, np.ndarray | Output] = {}
-        for (name, tensor), pointer in zip(problem.tensors.items(), pointers, strict=True):
-            is_output = name in problem.outputs
-            array = tensor.at(pointer, writable=is_output)
-            operands[name] = Output(array, tensor.blend, call) if is_output else array
-        with np.errstate(all="ignore"):  # NaN and infinity pass in silence, as on a GPU
-            run(**operands)
+        arrays: dict[str, np.ndarray | Output] = {}
+        for (name, view, is_output, blend), pointer in zip(operands, pointers, strict=True):
+            array = view(pointer)
+            array.setflags(is_output)
+            arrays[name] = Output(array, blend, call) if is_output else array
+        run(**arrays)
 
     return Kernel(launch)
+
+
+def _viewer(tensor: Tensor) -> Callable[[int], np.ndarray]:
+    """`tensor.at`, with all that does not depend on the address done once."""
+    low, high = tensor.extent
+    memory = (ctypes.c_char * (high - low)).from_address
+    shape, dtype, strides = tensor.shape, tensor.dtype, tensor.byte_strides
+    return lambda pointer: np.ndarray(shape, dtype, memory(pointer + low), -low, strides)

@@ -1,0 +1,103 @@
+"""Activations and their derivatives, on float32 or float64 tiles that they leave unchanged."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from anydnn.engines.numpy.gaussian import normal_cdf, normal_pdf
+from anydnn.engines.numpy.host import Output, widen
+from anydnn.engines.numpy.tiles import Box, part
+from anydnn.problems.elementwise import Activation
+
+# gelu_tanh(x) = x * sigmoid(_LINEAR * x + _CUBIC * x**3), as 1 + tanh(u) = 2 * sigmoid(2 * u).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def keep(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """``where(mask, values, 0)``, done on the bits, which spares a branch for each element."""
+    kept: np.ndarray = values.view(f"i{values.itemsize}") * mask
+    return kept.view(values.dtype)
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    """Where the power overflows, the quotient is the 0 that is wanted."""
+    result: np.ndarray = np.negative(x)
+    np.exp(result, out=result)
+    result += 1
+    return np.divide(1, result, out=result)
+
+
+def _softplus(x: np.ndarray, coef: float) -> np.ndarray:
+    result: np.ndarray = np.maximum(x, 0) + np.log1p(np.exp(np.abs(x) * -coef)) / coef
+    return result
+
+
+def _swish_slope(u: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    """The derivative of ``x * sigmoid(u)``, where `gain` is ``x * du/dx``."""
+    slope: np.ndarray = sigmoid(u) * (1 + gain * sigmoid(-u))
+    return slope
+
+
+def _gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
+    x = np.clip(x, -40, 40)  # beyond this the slope is 0 or 1, and the cube may overflow
+    return _swish_slope(x * (_LINEAR + _CUBIC * x * x), x * (_LINEAR + 3 * _CUBIC * x * x))
+
+
+def _above_zero(x: np.ndarray, above: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    positive = x > 0
+    chosen: np.ndarray = keep(above, positive) + keep(otherwise, ~positive)
+    return chosen
+
+
+_FORWARD: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
+    "identity": lambda x, coef: x,
+    "relu": lambda x, coef: np.maximum(x, 0),
+    "clipped_relu": lambda x, coef: x.clip(0, coef),
+    "leaky_relu": lambda x, coef: np.maximum(x, 0) + coef * np.minimum(x, 0),
+    "elu": lambda x, coef: np.maximum(x, 0) + coef * np.expm1(np.minimum(x, 0)),
+    "sigmoid": lambda x, coef: sigmoid(x),
+    "tanh": lambda x, coef: np.tanh(x),
+    "swish": lambda x, coef: x * sigmoid(x if coef == 1 else coef * x),
+    "gelu": lambda x, coef: x * normal_cdf(x),
+    "gelu_tanh": lambda x, coef: x * sigmoid(x * (_LINEAR + _CUBIC * x * x)),
+    "softplus": _softplus,
+}
+
+_BACKWARD: dict[str, Callable[[np.ndarray, np.ndarray, float], np.ndarray]] = {
+    "identity": lambda dy, y, coef: dy,
+    "relu": lambda dy, y, coef: keep(dy, ~(y <= 0)),
+    "clipped_relu": lambda dy, x, coef: keep(dy, ~((x <= 0) | (x >= coef))),
+    "leaky_relu": lambda dy, x, coef: _above_zero(x, dy, coef * dy),
+    "elu": lambda dy, x, coef: _above_zero(x, dy, coef * np.exp(x) * dy),
+    "sigmoid": lambda dy, y, coef: (1 - y) * y * dy,
+    "tanh": lambda dy, y, coef: (1 - y * y) * dy,
+    "swish": lambda dy, x, coef: _swish_slope(coef * x, coef * x) * dy,
+    "gelu": lambda dy, x, coef: (normal_cdf(x) + x * normal_pdf(x)) * dy,
+    "gelu_tanh": lambda dy, x, coef: _gelu_tanh_slope(x) * dy,
+    "softplus": lambda dy, x, coef: sigmoid(coef * x) * dy,
+}
+
+
+def activate(activation: Activation, x: np.ndarray) -> np.ndarray:
+    return _FORWARD[activation.kind](x, activation.coef)
+
+
+def activate_backward(activation: Activation, dy: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """`z` is the activation's input if it `needs_input`, else its result."""
+    return _BACKWARD[activation.kind](dy, z, activation.coef)
+
+
+def finish(
+    z: np.ndarray,
+    addends: Iterable[np.ndarray | None],
+    activation: Activation,
+    y: Output,
+    box: Box,
+) -> None:
+    """``y[box] = activation(z + sum(addends))``. The addends are whole arrays, which broadcast."""
+    for addend in addends:
+        if addend is not None:
+            z = z + widen(part(addend, box))
+    y[box] = activate(activation, z)

@@ -1,0 +1,123 @@
+"""Reading past the ends of an array's last axes, in every padding mode, and the adjoint of that.
+
+Positions count from the array's first cell, so those in the padding before it are negative.
+"""
+
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.view import Shape
+from anydnn.engines.numpy.sums import total
+from anydnn.engines.numpy.tiles import Box, cut, sizes
+from anydnn.problems.window import Padding
+
+_ALL = slice(None)
+
+
+def overlap(box: Box, other: Box) -> tuple[Box, Box]:
+    """The cells that two boxes share, counted from the start of each."""
+    first, second = [], []
+    for a, b in zip(box, other, strict=True):
+        start = min(max(a.start, b.start), a.stop)
+        count = max(min(a.stop, b.stop) - start, 0)
+        first.append(slice(start - a.start, start - a.start + count))
+        second.append(slice(start - b.start, start - b.start + count))
+    return tuple(first), tuple(second)
+
+
+def read(
+    x: np.ndarray, box: Box, mode: str = "zeros", fill: float = 0, dtype: np.dtype | None = None
+) -> np.ndarray:
+    """`box` of the last axes of the padded `x`, widened. It is a view where that will do."""
+    dtype = dtype or dtypes.accumulator(x.dtype)
+    lead, spatial = x.shape[: -len(box)], x.shape[-len(box) :]
+    inner, source = overlap(box, tuple([slice(0, n) for n in spatial]))
+    inside, shape = x[(..., *source)], lead + sizes(box)
+    if inside.shape == shape:
+        return inside.astype(dtype, copy=False)
+    patch = np.empty_like(x, dtype, shape=shape)
+    patch[(..., *inner)] = inside
+    for axis, (kept, length) in enumerate(zip(inner, sizes(box), strict=True)):
+        for edge in (slice(0, kept.start), slice(kept.stop, length)):
+            if edge.start == edge.stop:
+                continue
+            slab = (*[_ALL] * axis, edge, *[_ALL] * (len(box) - axis - 1))
+            if mode == "zeros":
+                patch[(..., *slab)] = fill
+            else:
+                axes = zip(box, slab, spatial, strict=True)
+                cells = [_sources(range(b.start, b.stop)[s], n, mode) for b, s, n in axes]
+                patch[(..., *slab)] = x[(..., *np.ix_(*cells))]
+    return patch
+
+
+def collect(
+    values: Callable[[Box], np.ndarray],
+    box: Box,
+    spatial: Shape,
+    padding: Padding,
+    mode: str,
+    tile: Shape,
+) -> np.ndarray:
+    """For each cell in `box`, the sum of `values` over the positions that are copies of it.
+
+    `values` is asked for boxes no larger than `tile`.
+    """
+    if mode == "zeros":
+        return values(box)
+
+    def folded(piece: Box) -> np.ndarray:
+        result = values(piece)
+        for axis in range(-len(box), 0):
+            result = _fold(result, axis, piece[axis], box[axis], spatial[axis], mode)
+        return result
+
+    pieces = [
+        [piece for run in _copies(cells, n, pair, mode) for piece in cut(*run, step)]
+        for cells, n, pair, step in zip(box, spatial, padding, tile, strict=True)
+    ]
+    return total(map(folded, product(*pieces)))
+
+
+def _period(n: int, mode: str) -> int:
+    return {"circular": n, "symmetric": 2 * n, "reflect": max(2 * n - 2, 1)}[mode]
+
+
+def _sources(positions: range, n: int, mode: str) -> np.ndarray:
+    """The cell, out of `n`, that each position is a copy of."""
+    cells = np.arange(positions.start, positions.stop)
+    if mode == "replicate":
+        return cells.clip(0, n - 1)
+    period = _period(n, mode)
+    cells %= period
+    return np.where(cells < n, cells, period - cells - (mode == "symmetric"))
+
+
+def _copies(cells: slice, n: int, pair: tuple[int, int], mode: str) -> list[tuple[int, int]]:
+    """The runs of positions whose source lies in `cells`."""
+    first, last, start, stop = -pair[0], n + pair[1], cells.start, cells.stop
+    if mode == "replicate" or stop - start == n:
+        return [(start or first, stop if stop < n else last)]
+    period = _period(n, mode)
+    mirror = period + (mode == "reflect")
+    runs = [(start, stop), (max(mirror - stop, n), min(mirror - start, period))]
+    shifts = range(first // period * period, last, period)
+    return [(max(a + shift, first), min(b + shift, last)) for shift in shifts for a, b in runs]
+
+
+def _fold(values: np.ndarray, axis: int, run: slice, cells: slice, n: int, mode: str) -> np.ndarray:
+    """Add `values`, which lie at the positions `run` of `axis`, onto their source `cells`."""
+    values = values.swapaxes(axis, 0)
+    result = np.zeros_like(values, shape=(cells.stop - cells.start, *values.shape[1:]))
+    (inner,), (own,) = overlap((run,), (cells,))
+    result[own] = values[inner]
+    for edge in (slice(0, inner.start), slice(inner.stop, len(values))):
+        if edge.start < edge.stop:
+            sources = _sources(range(run.start, run.stop)[edge], n, mode) - cells.start
+            order = sources.argsort(kind="stable")
+            targets, starts = np.unique(sources[order], return_index=True)
+            result[targets] += np.add.reduceat(values[edge][order], starts, dtype=np.float64)
+    return result.swapaxes(axis, 0)

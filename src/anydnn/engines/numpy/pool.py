@@ -1,0 +1,167 @@
+"""Pooling."""
+
+import math
+from collections.abc import Iterator
+from functools import partial, reduce
+from itertools import product
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.view import Shape
+from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.numpy import sliding
+from anydnn.engines.numpy.activations import keep
+from anydnn.engines.numpy.host import Output, kernel, widen
+from anydnn.engines.numpy.sums import sum_over, total
+from anydnn.engines.numpy.tiles import Box, Grid, sizes
+from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
+from anydnn.problems.problem import Tensor
+from anydnn.problems.window import Window
+
+
+def _forward_tiles(x: Tensor, y: Tensor, window: Window) -> tuple[Grid, Grid]:
+    def cost(tile: Shape, taps: Shape) -> int:
+        cells = sliding.spanned(window, tile[2:], taps)
+        return tile[0] * tile[1] * cells + math.prod(tile + taps) // 4
+
+    tile, taps = sliding.fit_window(y.shape, x.order, window, cost, scale=8, of_outputs=True)
+    return Grid(y.shape, tile), taps
+
+
+def _backward_tiles(dx: Tensor, dy: Tensor, window: Window) -> tuple[Grid, Grid]:
+    def cost(tile: Shape, taps: Shape) -> int:
+        outputs = sliding.reaching(window, tile[2:], taps, dy.shape[2:])
+        cells = max(sliding.spanned(window, outputs, taps), math.prod(tile[2:]))
+        return tile[0] * tile[1] * (cells + math.prod(outputs + taps))
+
+    tile, taps = sliding.fit_window(dx.shape, dx.order, window, cost, scale=8, of_outputs=False)
+    return Grid(dx.shape, tile), taps
+
+
+def _over_taps(ufunc: np.ufunc, seen: np.ndarray, rank: int) -> np.ndarray:
+    """Reduce what a window sees over its taps, into a new array."""
+    taps, axes = seen.shape[:rank], tuple(range(rank))
+    first = (0,) * rank
+    # NumPy's own reduction would run its inner loop along the taps, which is slow if they are few.
+    if math.prod(taps) <= (36 if seen[first].size >= sliding.FEW else 4):
+        each = (seen[tap] for tap in product(*map(range, taps)))
+        result = next(each).copy("K")
+        for values in each:
+            ufunc(result, values, out=result)
+        return result
+    reduced = sum_over(seen, axes) if ufunc is np.add else ufunc.reduce(seen, axes, keepdims=True)
+    return np.asarray(reduced[first])
+
+
+def _starts(window: Window, outputs: Box) -> Iterator[np.ndarray]:
+    """For each axis, the position of every output's first tap, shaped to broadcast."""
+    axes = zip(outputs, window.stride, window.before, strict=True)
+    return iter(np.ix_(*[np.arange(o.start, o.stop) * s - before for o, s, before in axes]))
+
+
+def _numbers(window: Window, taps: Box, dtype: dtypes.DType) -> np.ndarray:
+    """The number of each tap, shaped to broadcast against what the window sees."""
+    numbers = np.ravel_multi_index(np.ix_(*[range(t.start, t.stop) for t in taps]), window.size)
+    return np.asarray(numbers, dtype).reshape(sizes(taps) + (1,) * (2 + len(taps)))
+
+
+def _first_inside(window: Window, outputs: Box, spatial: Shape) -> np.ndarray:
+    """The number of each output's first tap that is not padding, or 0."""
+    number, found = np.zeros((), np.int64), np.ones((), bool)
+    axes = zip(_starts(window, outputs), window.size, window.dilation, spatial, strict=True)
+    for start, size, dilation, n in axes:
+        tap = np.maximum(-(start // dilation), 0)
+        number, found = number * size + tap, found & (tap < size) & (start + tap * dilation < n)
+    return np.where(found, number, 0)
+
+
+@solves(MaxPool, name="tiled", blends=True)
+def max_pool(problem: MaxPool, target: Target) -> Kernel:
+    window, rank = problem.window, len(problem.window.size)
+    grid, tap_grid = _forward_tiles(problem.x, problem.y, window)
+    largest = partial(_over_taps, np.maximum, rank=rank)
+    last = math.prod(window.size) - 1
+
+    def run(x: np.ndarray, y: Output, taps: Output | None = None) -> None:
+        for box in grid:
+            see = partial(sliding.unfold, x[box[:2]], window, box[2:], fill=-np.inf)
+            views = [see(*tap_grid)] if len(tap_grid) == 1 else None
+            y[box] = best = reduce(np.maximum, map(largest, views or map(see, tap_grid)))
+            if taps is None:
+                continue
+            from_end = last_nan = np.zeros((), taps.array.dtype)
+            lowest = best.min()
+            for some, seen in zip(tap_grid, views or map(see, tap_grid), strict=True):
+                numbers = _numbers(window, some, taps.array.dtype)
+                from_end = np.maximum(from_end, largest((seen == best) * (last - numbers)))
+                if np.isnan(lowest):
+                    last_nan = np.maximum(last_nan, largest(np.isnan(seen) * numbers))
+            winners = last - from_end
+            if not lowest > -np.inf:  # a NaN equals nothing, and padding ties with -inf
+                inside = _first_inside(window, box[2:], x.shape[2:])
+                winners = np.select([np.isnan(best), best == -np.inf], [last_nan, inside], winners)
+            taps[box] = winners
+
+    return kernel(problem, run)
+
+
+@solves(MaxPoolBackward, name="tiled", blends=True)
+def max_pool_backward(problem: MaxPoolBackward, target: Target) -> Kernel:
+    window, counts = problem.window, problem.dy.shape[2:]
+    grid, tap_grid = _backward_tiles(problem.dx, problem.dy, window)
+
+    def run(dy: np.ndarray, taps: np.ndarray, dx: Output) -> None:
+        def seen(planes: Box, outputs: Box, some: Box) -> np.ndarray:
+            won = taps[planes + outputs] == _numbers(window, some, taps.dtype)
+            return keep(widen(dy[planes + outputs]), won)
+
+        for box in grid:
+            shares = partial(seen, box[:2])
+            dx[box] = sliding.fold(shares, window, box[2:], counts, tap_grid, dx.array[box])
+
+    return kernel(problem, run)
+
+
+def _divisors(window: Window, outputs: Box, x: Tensor, count_padding: bool) -> np.ndarray:
+    cells = np.ones((), dtypes.accumulator(x.dtype))
+    axes = zip(_starts(window, outputs), window.size, window.padding, x.shape[2:], strict=True)
+    for start, size, (before, after), n in axes:
+        low, high = (-before, n + after) if count_padding else (0, n)
+        cells = cells * (np.minimum(start + size, high) - np.maximum(start, low)).astype(
+            cells.dtype
+        )
+    return cells
+
+
+@solves(AvgPool, name="tiled", blends=True)
+def avg_pool(problem: AvgPool, target: Target) -> Kernel:
+    window, rank = problem.window, len(problem.window.size)
+    grid, tap_grid = _forward_tiles(problem.x, problem.y, window)
+
+    def run(x: np.ndarray, y: Output) -> None:
+        for box in grid:
+            views = (sliding.unfold(x[box[:2]], window, box[2:], some) for some in tap_grid)
+            sums = total(_over_taps(np.add, seen, rank) for seen in views)
+            divisors = _divisors(window, box[2:], problem.x, problem.count_padding)
+            y[box] = np.divide(sums, divisors, out=y.direct(box))
+
+    return kernel(problem, run)
+
+
+@solves(AvgPoolBackward, name="tiled", blends=True)
+def avg_pool_backward(problem: AvgPoolBackward, target: Target) -> Kernel:
+    window, counts = problem.window, problem.dy.shape[2:]
+    grid, tap_grid = _backward_tiles(problem.dx, problem.dy, window)
+
+    def run(dy: np.ndarray, dx: Output) -> None:
+        def seen(planes: Box, outputs: Box, some: Box) -> np.ndarray:
+            divisors = _divisors(window, outputs, problem.dx, problem.count_padding)
+            share = widen(dy[planes + outputs]) / divisors
+            return np.broadcast_to(share, sizes(some) + share.shape)
+
+        for box in grid:
+            shares = partial(seen, box[:2])
+            dx[box] = sliding.fold(shares, window, box[2:], counts, tap_grid, dx.array[box])
+
+    return kernel(problem, run)

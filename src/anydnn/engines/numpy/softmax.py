@@ -1,0 +1,53 @@
+"""Softmax and its logarithm. A lane that takes several boxes is read once for each step."""
+
+from functools import reduce
+
+import numpy as np
+
+from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.numpy.host import Output, kernel, widen
+from anydnn.engines.numpy.sums import sum_over, total
+from anydnn.engines.numpy.tiles import Lanes
+from anydnn.problems.softmax import Softmax, SoftmaxBackward
+
+
+@solves(Softmax, name="tiled", blends=True)
+def softmax(problem: Softmax, target: Target) -> Kernel:
+    lanes = Lanes.over(problem.x, problem.axes)
+    axes = lanes.axes
+
+    def run(x: np.ndarray, y: Output) -> None:
+        for boxes in lanes:
+            peak = reduce(np.maximum, (widen(x[box]).max(axes, keepdims=True) for box in boxes))
+            weight = None
+            if len(boxes) > 1:
+                weight = total(sum_over(np.exp(widen(x[box]) - peak), axes) for box in boxes)
+            for box in boxes:
+                shifted = widen(x[box]) - peak
+                powers = np.exp(shifted, out=None if problem.log else shifted)
+                if weight is None:
+                    weight = sum_over(powers, axes)
+                if problem.log:
+                    y[box] = np.subtract(shifted, np.log(weight), out=y.direct(box))
+                else:
+                    y[box] = np.divide(powers, weight, out=y.direct(box))
+
+    return kernel(problem, run)
+
+
+@solves(SoftmaxBackward, name="tiled", blends=True)
+def softmax_backward(problem: SoftmaxBackward, target: Target) -> Kernel:
+    lanes = Lanes.over(problem.y, problem.axes)
+
+    def run(dy: np.ndarray, y: np.ndarray, dx: Output) -> None:
+        for boxes in lanes:
+            terms = (widen(dy[b]) if problem.log else widen(dy[b]) * widen(y[b]) for b in boxes)
+            shared = total(sum_over(term, lanes.axes) for term in terms)
+            for box in boxes:
+                slope, result = widen(dy[box]), widen(y[box])
+                if problem.log:
+                    dx[box] = np.subtract(slope, np.exp(result) * shared, out=dx.direct(box))
+                else:
+                    dx[box] = np.multiply(slope - shared, result, out=dx.direct(box))
+
+    return kernel(problem, run)
