@@ -21,6 +21,15 @@ def keep(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return kept.view(values.dtype)
 
 
+def _positive(x: np.ndarray) -> np.ndarray:
+    """Against a scalar, `clip` is twice as fast as `maximum`; both keep NaN."""
+    return x.clip(0, np.inf)
+
+
+def _negative(x: np.ndarray) -> np.ndarray:
+    return x.clip(-np.inf, 0)
+
+
 def sigmoid(x: np.ndarray) -> np.ndarray:
     """Where the power overflows, the quotient is the 0 that is wanted."""
     result: np.ndarray = np.negative(x)
@@ -30,7 +39,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def _softplus(x: np.ndarray, coef: float) -> np.ndarray:
-    result: np.ndarray = np.maximum(x, 0) + np.log1p(np.exp(np.abs(x) * -coef)) / coef
+    result: np.ndarray = _positive(x) + np.log1p(np.exp(np.abs(x) * -coef)) / coef
     return result
 
 
@@ -53,10 +62,10 @@ def _above_zero(x: np.ndarray, above: np.ndarray, otherwise: np.ndarray) -> np.n
 
 _FORWARD: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "identity": lambda x, coef: x,
-    "relu": lambda x, coef: np.maximum(x, 0),
+    "relu": lambda x, coef: _positive(x),
     "clipped_relu": lambda x, coef: x.clip(0, coef),
-    "leaky_relu": lambda x, coef: np.maximum(x, 0) + coef * np.minimum(x, 0),
-    "elu": lambda x, coef: np.maximum(x, 0) + coef * np.expm1(np.minimum(x, 0)),
+    "leaky_relu": lambda x, coef: _positive(x) + coef * _negative(x),
+    "elu": lambda x, coef: _positive(x) + coef * np.expm1(_negative(x)),
     "sigmoid": lambda x, coef: sigmoid(x),
     "tanh": lambda x, coef: np.tanh(x),
     "swish": lambda x, coef: x * sigmoid(x if coef == 1 else coef * x),
@@ -95,9 +104,16 @@ def finish(
     activation: Activation,
     y: Output,
     box: Box,
+    scratch: np.ndarray | None = None,
 ) -> None:
-    """``y[box] = activation(z + sum(addends))``. The addends are whole arrays, which broadcast."""
+    """``y[box] = activation(z + sum(addends))``. The addends are whole arrays, which broadcast.
+
+    `scratch`, which may be `z`, is a tile that can be overwritten.
+    """
     for addend in addends:
         if addend is not None:
-            z = z + widen(part(addend, box))
-    y[box] = activate(activation, z)
+            z = np.add(z, widen(part(addend, box)), out=scratch)
+    if activation.kind == "relu":  # the usual one, and so cheap that a temporary would show
+        y[box] = z.clip(0, np.inf, out=y.direct(box))
+    else:
+        y[box] = activate(activation, z)

@@ -1,6 +1,6 @@
 """The standard normal distribution, which NumPy lacks as it has no erf.
 
-For a >= 0 the tail is ``cdf(-a) = exp(-a**2 / 2) * p(t) / (a + 4)``, with ``t = (a - 4) / (a + 4)``.
+For a >= 0 the tail is ``cdf(-a) = exp(-a**2 / 2) * p((a - 4) / (a + 4)) / (a + 4)``.
 Taking out the decay leaves a `p` so smooth that one polynomial serves every `a`, and the tail keeps
 its relative accuracy.
 """

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anydnn.arrays import dtypes
-from anydnn.arrays.view import Shape
 from anydnn.engines.engine import Call, Kernel
 from anydnn.problems.problem import Blend, Problem, Tensor
 
@@ -26,15 +25,17 @@ class Output(NamedTuple):
             value = value + self.array[index].astype(value.dtype) * self.call.beta
         self.array[index] = value
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether arithmetic may be done in `array` itself, with nothing to blend or round."""
+        return not self.blend and self.array.itemsize > 2
+
     def direct(self, index: Any) -> np.ndarray | None:
-        """The elements at `index` as an ``out=``, unless they must be blended or rounded.
+        """The elements at `index` as an ``out=``, if the tensor `is_direct`.
 
         Assign the result all the same: NumPy skips the copy of an array onto itself.
         """
-        return None if self.blend or self.array.itemsize < 4 else self.array[index]
-
-    def reshape(self, shape: Shape) -> "Output":
-        return Output(self.array.reshape(shape, copy=False), self.blend, self.call)
+        return self.array[index] if self.is_direct else None
 
 
 def widen(array: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from itertools import product
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from anydnn.arrays import dtypes
 from anydnn.arrays.view import Order, Shape
 from anydnn.engines.numpy import borders
 from anydnn.engines.numpy.sums import total
@@ -99,16 +100,16 @@ def fold(
 ) -> np.ndarray:
     """The adjoint of `unfold`: for each of `cells`, the sum of the ``seen(outputs, taps)`` on it.
 
-    The result has the leading axes and the memory order of `like`.
+    The result has the leading axes of `like`.
     """
     lead = like.shape[: -len(cells)]
-    dtype = np.float64 if like.itemsize == 8 else np.float32
 
     def term(pairs: tuple[tuple[slice, slice], ...]) -> np.ndarray:
         some_outputs, some_taps = zip(*pairs, strict=True)
         reach = under(window, some_outputs, some_taps)
-        patch = np.zeros_like(like, dtype, shape=lead + sizes(reach))
-        _scatter(seen(some_outputs, some_taps), patch, window)
+        shares = seen(some_outputs, some_taps)
+        patch = np.zeros_like(shares[(0,) * len(cells)], shape=lead + sizes(reach))
+        _scatter(shares, patch, window)
         origins = zip(cells, reach, strict=True)
         return borders.read(
             patch, tuple([slice(c.start - r.start, c.stop - r.start) for c, r in origins])
@@ -119,7 +120,7 @@ def fold(
     )
     meetings = [list(_meetings(*axis)) for axis in axes]
     if not all(meetings):
-        return np.zeros_like(like, dtype, shape=lead + sizes(cells))
+        return np.zeros_like(like, dtypes.accumulator(like.dtype), shape=lead + sizes(cells))
     return total(map(term, product(*meetings)))
 
 
@@ -135,7 +136,7 @@ def _meetings(
 
 
 def _scatter(seen: np.ndarray, patch: np.ndarray, window: Window) -> None:
-    """Add each element of `seen` to its cell of `patch`, which is zero and packed."""
+    """Add each element of `seen` to its cell of `patch`, which is zero."""
     rank = len(window.size)
     taps, outputs = seen.shape[:rank], seen.shape[-rank:]
     count = math.prod(taps)

@@ -55,6 +55,7 @@ class Grid:
     """The boxes that cover `shape`. It can be walked any number of times, from any thread."""
 
     def __init__(self, shape: Shape, tile: Shape) -> None:
+        self.tile = tile
         self.cuts = [cut(0, n, step) for n, step in zip(shape, tile, strict=True)]
 
     @classmethod
