@@ -35,7 +35,8 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     result: np.ndarray = np.negative(x)
     np.exp(result, out=result)
     result += 1
-    return np.divide(1, result, out=result)
+    np.divide(1, result, out=result)
+    return result
 
 
 def _softplus(x: np.ndarray, coef: float) -> np.ndarray:

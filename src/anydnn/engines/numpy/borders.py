@@ -11,7 +11,7 @@ import numpy as np
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.engines.numpy.sums import total
-from anydnn.engines.numpy.tiles import Box, cut, sizes
+from anydnn.engines.numpy.tiles import Box, cut, last, sizes
 from anydnn.problems.window import Padding
 
 _ALL = slice(None)
@@ -35,23 +35,26 @@ def read(
     dtype = dtype or dtypes.accumulator(x.dtype)
     lead, spatial = x.shape[: -len(box)], x.shape[-len(box) :]
     inner, source = overlap(box, tuple([slice(0, n) for n in spatial]))
-    inside, shape = x[(..., *source)], lead + sizes(box)
+    inside, shape = x[last(source)], lead + sizes(box)
     if inside.shape == shape:
         return inside.astype(dtype, copy=False)
     patch = np.empty_like(x, dtype, shape=shape)
-    patch[(..., *inner)] = inside
-    for axis, (kept, length) in enumerate(zip(inner, sizes(box), strict=True)):
-        for edge in (slice(0, kept.start), slice(kept.stop, length)):
-            if edge.start == edge.stop:
-                continue
-            slab = (*[_ALL] * axis, edge, *[_ALL] * (len(box) - axis - 1))
-            if mode == "zeros":
-                patch[(..., *slab)] = fill
-            else:
-                axes = zip(box, slab, spatial, strict=True)
-                cells = [_sources(range(b.start, b.stop)[s], n, mode) for b, s, n in axes]
-                patch[(..., *slab)] = x[(..., *np.ix_(*cells))]
+    if mode == "zeros":
+        patch.fill(fill)
+    else:
+        _copy_margins(x, box, mode, patch, inner)
+    patch[last(inner)] = inside
     return patch
+
+
+def _copy_margins(x: np.ndarray, box: Box, mode: str, patch: np.ndarray, inner: Box) -> None:
+    axes = zip(box, x.shape[-len(box) :], strict=True)
+    sources = [_sources(range(run.start, run.stop), n, mode) for run, n in axes]
+    for axis, kept in enumerate(inner):
+        for edge in (slice(0, kept.start), slice(kept.stop, None)):
+            slab = (*[_ALL] * axis, edge, *[_ALL] * (len(box) - axis - 1))
+            cells = [some[part] for some, part in zip(sources, slab, strict=True)]
+            patch[last(slab)] = x[last(np.ix_(*cells))]
 
 
 def collect(

@@ -33,20 +33,21 @@ class Depthwise(Gemm):
     ) -> np.ndarray:
         outputs = y.shape[3:]
         tap_axes, image = _labels(len(taps))
-        group, last = image[1], image[-1]
+        n, group, *cells = image
+        # Taps lie as close as outputs do, so name the loop order: Fortran's, innermost first.
         if self.interleaved:
             seen = slide(patch[:, :, 0], self.window, outputs, taps)
-            row = _row_length(y)
-            w = w[..., None, :].repeat(row, -2)
-            z = y[:, :, 0] if direct else np.empty_like(y[:, :, 0], patch.dtype)
-            np.einsum(seen, [*tap_axes, *image], w, [*tap_axes, last, group], image, out=z)
-            return y if direct else z[:, :, None]
+            w = w[..., None, :].repeat(_row_length(y), -2)
+            kept = [group, *cells[::-1], n]
+            z = y if direct else np.empty_like(y, patch.dtype)
+            out = z[:, :, 0].transpose([image.index(axis) for axis in kept])
+            row = [*tap_axes, cells[-1], group]
+            np.einsum(seen, [*tap_axes, *image], w, row, kept, out=out, order="F")
+            return z
         patch = np.ascontiguousarray(patch)
-        # Taps lie as close as outputs do; Fortran order keeps them out of the inner loop.
-        planes = self._planes(patch, outputs, taps)
-        kept = [last, group, image[0]]
-        z = np.einsum(planes, [*tap_axes, *kept[::-1]], w, [*tap_axes, group], kept, order="F").T
-        return _without_gaps(z, patch, y.shape)
+        planes, kept = self._planes(patch, outputs, taps), [cells[0], group, n]
+        z = np.einsum(planes, [*tap_axes, *kept[::-1]], w, [*tap_axes, group], kept, order="F")
+        return _without_gaps(z.T, patch, y.shape)
 
     def backward_filter(self, patch: np.ndarray, dy: np.ndarray, taps: Shape) -> np.ndarray:
         rank, outputs = len(taps), dy.shape[3:]
@@ -69,7 +70,9 @@ class Depthwise(Gemm):
 
     def backward_data(self, dy: np.ndarray, w: np.ndarray, taps: Shape) -> np.ndarray:
         pixels = dy.transpose(0, *range(3, dy.ndim), 2, 1)
-        seen = np.multiply(w.reshape(*taps, *[1] * (dy.ndim - 1), -1), pixels, order="C")
+        seen: np.ndarray = np.multiply(
+            w.reshape(*taps, *[1] * (dy.ndim - 1), -1), pixels, order="C"
+        )
         rank = len(taps)
         return seen.transpose(*range(rank + 1), -1, -2, *range(rank + 1, seen.ndim - 2))
 

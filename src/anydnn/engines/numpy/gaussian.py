@@ -67,4 +67,5 @@ def normal_cdf(x: np.ndarray) -> np.ndarray:
     tail *= scale
     tail *= np.exp(-0.5 * x * x)
     np.subtract(x > 0, tail, out=tail)
-    return np.abs(tail, out=tail)
+    np.abs(tail, out=tail)
+    return tail

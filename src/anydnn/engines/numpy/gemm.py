@@ -69,8 +69,10 @@ class Gemm:
     def _columns(self, patch: np.ndarray, outputs: Shape, taps: Shape) -> np.ndarray:
         """Matrices with a column for each position of the window."""
         rank = len(taps)
-        if not self.interleaved and math.prod(taps) > 1 and _is_interleaved(patch):
-            patch = np.ascontiguousarray(patch)  # transpose once, not once for each tap
+        if self.interleaved != _is_interleaved(patch) and math.prod(taps) > 1:
+            # Transpose once, not once for each tap.
+            end = patch.ndim - 1 if self.interleaved else 2
+            patch = np.moveaxis(np.ascontiguousarray(np.moveaxis(patch, 2, end)), end, 2)
         seen = slide(patch, self.window, outputs, taps).transpose(self._column_axes(rank))
         if self.interleaved:
             moved = seen.transpose(0, *range(rank + 2, seen.ndim), *range(1, rank + 2))
@@ -104,10 +106,10 @@ def _matrices_in_place(array: np.ndarray, row_axes: int) -> np.ndarray | None:
         stack = array.reshape(len(array), rows, -1, copy=False)
     except ValueError:
         return None
-    (short, _), (long, _) = axes = sorted(zip(stack.strides[1:], stack.shape[1:], strict=True))
-    if 1 in stack.shape[1:]:
-        return stack if all(step > 0 or n == 1 for step, n in axes) else None
-    return stack if short == stack.itemsize and long >= short * axes[0][1] else None
+    (_, down, across), (_, _, columns), item = stack.strides, stack.shape, stack.itemsize
+    by_row = (across == item or columns == 1) and (down >= columns * item or rows == 1)
+    by_column = (down == item or rows == 1) and (across >= rows * item or columns == 1)
+    return stack if by_row or by_column else None
 
 
 def _matrices(array: np.ndarray, row_axes: int) -> np.ndarray:

@@ -58,7 +58,7 @@ def kernel(problem: Problem, run: Callable[..., None]) -> Kernel:
         arrays: dict[str, np.ndarray | Output] = {}
         for (name, view, is_output, blend), pointer in zip(operands, pointers, strict=True):
             array = view(pointer)
-            array.setflags(is_output)
+            array.setflags(write=is_output)
             arrays[name] = Output(array, blend, call) if is_output else array
         run(**arrays)
 
@@ -68,6 +68,6 @@ def kernel(problem: Problem, run: Callable[..., None]) -> Kernel:
 def _viewer(tensor: Tensor) -> Callable[[int], np.ndarray]:
     """`tensor.at`, with all that does not depend on the address done once."""
     low, high = tensor.extent
-    memory = (ctypes.c_char * (high - low)).from_address
+    memory: Callable[[int], Any] = (ctypes.c_char * (high - low)).from_address
     shape, dtype, strides = tensor.shape, tensor.dtype, tensor.byte_strides
     return lambda pointer: np.ndarray(shape, dtype, memory(pointer + low), -low, strides)

@@ -5,7 +5,7 @@ import numpy as np
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy import borders
 from anydnn.engines.numpy.host import Output, kernel, widen
-from anydnn.engines.numpy.tiles import Box, Grid, fit
+from anydnn.engines.numpy.tiles import Box, Grid, budget, fit, last
 from anydnn.problems.pad import Pad, PadBackward
 from anydnn.problems.window import Padding
 
@@ -29,7 +29,7 @@ def pad(problem: Pad, target: Target) -> Kernel:
 
 @solves(PadBackward, name="tiled", blends=True)
 def pad_backward(problem: PadBackward, target: Target) -> Kernel:
-    tile = fit(problem.dy.shape, problem.dx.order, scale=4)
+    tile = fit(problem.dy.shape, problem.dx.order, budget(4))
     grid = Grid(problem.dx.shape, tile)
     spatial, padding = problem.dx.shape[2:], problem.padding
 
@@ -37,7 +37,7 @@ def pad_backward(problem: PadBackward, target: Target) -> Kernel:
         for box in grid:
 
             def values(piece: Box, planes: np.ndarray = dy[box[:2]]) -> np.ndarray:
-                return widen(planes[(..., *_shifted(piece, padding, 1))])
+                return widen(planes[last(_shifted(piece, padding, 1))])
 
             dx[box] = borders.collect(values, box[2:], spatial, padding, problem.mode, tile[2:])
 

@@ -14,7 +14,7 @@ from anydnn.engines.numpy import sliding
 from anydnn.engines.numpy.activations import keep
 from anydnn.engines.numpy.host import Output, kernel, widen
 from anydnn.engines.numpy.sums import sum_over, total
-from anydnn.engines.numpy.tiles import Box, Grid, sizes
+from anydnn.engines.numpy.tiles import Box, Grid, budget, sizes
 from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
 from anydnn.problems.problem import Tensor
 from anydnn.problems.window import Window
@@ -25,7 +25,7 @@ def _forward_tiles(x: Tensor, y: Tensor, window: Window) -> tuple[Grid, Grid]:
         cells = sliding.spanned(window, tile[2:], taps)
         return tile[0] * tile[1] * cells + math.prod(tile + taps) // 4
 
-    tile, taps = sliding.fit_window(y.shape, x.order, window, cost, scale=8, of_outputs=True)
+    tile, taps = sliding.fit_window(y.shape, x.order, window, cost, budget(8), of_outputs=True)
     return Grid(y.shape, tile), taps
 
 
@@ -35,7 +35,7 @@ def _backward_tiles(dx: Tensor, dy: Tensor, window: Window) -> tuple[Grid, Grid]
         cells = max(sliding.spanned(window, outputs, taps), math.prod(tile[2:]))
         return tile[0] * tile[1] * (cells + math.prod(outputs + taps))
 
-    tile, taps = sliding.fit_window(dx.shape, dx.order, window, cost, scale=8, of_outputs=False)
+    tile, taps = sliding.fit_window(dx.shape, dx.order, window, cost, budget(8), of_outputs=False)
     return Grid(dx.shape, tile), taps
 
 
@@ -46,7 +46,7 @@ def _over_taps(ufunc: np.ufunc, seen: np.ndarray, rank: int) -> np.ndarray:
     # NumPy's own reduction would run its inner loop along the taps, which is slow if they are few.
     if math.prod(taps) <= (36 if seen[first].size >= sliding.FEW else 4):
         each = (seen[tap] for tap in product(*map(range, taps)))
-        result = next(each).copy("K")
+        result: np.ndarray = next(each).copy("K")
         for values in each:
             ufunc(result, values, out=result)
         return result

@@ -39,7 +39,7 @@ def fit_window(
     order: Order,
     window: Window,
     cost: Callable[[Shape, Shape], int],
-    scale: int,
+    limit: int,
     of_outputs: bool,
 ) -> tuple[Shape, Grid]:
     """A tile of `shape`, which counts outputs or cells, and tiles of taps, whose `cost` fits.
@@ -55,8 +55,8 @@ def fit_window(
             min(n, 4 * (t - 1) * d // s + 1) for n, t, d, s in axes
         )
 
-    taps = fit(window.size, range(rank), scale, lambda taps: cost(least(taps), taps))
-    tile = fit(shape, order, scale, lambda tile: cost(tile, taps), least(taps))
+    taps = fit(window.size, range(rank), limit, lambda taps: cost(least(taps), taps))
+    tile = fit(shape, order, limit, lambda tile: cost(tile, taps), least(taps))
     return tile, Grid(window.size, taps)
 
 

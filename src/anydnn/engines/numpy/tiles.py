@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -17,18 +18,23 @@ Box = tuple[slice, ...]
 """A range, with its start and stop, on every axis."""
 
 
+def budget(scale: int = 1) -> int:
+    """The elements in `scale` tiles, for work that holds fewer temporaries or reuses them more."""
+    return scale * TILE
+
+
 def fit(
     shape: Shape,
     order: Iterable[int],
-    scale: int = 1,
+    limit: int,
     cost: Callable[[Shape], int] = math.prod,
     least: Shape | None = None,
 ) -> Shape:
-    """The shape of a tile whose `cost` is within ``scale * TILE``, cutting the axes in `order`.
+    """The shape of a tile whose `cost` is within `limit`, cutting the axes in `order`.
 
     An axis is cut below its size in `least` only when cutting the others was not enough.
     """
-    tile, order, limit = list(shape), tuple(order), scale * TILE
+    tile, order = list(shape), tuple(order)
     for floors in (least or shape, (1,) * len(shape)):
         for axis in order:
             if cost(tuple(tile)) <= limit:
@@ -47,6 +53,11 @@ def cut(start: int, stop: int, step: int) -> list[slice]:
     return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
+def last(index: Sequence[slice | np.ndarray]) -> Any:
+    """`index` for the last axes of an array."""
+    return (..., *index)
+
+
 def sizes(box: Box) -> Shape:
     return tuple([axis.stop - axis.start for axis in box])
 
@@ -61,7 +72,11 @@ class Grid:
     @classmethod
     def over(cls, view: View, scale: int = 1) -> "Grid":
         """Tiles that are each a run of `view`'s memory."""
-        return cls(view.shape, fit(view.shape, view.order, scale)) if view.ndim else cls((1,), (1,))
+        return (
+            cls(view.shape, fit(view.shape, view.order, budget(scale)))
+            if view.ndim
+            else cls((1,), (1,))
+        )
 
     def __iter__(self) -> Iterator[Box]:
         return product(*self.cuts)
@@ -83,8 +98,10 @@ class Lanes:
         if not view.ndim:
             return cls(Grid.over(view), ())
         lane = tuple(n if axis in axes else 1 for axis, n in enumerate(view.shape))
-        least = lane if math.prod(lane) * 32 <= scale * TILE else None
-        return cls(Grid(view.shape, fit(view.shape, view.order, scale, least=least)), tuple(axes))
+        least = lane if math.prod(lane) * 32 <= budget(scale) else None
+        return cls(
+            Grid(view.shape, fit(view.shape, view.order, budget(scale), least=least)), tuple(axes)
+        )
 
     def __iter__(self) -> Iterator[list[Box]]:
         choices = [
