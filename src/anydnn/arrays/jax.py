@@ -13,6 +13,7 @@ from anydnn.errors import ArgumentError, DTypeError
 
 class Jax(Protocols):
     row_major = True
+    immutable = True
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if isinstance(array, jax.core.Tracer):

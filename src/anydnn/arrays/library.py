@@ -24,6 +24,8 @@ class Library(ABC):
 
     row_major = False
     """Whether its arrays know no other memory order."""
+    immutable = False
+    """Whether its arrays never change, so that `deliver` needs memory that nothing writes again."""
     stream_per_array = False
     """Whether each array has its own stream, rather than the library a current one."""
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)

@@ -52,7 +52,7 @@ class Protocols(Library):
             raise ArgumentError("is read-only; pass an array that can be written")
 
     def protect(self, holders: Sequence[Any], device: Device, stream: int) -> None:
-        borrowed = [h for h in holders if not isinstance(h._owner, memory.Allocation)]
+        borrowed = [h for h in holders if not isinstance(h._owner, memory.Own)]
         if borrowed:
             streams.hold(borrowed, stream)
 

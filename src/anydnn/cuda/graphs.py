@@ -40,7 +40,8 @@ class Graph:
     """The launches that `queue(stream)` makes, to be replayed as one."""
 
     def __init__(self, queue: Callable[[int], None]) -> None:
-        with streams.private() as stream, capturing(stream) as capture:
+        stream = streams.private()
+        with capturing(stream) as capture:
             queue(stream)
         self._handle = driver.call("cuGraphInstantiate", capture.graph, 0)
         driver.release_with(self, driver.api().cuGraphExecDestroy, self._handle)

@@ -11,7 +11,11 @@ from anydnn.errors import OutOfMemoryError
 _KEPT_FOR_REUSE = 1 << 30
 
 
-class Allocation:
+class Own:
+    """Memory that outlasts the work which anydnn has queued on it, whenever it is dropped."""
+
+
+class Allocation(Own):
     """Memory from a pool, taken and given back in the order of one stream."""
 
     def __init__(self, size: int, device: Device, stream: int) -> None:
@@ -26,7 +30,7 @@ class Allocation:
         self._lent[:] = [True]
 
 
-class Reservation:
+class Reservation(Own):
     """Memory tied to no stream. Giving it back waits for the device."""
 
     def __init__(self, size: int, device: Device) -> None:

@@ -2,8 +2,6 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from anydnn.cuda import driver
@@ -34,14 +32,15 @@ class Stream(int):
         raise ArgumentError(f"stream must be a handle or have __cuda_stream__; got {stream!r}")
 
 
-@contextmanager
-def private() -> Iterator[int]:
-    """A new stream that waits for no other."""
-    stream = int(driver.call("cuStreamCreate", _NON_BLOCKING))
-    try:
-        yield stream
-    finally:
-        driver.call("cuStreamDestroy", stream)
+def private() -> Stream:
+    """A new stream that waits for no other, and lasts as long as the returned object."""
+    stream = Stream(int(driver.call("cuStreamCreate", _NON_BLOCKING)), _Lifetime())
+    driver.release_with(stream.owner, driver.api().cuStreamDestroy, int(stream))
+    return stream
+
+
+class _Lifetime:
+    """An integer cannot have a finalizer."""
 
 
 class Event:

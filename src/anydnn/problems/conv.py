@@ -14,6 +14,9 @@ from anydnn.problems.elementwise import IDENTITY, Activate, Activation
 from anydnn.problems.problem import Blend, Problem, Tensor
 from anydnn.problems.window import Window, padded
 
+Names = tuple[str, str]
+"""What errors call the input and the filter: an adjoint is given only the shape of one."""
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -35,22 +38,38 @@ class Geometry:
 
 
 def parse(
-    x: Shape, w: Shape, stride: Any, padding: Any, padding_mode: Any, dilation: Any, groups: Any
+    names: Names,
+    x: Shape,
+    w: Shape,
+    stride: Any,
+    padding: Any,
+    padding_mode: Any,
+    dilation: Any,
+    groups: Any,
 ) -> tuple[Geometry, Shape]:
     """The geometry of a convolution of shape `x` with shape `w`, and the shape of its result."""
-    groups = _check_filter(x, w, groups, transposed=False)
+    groups = _check_filter(names, x, w, groups, transposed=False)
     window = Window.parse(w[2:], x[2:], stride, dilation, padding, full=True)
     mode = pad.parse_mode("padding_mode", padding_mode, x[2:], window.padding)
-    return Geometry(window, groups, mode), (x[0], w[0], *window.fitted("w", x[2:]))
+    return Geometry(window, groups, mode), (x[0], w[0], *window.fitted(names[1], x[2:]))
 
 
 def parse_transposed(
-    x: Shape, w: Shape, stride: Any, padding: Any, output_padding: Any, dilation: Any, groups: Any
+    names: Names,
+    x: Shape,
+    w: Shape,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: Any,
 ) -> tuple[Geometry, Shape]:
     """The shape of a transposed convolution's result, and the convolution that leads back to `x`."""
-    groups = _check_filter(x, w, groups, transposed=True)
+    groups = _check_filter(names, x, w, groups, transposed=True)
     if 0 in x[2:]:
-        raise ArgumentError(f"x must have one cell or more on each spatial axis; got {x[2:]}")
+        raise ArgumentError(
+            f"{names[0]} must have one cell or more on each spatial axis; got {x[2:]}"
+        )
     strides = checks.integers("stride", stride, len(x) - 2, 1)
     # "same" is the padding of the convolution that takes n * stride cells to n.
     window = Window.parse(w[2:], strides, stride, dilation, padding)
@@ -74,23 +93,24 @@ def parse_transposed(
     return Geometry(replace(window, padding=tuple(pairs)), groups), (x[0], w[1] * groups, *spatial)
 
 
-def _check_filter(x: Shape, w: Shape, groups: Any, transposed: bool) -> int:
+def _check_filter(names: Names, x: Shape, w: Shape, groups: Any, transposed: bool) -> int:
+    x_name, w_name = names
     count = checks.integer("groups", groups, 1)
     if len(w) != len(x):
-        raise ArgumentError(f"w must have {len(x)} axes, as x has; got {len(w)}")
+        raise ArgumentError(f"{w_name} must have {len(x)} axes, as {x_name} has; got {len(w)}")
     if 0 in w[2:]:
-        raise ArgumentError(f"w must have one tap or more on each spatial axis; got {w[2:]}")
+        raise ArgumentError(f"{w_name} must have a tap on each spatial axis; got {w[2:]}")
     if x[1] % count:
-        raise ArgumentError(f"groups must divide the {x[1]} channels of x; got {count}")
+        raise ArgumentError(f"groups must divide the {x[1]} channels of {x_name}; got {count}")
     expected = w[0] if transposed else w[1] * count
     if x[1] != expected:
+        axes = "(C, K/groups, *kernel)" if transposed else "(K, C/groups, *kernel)"
         raise ArgumentError(
-            f"x has {x[1]} channels but w, with groups={count}, takes {expected}; check layout, "
-            f"and that w is {'(C, K/groups' if transposed else '(K, C/groups'}, *kernel), with "
-            "axis 1 last under channels_last"
+            f"{x_name} has {x[1]} channels but {w_name}, with groups={count}, takes {expected}; "
+            f"filters are {axes}, and layout='channels_last' moves axis 1 of both to the end"
         )
     if w[0] % count:
-        raise ArgumentError(f"groups must divide the {w[0]} filters of w; got {count}")
+        raise ArgumentError(f"groups must divide the {w[0]} filters of {w_name}; got {count}")
     return count
 
 

@@ -37,7 +37,8 @@ class Layout:
         """A problem's shape as the caller sees it."""
         return (shape[0], *shape[2:], shape[1]) if self.channels_last else shape
 
-
-def per_channel(vector: Tensor, ndim: int) -> Tensor:
-    """A tensor of shape (C,) as (1, C, 1, ...)."""
-    return vector.unsqueeze(1, ndim - 2).unsqueeze(0)
+    def per_channel(self, vector: Tensor, ndim: int) -> Tensor:
+        """A tensor of shape (C,) with `ndim` axes, to broadcast against the caller's tensors."""
+        if self.channels_last:
+            return vector.unsqueeze(0, ndim - 1)
+        return vector.unsqueeze(1, ndim - 2).unsqueeze(0)

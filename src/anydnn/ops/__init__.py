@@ -1,0 +1,1 @@
+"""The public functions: signature, docstring and gradient rule. One file per family."""

@@ -1,0 +1,27 @@
+"""The types of the arguments that many ops share."""
+
+from collections.abc import Sequence
+from typing import Literal, SupportsIndex
+
+from anydnn.planning.op import A
+
+__all__ = ["A", "ActivationName", "Ints", "LayoutName", "PadMode", "Padding", "Sizes"]
+
+Sizes = Sequence[SupportsIndex]
+Ints = SupportsIndex | Sizes
+Padding = SupportsIndex | Sequence[Ints] | Literal["same", "valid", "full"]
+PadMode = Literal["zeros", "reflect", "symmetric", "replicate", "circular"]
+LayoutName = Literal["channels_first", "channels_last"]
+ActivationName = Literal[
+    "identity",
+    "relu",
+    "clipped_relu",
+    "leaky_relu",
+    "elu",
+    "sigmoid",
+    "tanh",
+    "swish",
+    "gelu",
+    "gelu_tanh",
+    "softplus",
+]

@@ -1,0 +1,78 @@
+"""The fully connected layer, which is a convolution with one tap."""
+
+import math
+from typing import Any
+
+from anydnn.errors import ArgumentError
+from anydnn.ops.arguments import A, ActivationName
+from anydnn.ops.convolution import Convolution
+from anydnn.ops.epilogue import Epilogue
+from anydnn.planning.op import op
+from anydnn.planning.trace import Rule, Trace
+from anydnn.problems import checks
+from anydnn.problems.conv import Geometry
+from anydnn.problems.elementwise import Activation
+from anydnn.problems.layout import Layout
+from anydnn.problems.problem import Tensor
+from anydnn.problems.window import Window
+
+_ONE_TAP = Convolution(Geometry(Window((1,), (1,), (1,), ((0, 0),))), Layout(False), flip=False)
+
+
+@op()
+def _dense(
+    t: Trace, x: Tensor, w: Tensor, bias: Tensor | None, *, activation: Any, coef: Any
+) -> Rule:
+    checks.floats(x=x, w=w, bias=bias)
+    if not x.ndim or w.ndim != 2 or x.shape[-1] != w.shape[1]:
+        raise ArgumentError(
+            f"x must have shape (..., inputs) and w (outputs, inputs); got {x.shape} and {w.shape}"
+        )
+    checks.shaped("bias", bias, w.shape[:1], "one value for each row of w")
+    fused = Activation.parse("activation", activation, coef)
+    rows = math.prod(x.shape[:-1])
+    narrow, wide, filters = (rows, w.shape[1], 1), (rows, w.shape[0], 1), w.unsqueeze(2)
+    epilogue = Epilogue.start(t, t.result((*x.shape[:-1], w.shape[0]), x.dtype, x.order), fused)
+    y = t.writing(epilogue.output, wide)
+    t.emit(_ONE_TAP.forward(t.reading(x, narrow), filters, y, bias, None, epilogue.activation))
+    epilogue.finish(t)
+
+    def rule(t: Trace, dy: Tensor) -> None:
+        dz = t.reading(epilogue.backward(t, dy, lambda db: db.unsqueeze(0, x.ndim - 1)), wide)
+        if t.wants("x"):
+            t.emit(_ONE_TAP.backward_data(dz, filters, t.writing(t.gradient("x"), narrow)))
+        if t.wants("w"):
+            t.emit(_ONE_TAP.backward_filter(dz, t.reading(x, narrow), t.gradient("w").unsqueeze(2)))
+
+    return rule
+
+
+@_dense.public
+def dense(
+    x: A,
+    w: object,
+    bias: object = None,
+    *,
+    activation: ActivationName | None = None,
+    coef: float | None = None,
+    out: A | None = None,
+) -> A:
+    """A fully connected layer: ``activation(x @ w.T + bias)``.
+
+    Parameters
+    ----------
+    x : array, shape (..., inputs)
+    w : array, shape (outputs, inputs)
+    bias : array, shape (outputs,), optional
+    activation : str, optional
+        One of the kinds of `activation`.
+    coef : float, optional
+        The activation's coefficient.
+    out : array, shape (..., outputs), optional
+
+    Examples
+    --------
+    >>> dnn.dense(np.array([1.0, 2.0]), np.array([[1.0, 10.0], [-1.0, 0.0]]), activation="relu")
+    array([21.,  0.])
+    """
+    return _dense.call(x, locals())

@@ -1,0 +1,63 @@
+"""Softmax and its logarithm."""
+
+from typing import Any
+
+from anydnn.ops.arguments import A, Ints
+from anydnn.planning.op import op
+from anydnn.planning.trace import Rule, Trace
+from anydnn.problems import checks
+from anydnn.problems.problem import Tensor
+from anydnn.problems.softmax import Softmax, SoftmaxBackward
+
+
+def _define(t: Trace, x: Tensor, axis: Any, log: bool) -> Rule:
+    checks.floats(x=x)
+    axes = checks.axes("axis", axis, x.ndim)
+    y = t.result(x.shape, x.dtype, x.order)
+    t.emit(Softmax(x, y, axes, log))
+    return lambda t, dy: t.emit(SoftmaxBackward(dy, y, t.gradient("x"), axes, log))
+
+
+@op(in_place=("x",))
+def _softmax(t: Trace, x: Tensor, *, axis: Any) -> Rule:
+    return _define(t, x, axis, log=False)
+
+
+@_softmax.public
+def softmax(x: A, axis: Ints = -1, *, out: A | None = None, alpha: float = 1, beta: float = 0) -> A:
+    """``exp(x) / sum(exp(x), axis)``, without overflow.
+
+    Parameters
+    ----------
+    x : array, of any shape
+    axis : int or ints
+        The axes that are normalised together.
+    out, alpha, beta
+        As for `conv`. `out` may be `x`.
+
+    Examples
+    --------
+    >>> dnn.softmax(np.array([[1000.0, 1000.0], [0.0, -np.inf]]))
+    array([[0.5, 0.5],
+           [1. , 0. ]])
+    """
+    return _softmax.call(x, locals())
+
+
+@op(in_place=("x",))
+def _log_softmax(t: Trace, x: Tensor, *, axis: Any) -> Rule:
+    return _define(t, x, axis, log=True)
+
+
+@_log_softmax.public
+def log_softmax(
+    x: A, axis: Ints = -1, *, out: A | None = None, alpha: float = 1, beta: float = 0
+) -> A:
+    """``x - log(sum(exp(x), axis))``, without overflow. The arguments are those of `softmax`.
+
+    Examples
+    --------
+    >>> dnn.log_softmax(np.array([0.0, -1000.0]))
+    array([    0., -1000.])
+    """
+    return _log_softmax.call(x, locals())

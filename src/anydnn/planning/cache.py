@@ -1,0 +1,84 @@
+"""The plans that are kept in memory. The least recently used one makes room for a new one."""
+
+import os
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from anydnn import disk as _disk
+
+__all__ = ["CacheInfo", "clear", "info"]
+
+_CAPACITY = 1024
+_entries: dict[Hashable, list[Any]] = {}
+"""Each plan with the time of its last use. An ordered dict would hash the key twice a call."""
+_lock = threading.RLock()
+_hits = _misses = 0
+
+
+class CacheInfo(NamedTuple):
+    """Calls that found their plan and calls that made one; plans held, and the most there can be."""
+
+    hits: int
+    misses: int
+    size: int
+    capacity: int
+
+
+def info() -> CacheInfo:
+    """The state of the plan cache.
+
+    Examples
+    --------
+    >>> dnn.cache.clear()
+    >>> for _ in range(3):
+    ...     y = dnn.softmax(np.ones(4))
+    >>> dnn.cache.info()
+    CacheInfo(hits=2, misses=1, size=1, capacity=1024)
+    """
+    return CacheInfo(_hits, _misses, len(_entries), _CAPACITY)
+
+
+def clear(*, disk: bool = False) -> None:
+    """Forget the plans in memory, and with `disk` the tuning results and compiled kernels too.
+
+    What `plan`, `vjp` and `capture` have returned keeps working.
+    """
+    global _hits, _misses
+    with _lock:
+        _entries.clear()
+        _hits = _misses = 0
+    if disk:
+        _disk.clear()
+
+
+def _find(key: Hashable) -> Any:
+    """The plan, or None. A key that holds a list or the like finds nothing."""
+    global _hits
+    try:
+        entry = _entries.get(key)
+    except TypeError:
+        return None
+    if entry is None:
+        return None
+    _hits += 1
+    entry[1] = _hits + _misses
+    return entry[0]
+
+
+def _keep(key: Hashable, plan: object) -> None:
+    global _misses
+    with _lock:
+        _misses += 1
+        _entries[key] = [plan, _hits + _misses]
+        if len(_entries) > _CAPACITY:
+            del _entries[min(_entries.items(), key=lambda item: item[1][1])[0]]
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

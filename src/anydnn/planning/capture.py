@@ -1,0 +1,216 @@
+"""`capture`: a function's launches as one CUDA graph."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from anydnn.arrays.library import Library
+from anydnn.arrays.operands import LIBRARIES, is_array, prefixed
+from anydnn.arrays.transfer import recording
+from anydnn.arrays.view import View, packed_strides
+from anydnn.cuda import graphs, streams
+from anydnn.cuda.device import Device
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.planning.op import A, op
+from anydnn.planning.recording import OnCpuError, Recording
+from anydnn.planning.trace import Trace
+from anydnn.problems.elementwise import Copy
+from anydnn.problems.problem import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@op(in_place=("x",))
+def _copy(t: Trace, x: Tensor) -> None:
+    t.assist(Copy(x, t.result(x.shape, x.dtype, x.order)))
+
+
+@_copy.public
+def captured(x: A, out: A) -> A:
+    """Copies an argument in or out. Its name is what the errors begin with."""
+    return _copy.call(x, locals())
+
+
+class _Array(NamedTuple):
+    library: Library
+    holder: Any
+    view: View
+    device: Device
+
+
+class _Input(NamedTuple):
+    """The graph's own copy of an argument."""
+
+    buffer: Any
+    pointer: int
+    view: View
+
+
+class _Replay:
+    def __init__(self, tape: Recording, expected: dict[str, Any], result: Any) -> None:
+        self._tape, self._expected, self._result = tape, expected, result
+        self._lock = threading.Lock()
+        kinds = {
+            (library, library.stream(holder, tape.device)): (library, holder)
+            for library, holder in tape.outsiders.values()
+        }
+        self._guests = list(kinds.values())
+        with tape.device.active():
+            self._graph = graphs.Graph(tape.queue)
+            self._done = streams.Event()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = _leaves(args, kwargs)
+        inputs = self._match(given)
+        tape, device = self._tape, self._tape.device
+        with self._lock, device.active():
+            stream = tape.library.stream(tape.anchor, device)
+            others = {library.stream(holder, device) for library, holder in self._guests}
+            self._done.precede(stream)  # the last replay may have had another stream
+            for name, (buffer, _, _) in inputs.items():
+                captured(given[name], buffer)
+            for other in others:
+                streams.order(other, stream)
+            self._graph.launch(stream)
+            for other in others:
+                streams.order(stream, other)
+            for name, (buffer, pointer, view) in inputs.items():
+                if any(0 <= written - pointer < view.nbytes for written in tape.written):
+                    captured(buffer, given[name])
+            result = (
+                _map(self._handed_over, self._result) if tape.library.immutable else self._result
+            )
+            self._done.record(stream)
+        return result
+
+    def _match(self, given: dict[str, Any]) -> dict[str, _Input]:
+        if recording.get() is not None:
+            raise ArgumentError("capture: call the plain function inside another capture")
+        if given.keys() != self._expected.keys():
+            raise ArgumentError(f"capture: expected {list(self._expected)}; got {list(given)}")
+        for name, expected in self._expected.items():
+            if not isinstance(expected, _Input):
+                if given[name] is not expected and not np.array_equal(given[name], expected):
+                    raise ArgumentError(
+                        f"capture: {name} was frozen at {expected!r}; got {given[name]!r}. Only GPU "
+                        "arrays may change between calls"
+                    )
+                continue
+            _, _, view, device = _open(name, given[name])
+            if (view.shape, device) != (expected.view.shape, self._tape.device):
+                raise ArgumentError(
+                    f"capture: {name} must have shape {expected.view.shape} on {self._tape.device}; "
+                    f"got {view.shape} on {device}"
+                )
+            if view.dtype != expected.view.dtype:
+                raise DTypeError(f"capture: {name} must be {expected.view.dtype}; got {view.dtype}")
+        return {name: item for name, item in self._expected.items() if isinstance(item, _Input)}
+
+    def _handed_over(self, name: str, value: Any) -> Any:
+        """A copy, for a library whose arrays must not change with the next replay."""
+        if not is_array(value):
+            return value
+        library, (_, _, view, device) = self._tape.library, _open(name, value)
+        allocate = library.allocator(
+            View(view.shape, packed_strides(view.shape), view.dtype), device
+        )
+        return library.deliver(captured(value, allocate(0)[0]))
+
+
+def capture(f: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Callable[P, R]:
+    """Turn a function of anydnn calls into one CUDA graph. On the CPU, return the function.
+
+    It is prepared by a dry run of ``f(*args, **kwargs)``, which plans and launches nothing, so
+    no array changes. Only anydnn calls may use the GPU inside `f`; views are free. Python
+    numbers and control flow are frozen. Arrays that `f` reaches by itself, such as weights, are
+    kept alive and used in place, so later writes to them are seen.
+
+    Parameters
+    ----------
+    f : function
+    *args, **kwargs
+        Examples of its arguments. Arrays may be nested in tuples, lists and dicts.
+
+    Returns
+    -------
+    function
+        Takes arrays of the same shapes and dtypes, copies them in, and replays the graph. It
+        returns buffers that the next call overwrites; for JAX, copies of them.
+
+    Examples
+    --------
+    >>> x = dnn.to_device(np.array([[-1.0, 0.0]]), dnn.devices()[-1])
+    >>> step = dnn.capture(lambda x: dnn.softmax(dnn.activation(x, "relu")), x)
+    >>> dnn.to_numpy(step(x))
+    array([[0.5, 0.5]])
+    """
+    if not callable(f):
+        raise DTypeError(f"capture: f must be a function; got {type(f).__name__}")
+    expected = _leaves(args, kwargs)
+    arrays = {name: _open(name, value) for name, value in expected.items() if is_array(value)}
+    on_gpu = {name: array for name, array in arrays.items() if array.device.is_gpu}
+    if (arrays and not on_gpu) or recording.get() is not None:
+        return f
+    expected |= {name: np.array(expected[name]) for name in arrays.keys() - on_gpu.keys()}
+    scope = ExitStack()
+    tape = Recording(scope)
+
+    def stand_in(name: str, value: Any) -> Any:
+        if name not in on_gpu:
+            return value
+        library, holder, view, device = on_gpu[name]
+        tape.meet(library, holder, device)
+        view = View(view.shape, packed_strides(view.shape, view.order), view.dtype)
+        expected[name] = _Input(*tape.allocate(library, view), view)
+        return expected[name].buffer
+
+    try:
+        with scope:
+            scope.callback(recording.reset, recording.set(tape))
+            result = f(*_map(stand_in, args, "args"), **_map(stand_in, kwargs, "kwargs"))
+    except OnCpuError:
+        return f
+    except Exception as error:
+        if tape.saw_other_work:
+            raise _other_work() from error
+        raise
+    if tape.saw_other_work:
+        raise _other_work()
+    return f if tape.anchor is None else cast(Callable[P, R], _Replay(tape, expected, result))
+
+
+def _other_work() -> ArgumentError:
+    return ArgumentError(
+        "capture: f used the GPU through another library, which a replay would leave out. Only "
+        "anydnn calls and views may be inside; a reshape that copies, or item(), is neither"
+    )
+
+
+def _open(name: str, array: Any) -> _Array:
+    library = LIBRARIES[type(array)]
+    try:
+        holder, _, _ = library.read(array)
+        return _Array(library, holder, *library.describe(holder))
+    except (ArgumentError, DTypeError) as error:
+        raise prefixed(error, f"capture: {name} ") from None
+
+
+def _map(function: Callable[[str, Any], Any], tree: Any, name: str = "result") -> Any:
+    """`tree` with ``function(name, leaf)`` for each leaf of its tuples, lists and dicts."""
+    if isinstance(tree, dict):
+        return {key: _map(function, item, f"{name}[{key!r}]") for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [_map(function, item, f"{name}[{index}]") for index, item in enumerate(tree)]
+        return getattr(type(tree), "_make", type(tree))(items)
+    return function(name, tree)
+
+
+def _leaves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    _map(found.__setitem__, args, "args")
+    _map(found.__setitem__, kwargs, "kwargs")
+    return found

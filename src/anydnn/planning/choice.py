@@ -1,0 +1,77 @@
+"""Choosing the route for a problem: the forced one, the tuned one, or the first that builds."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from anydnn.engines.engine import Rank, Target
+from anydnn.planning import adapters, tuning
+from anydnn.planning.routes import Route, Search
+from anydnn.planning.schedule import Step
+from anydnn.problems.problem import Problem
+
+
+class Choice(NamedTuple):
+    name: str
+    steps: list[Step]
+
+
+def choose(problem: Problem, target: Target, prefer: str | None = None) -> Choice:
+    """The steps that solve `problem`. `prefer` names a route to try before the others."""
+    rest = adapters.without_empty(problem)
+    if rest is not None:
+        return Choice("none", [step for p in rest for step in assist(p, target)])
+    search = Search(problem, target)
+    options = target.options
+    routes: Iterable[Route] = search.routes()
+    if options.engine and options.engine != options.family:
+        routes = search.named(options.engine)
+    elif prefer:
+        routes = chain(search.named(prefer), routes)
+    elif not options.deterministic:
+        remembered = tuning.recall(search)
+        choice = next(_viable(search, search.named(remembered)), None) if remembered else None
+        if choice:
+            return choice
+        if options.tune:
+            rivals = dict(_viable(search, (r for r in routes if r.rank < Rank.LAST)))
+            winner = tuning.run(search, rivals) if len(rivals) > 1 else None
+            if winner:
+                return Choice(winner, rivals[winner])
+            routes = search.routes()
+    choice = next(_viable(search, routes), None)
+    if choice is None:
+        raise search.failure()
+    return choice
+
+
+def assist(problem: Problem, target: Target) -> list[Step]:
+    """The steps for a copy or the like beside the main work, on any engine and untimed."""
+    options = target.options._replace(engine=None, tune=False)
+    return choose(problem, Target(target.device, options)).steps
+
+
+def candidates(problem: Problem, target: Target) -> list[str]:
+    """The name of every route that builds, whichever is forced."""
+    if adapters.without_empty(problem) is not None:
+        return []
+    search = Search(problem, Target(target.device, target.options._replace(engine=None)))
+    return [route.name for route in search.routes() if search.build(route)]
+
+
+def _viable(search: Search, routes: Iterable[Route]) -> Iterator[Choice]:
+    device, options = search.target
+    for route in routes:
+        kernel = search.build(route)
+        if kernel is None:
+            continue
+        steps = []
+        for problem in route.form.problems:
+            if problem is route.form.main:
+                steps.append(Step(problem, kernel))
+            elif type(problem) is type(route.form.main):  # another piece of a split batch
+                target = Target(device, options._replace(engine=options.family))
+                steps += choose(problem, target, prefer=route.name.replace("+split", "")).steps
+            else:
+                steps += assist(problem, search.target)
+        yield Choice(route.name, steps)

@@ -1,0 +1,113 @@
+"""A call's arrays as tensors, and the checks on those that it writes."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anydnn.arrays.library import Library
+from anydnn.arrays.operands import ALIGNMENT, LIBRARIES, prefixed
+from anydnn.arrays.view import View
+from anydnn.cuda.device import Device
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.problems.problem import Storage, Tensor
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The arrays that are present, in the order of the call's holders and pointers."""
+
+    tensors: dict[str, Tensor]
+    libraries: list[Library]
+    device: Device
+
+    @classmethod
+    def describe(
+        cls,
+        names: Sequence[str],
+        arrays: Sequence[Any],
+        holders: Sequence[Any],
+        pointers: Sequence[int],
+    ) -> "Operands":
+        present = [(n, a) for n, a in zip(names, arrays, strict=True) if a is not None]
+        tensors, libraries, devices = {}, [], {}
+        for (name, array), holder, pointer in zip(present, holders, pointers, strict=True):
+            libraries.append(LIBRARIES[type(array)])
+            try:
+                view, devices[name] = libraries[-1].describe(holder)
+            except (ArgumentError, DTypeError) as error:
+                raise prefixed(error, f"{name} ") from None
+            if view.size and pointer % math.gcd(view.dtype.itemsize, 8):
+                raise ArgumentError(f"{name} starts in the middle of a {view.dtype}; copy it")
+            storage = Storage(view.nbytes, math.gcd(pointer, ALIGNMENT))
+            tensors[name] = Tensor(view.shape, view.strides, view.dtype, storage=storage)
+        (first, device), *others = devices.items()
+        for name, other in others:
+            if other is not device:
+                raise ArgumentError(
+                    f"{name} is on {other} but {first} is on {device}; move one with to_device"
+                )
+        return cls(tensors, libraries, device)
+
+
+class WriteGuard:
+    """Checks, on every call, what the cache key cannot hold: overlap and writability.
+
+    `in_place` names the inputs of which an output may be the very same view.
+    """
+
+    def __init__(
+        self, operands: Operands, written: Collection[Storage], in_place: Collection[str]
+    ) -> None:
+        self._names, self._tensors = list(operands.tensors), list(operands.tensors.values())
+        self._in_place = in_place
+        self._outputs = []
+        self._pairs = []
+        for slot, tensor in enumerate(self._tensors):
+            if tensor.storage not in written:
+                continue
+            if tensor.overlaps_itself:
+                raise ArgumentError(
+                    f"{self._names[slot]} has elements that share memory, as a broadcast array "
+                    f"does (strides {tensor.byte_strides}); pass an array with its own memory"
+                )
+            self._outputs.append((slot, operands.libraries[slot].will_write))
+            low, high = tensor.extent
+            self._pairs += [
+                (slot, index, low - other.extent[1], high - other.extent[0])
+                for index, other in enumerate(self._tensors)
+                if index != slot and other.size and tensor.size
+            ]
+        self.slots = [slot for slot, _ in self._outputs]
+
+    def check(self, holders: Sequence[Any], pointers: Sequence[int]) -> None:
+        for slot, other, below, above in self._pairs:
+            if below < pointers[other] - pointers[slot] < above:
+                self._check_closely(slot, other, pointers)
+        for slot, will_write in self._outputs:
+            try:
+                will_write(holders[slot])
+            except ArgumentError as error:
+                raise prefixed(error, f"{self._names[slot]} ") from None
+
+    def _check_closely(self, slot: int, other: int, pointers: Sequence[int]) -> None:
+        """Their ranges meet, but slices of one array can interleave without sharing an element."""
+        a, b, name = self._tensors[slot], self._tensors[other], self._names[other]
+        if name in self._in_place and pointers[slot] == pointers[other] and _same_view(a, b):
+            return
+        try:
+            # NumPy only solves for the addresses, so GPU memory will do.
+            if not np.shares_memory(a.at(pointers[slot]), b.at(pointers[other]), max_work=100_000):
+                return
+        except np.exceptions.TooHardError:
+            pass
+        allowed = f"{name} itself or " if name in self._in_place else ""
+        raise ArgumentError(f"{self._names[slot]} overlaps {name}; pass {allowed}a separate array")
+
+
+def _same_view(a: View, b: View) -> bool:
+    if (a.shape, a.dtype.itemsize) != (b.shape, b.dtype.itemsize):
+        return False
+    return all(n == 1 or p == q for n, p, q in zip(a.shape, a.strides, b.strides, strict=True))

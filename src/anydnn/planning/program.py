@@ -1,0 +1,171 @@
+"""A planned call: what it allocates, which streams it orders, and what it launches."""
+
+from collections.abc import Collection
+from typing import Any
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.library import Library
+from anydnn.arrays.transfer import recording
+from anydnn.arrays.view import View
+from anydnn.cuda import streams
+from anydnn.engines.engine import Call, Target
+from anydnn.errors import OutOfMemoryError, UnsupportedError
+from anydnn.planning import choice
+from anydnn.planning.operands import Operands, WriteGuard
+from anydnn.planning.schedule import Schedule
+from anydnn.planning.trace import Trace
+from anydnn.settings import Options
+
+_in_foreign_graphs: set[Schedule] = set()
+"""Launched under the caller's own stream capture. That graph's end cannot be seen from here."""
+
+
+class Program:
+    """Runs a trace on any arrays with the cache key of those that it was made for.
+
+    Arrays are numbered in slots: the operands, then what the trace makes. `library` allocates
+    those, and its stream takes the launches.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        operands: Operands,
+        library: Library,
+        options: Options,
+        in_place: Collection[str] = (),
+    ) -> None:
+        self.trace, self.operands, self.library = trace, operands, library
+        self.device = device = operands.device
+        self.target = Target(device, options)
+        self.storages = [t.storage for t in (*operands.tensors.values(), *trace.made)]
+        self.result_slots = [self.storages.index(t.storage) for t in trace.results.values()]
+        self.made = [View(t.shape, t.strides, t.dtype) for t in trace.made]
+        written = {t.storage for problem, _ in trace.problems for t in problem.written.values()}
+        self.guard = WriteGuard(operands, written, in_place)
+        self._allocators = [(library.allocator(view, device), view.nbytes) for view in self.made]
+        self._guests = [
+            (slot, other)
+            for slot, other in enumerate(operands.libraries)
+            if device.is_gpu and (other is not library or library.stream_per_array)
+        ]
+        self._members = {
+            member: [slot for slot, other in enumerate(operands.libraries) if other is member]
+            for member in operands.libraries
+        }
+        self._choose(options)
+
+    def _choose(self, options: Options) -> None:
+        target = Target(self.device, options)
+        names, steps = [], []
+        with self.device.active():
+            for problem, is_main in self.trace.problems:
+                if is_main:
+                    name, chosen = choice.choose(problem, target)
+                    names.append(name)
+                steps += chosen if is_main else choice.assist(problem, target)
+        schedule = Schedule(steps, self.storages)
+        scratch = View((schedule.scratch_size,), (1,), dtypes.UINT8)
+        self.engine = ", ".join(names)
+        self._chosen = schedule, scratch.size and self.library.allocator(scratch, self.device)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._chosen[0]
+
+    def candidates(self) -> list[str]:
+        """The routes for the first main problem."""
+        mains = [problem for problem, is_main in self.trace.problems if is_main]
+        with self.device.active():
+            return choice.candidates(mains[0], self.target) if mains else []
+
+    def run(
+        self,
+        holders: list[Any],
+        pointers: list[int],
+        alpha: float,
+        beta: float,
+        stream: int | None = None,
+    ) -> int:
+        """Launch, adding what is made to `holders`. Returns the stream, by default the first array's."""
+        if self.guard.slots:
+            self.guard.check(holders, pointers)
+        device = self.device
+        if stream is None:
+            stream = self.library.stream(holders[0], device)
+        if recording.get() is not None:
+            recording.get().add(self, holders, pointers, Call(stream, alpha, beta))
+            return stream
+        entered = device.enter()
+        try:
+            for allocate, size in self._allocators:
+                try:
+                    holder, pointer = allocate(stream)
+                except self.library.memory_errors:
+                    holder, pointer = self._allocate_again(allocate, size, stream)
+                holders.append(holder)
+                pointers.append(pointer)
+            schedule, allocate_scratch = self._chosen
+            if allocate_scratch:
+                schedule, _scratch = self._with_scratch(pointers, stream)
+            if stream or self._guests:
+                self._launch_in_order(schedule, holders, pointers, Call(stream, alpha, beta))
+            else:
+                schedule.launch(pointers, Call(0, alpha, beta))
+        finally:
+            if entered:
+                device.leave()
+        return stream
+
+    def _launch_in_order(
+        self, schedule: Schedule, holders: list[Any], pointers: list[int], call: Call
+    ) -> None:
+        """With the other streams that the operands have, before the launch and after it."""
+        device, stream = self.device, call.stream
+        others = {library.stream(holders[slot], device) for slot, library in self._guests}
+        for other in others:
+            streams.order(other, stream)
+        schedule.launch(pointers, call)
+        for other in others:
+            streams.order(stream, other)
+        if streams.is_capturing(stream):
+            _in_foreign_graphs.add(schedule)
+            return
+        for library, slots in self._members.items():
+            members = [holders[slot] for slot in slots]
+            own = stream if library.stream_per_array else library.stream(members[0], device)
+            library.protect(members, device, own)
+
+    def _allocate_again(self, allocate: Any, size: int, stream: int) -> Any:
+        """After a failure, once the operands that are held for earlier calls have been let go."""
+        try:
+            if self.device.is_gpu and streams.release_held(wait=True):
+                return allocate(stream)
+        except self.library.memory_errors:
+            pass
+        raise OutOfMemoryError(size, str(self.device)) from None
+
+    def _with_scratch(self, pointers: list[int], stream: int) -> tuple[Schedule, object]:
+        """Allocate the scratch, moving on to smaller workspaces while that fails."""
+        while True:
+            schedule, allocate = self._chosen
+            if not allocate:
+                return schedule, None
+            try:
+                scratch, pointer = allocate(stream)
+            except self.library.memory_errors:
+                self.economize(schedule)
+            else:
+                pointers.append(pointer)
+                return schedule, scratch
+
+    def economize(self, schedule: Schedule) -> None:
+        """Choose again with a smaller workspace, because the scratch of `schedule` did not fit."""
+        options = self.target.options
+        shortage = OutOfMemoryError(schedule.scratch_size, str(self.device))
+        if options.deterministic or not schedule.workspace_size:
+            raise shortage from None
+        try:
+            self._choose(options._replace(workspace_limit=schedule.workspace_size // 2, tune=False))
+        except UnsupportedError:
+            raise shortage from None

@@ -1,0 +1,122 @@
+"""The dry run of `capture`: calls are planned and noted, and their memory set aside."""
+
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+from anydnn.arrays.array import wrap
+from anydnn.arrays.library import Library
+from anydnn.arrays.view import View
+from anydnn.cuda import graphs, memory
+from anydnn.cuda.device import Device
+from anydnn.engines.engine import Call
+from anydnn.errors import ArgumentError, OutOfMemoryError
+from anydnn.planning.arena import Arena
+from anydnn.planning.program import Program
+from anydnn.planning.schedule import Schedule
+
+_SEGMENT = 8 << 20
+
+
+class OnCpuError(BaseException):
+    """Stops the dry run of a function that turns out to work on the CPU."""
+
+
+class _Block(memory.Own):
+    """Memory that later calls of the recording reuse, once Python has dropped this object."""
+
+    def __init__(self, segment: memory.Reservation, arena: Arena, offset: int, size: int) -> None:
+        self.segment = segment
+        self.pointer = segment.pointer + offset
+        weakref.finalize(self, arena.give_back, offset, size)
+
+
+class Recording:
+    """The launches of a function, in order, with all that they need kept alive.
+
+    `scope` takes what has to be undone when the dry run ends.
+    """
+
+    device: Device
+    library: Library
+    """The first array's. Replays run on its stream."""
+    anchor: Any = None
+    """That array."""
+
+    def __init__(self, scope: ExitStack) -> None:
+        self.written: set[int] = set()
+        """The addresses of the operands that are written."""
+        self.outsiders: dict[int, tuple[Library, Any]] = {}
+        """The operands that existed before, such as weights, by identity."""
+        self._scope = scope
+        self._launches: list[tuple[Schedule, list[int], Call]] = []
+        self._segments: list[tuple[memory.Reservation, Arena]] = []
+        self._watches: dict[Library, graphs.Capture | None] = {}
+
+    def meet(self, library: Library, holder: Any, device: Device) -> None:
+        """Note an array's device, and put its library's stream under watch."""
+        if self.anchor is None:
+            if not device.is_gpu:
+                raise OnCpuError
+            self.device, self.library, self.anchor = device, library, holder
+            self._home = library.stream(holder, device) if library.stream_per_array else 0
+            self._scope.enter_context(device.active())
+        if device is not self.device:
+            raise ArgumentError(
+                f"a captured function works on one device, {self.device}; got {device}"
+            )
+        if library not in self._watches:
+            # The library's own work goes into a graph that is never run, only counted.
+            stream = self._scope.enter_context(library.side_stream(device))
+            watch = None if stream is None else self._scope.enter_context(graphs.capturing(stream))
+            self._watches[library] = watch
+
+    @property
+    def saw_other_work(self) -> bool:
+        """Whether an array library used the GPU. Known once `scope` is closed."""
+        return any(watch and not watch.is_empty for watch in self._watches.values())
+
+    def add(self, program: Program, holders: list[Any], pointers: list[int], call: Call) -> None:
+        """In the place of a launch."""
+        for library, holder, pointer in zip(
+            program.operands.libraries, holders, pointers, strict=True
+        ):
+            self.meet(library, holder, program.device)
+            if not self._owns(pointer):
+                self.outsiders[id(holder)] = library, holder
+        self.written.update(pointers[slot] for slot in program.guard.slots)
+        for view in program.made:
+            holder, pointer = self.allocate(program.library, view)
+            holders.append(holder)
+            pointers.append(pointer)
+        while True:
+            schedule = program.schedule
+            try:
+                scratch = self._take(schedule.scratch_size).pointer if schedule.scratch_size else 0
+                break
+            except OutOfMemoryError:
+                program.economize(schedule)
+        self._launches.append((schedule, [*pointers, scratch], call))
+
+    def allocate(self, library: Library, view: View) -> tuple[Any, int]:
+        block = self._take(view.nbytes)
+        return library.adopt(
+            wrap(block.pointer, view, self.device, self._home, block)
+        ), block.pointer
+
+    def queue(self, stream: int) -> None:
+        for schedule, pointers, call in self._launches:
+            schedule.launch(pointers, call._replace(stream=stream))
+
+    def _owns(self, pointer: int) -> bool:
+        return any(0 <= pointer - part.pointer < arena.capacity for part, arena in self._segments)
+
+    def _take(self, size: int) -> _Block:
+        """From the smallest segment with room, which leaves the large ones whole."""
+        for segment, arena in sorted(self._segments, key=lambda pair: pair[1].capacity):
+            offset = arena.take(size)
+            if offset is not None:
+                return _Block(segment, arena, offset, size)
+        capacity = max(size, _SEGMENT)
+        self._segments.append((memory.Reservation(capacity, self.device), Arena(capacity)))
+        return self._take(size)

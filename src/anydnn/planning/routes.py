@@ -1,0 +1,94 @@
+"""The ways to run a problem, in order of preference: each form of it on each engine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from weakref import WeakValueDictionary
+
+from anydnn import engines
+from anydnn.engines.engine import Candidate, Engine, Kernel, Rank, Target
+from anydnn.errors import UnsupportedError
+from anydnn.planning import adapters
+from anydnn.problems.problem import Problem
+
+_built: WeakValueDictionary[object, Kernel] = WeakValueDictionary()
+"""Kernels that some program holds, so that an op, its `vjp` and its `plan` share them."""
+
+
+@dataclass(frozen=True)
+class Route:
+    family: str
+    candidate: Candidate
+    form: adapters.Form
+    rank: Rank
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}:{self.candidate.name}{self.form.label}"
+
+
+class Search:
+    """Asks the engines only as far as it is read, and notes why each one declined."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.problem = problem
+        self.target = target
+        self.engines = [
+            engine
+            for family in engines.families(target.device)
+            if target.options.family in (None, family)
+            for engine in engines.registered(family, type(problem))
+        ]
+        self._forms = list(adapters.forms(problem))
+        self._offers: dict[tuple[int, Engine], list[Candidate]] = {}
+        self._reasons: dict[str, str] = {}
+
+    def routes(self) -> Iterator[Route]:
+        for rank, (index, form), engine in product(Rank, enumerate(self._forms), self.engines):
+            if max(engine.rank, form.rank) <= rank:
+                for candidate in self._offered(index, engine):
+                    if max(candidate.rank, form.rank) == rank:
+                        yield Route(engine.family, candidate, form, rank)
+
+    def named(self, name: str) -> Iterator[Route]:
+        return (route for route in self.routes() if route.name == name)
+
+    def build(self, route: Route) -> Kernel | None:
+        """The kernel for the route's main problem, or None if it declines after all."""
+        device, options = self.target
+        key = (route.form.main, device, options.tf32, options.deterministic, route.name)
+        try:
+            kernel = _built.get(key) or _built.setdefault(key, route.candidate.build())
+        except UnsupportedError as error:
+            self._reasons.setdefault(route.family + route.form.label, str(error))
+            return None
+        if options.workspace_limit is not None and kernel.workspace_size > options.workspace_limit:
+            self._reasons[route.family + route.form.label] = (
+                f"needs a workspace of {kernel.workspace_size:,} bytes, over "
+                f"workspace_limit={options.workspace_limit}"
+            )
+            return None
+        return kernel
+
+    def failure(self) -> UnsupportedError:
+        device, options = self.target
+        lines = [f"  {who}: {why}" for who, why in self._reasons.items()]
+        if not self.engines:
+            lines.append(f"  {options.family}: has no engine for it there")
+        elif options.engine != options.family:
+            lines.append(f"  {options.engine}: is not among the plan's candidates, or declined")
+        forced = f" with engine={options.engine!r}" if options.engine else ""
+        head = f"nothing can run {type(self.problem).__name__} on {device}{forced}"
+        return UnsupportedError("\n".join([head, *lines]))
+
+    def _offered(self, index: int, engine: Engine) -> list[Candidate]:
+        if (index, engine) not in self._offers:
+            form = self._forms[index]
+            try:
+                if not engine.blends and any(t.blend for t in form.main.written.values()):
+                    raise UnsupportedError("does not apply alpha and beta")
+                self._offers[index, engine] = list(engine.offer(form.main, self.target))
+            except UnsupportedError as error:
+                self._reasons.setdefault(engine.family + form.label, str(error))
+                self._offers[index, engine] = []
+        return self._offers[index, engine]

@@ -1,0 +1,133 @@
+"""What an op's definition is written against.
+
+A definition runs once for each kind of call, on tensors that have no data. It checks the
+arguments, names its results and states its problems. It returns its gradient rule, which is
+written the same way.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from anydnn.arrays.dtypes import DType
+from anydnn.arrays.view import Order, Shape, packed_strides
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.problems import checks
+from anydnn.problems.elementwise import Copy
+from anydnn.problems.problem import Blend, Problem, Storage, Tensor
+
+Rule = Callable[..., None]
+"""Takes a trace and the gradient of each result, and writes each `Trace.gradient` that it wants."""
+
+
+class Trace:
+    """One pass of one call.
+
+    `operands` has the caller's arrays by name, those to be written too. `wrt` names the inputs
+    whose gradients are wanted, and is None outside `vjp`.
+    """
+
+    def __init__(
+        self,
+        operands: Mapping[str, Tensor],
+        blend: Blend,
+        row_major: bool,
+        wrt: Mapping[str, Tensor] | None = None,
+        is_backward: bool = False,
+    ) -> None:
+        self.operands = operands
+        self.results: dict[str, Tensor] = {}
+        """Each is an operand, or one of `made`."""
+        self.made: list[Tensor] = []
+        """What the call allocates: results, and tensors saved for the gradient rule."""
+        self._blend = blend
+        self._row_major = row_major
+        self._wrt = wrt or {}
+        self._is_backward = is_backward
+        self.problems: list[tuple[Problem, bool]] = []
+        """Each problem, and whether it is main work."""
+        self._staged: dict[Storage, Copy] = {}
+
+    def wants(self, *names: str) -> bool:
+        """Whether the gradient of any of these inputs is asked for; with no names, of any at all."""
+        return any(name in self._wrt for name in names or self._wrt)
+
+    def emit(self, problem: Problem) -> None:
+        """Add main work, to which the options `engine` and `tune` apply."""
+        self._add(problem, True)
+
+    def assist(self, problem: Problem) -> None:
+        """Add a copy or the like, which runs on whichever engine has it."""
+        self._add(problem, False)
+
+    def result(self, shape: Shape, dtype: DType, order: Order | None, name: str = "out") -> Tensor:
+        """The next result: the caller's array called `name`, or a new one in memory `order`.
+
+        One problem has to write each of its elements, once, because that write may blend. In a
+        forward pass the gradient rule may read it.
+        """
+        given = self.operands.get(name)
+        blend = self._blend
+        if given is None:
+            given = self.saved(shape, dtype, None if self._row_major else order)
+            blend = min(blend, Blend.SCALE)
+        else:
+            checks.shaped(name, given, shape, "the result's")
+            if given.dtype != dtype:
+                raise DTypeError(f"{name} must have dtype {dtype}, the result's; got {given.dtype}")
+        self.results[name] = given
+        result = replace(given, blend=blend)
+        if blend and self._wrt and not self._is_backward:
+            return self._stage(self.saved(shape, dtype, order), result)
+        return result
+
+    def gradient(self, name: str) -> Tensor:
+        """As `result`, for the gradient of the input `name`."""
+        like = self._wrt[name]
+        return self.result(like.shape, like.dtype, like.order, gradient_name(name))
+
+    def saved(self, shape: Shape, dtype: DType, order: Order | None = None) -> Tensor:
+        """A tensor that lasts until the gradient rule has no more use for it."""
+        self.made.append(Tensor.empty(shape, dtype, order))
+        return self.made[-1]
+
+    def reading(self, tensor: Tensor, shape: Shape) -> Tensor:
+        """An input reshaped: a view if there is one, else a copy."""
+        view = tensor.reshape(shape)
+        if view is None:
+            view = Tensor.empty(shape, tensor.dtype)
+            self.assist(Copy(tensor, _reshaped(view, tensor.shape)))
+        return view
+
+    def writing(self, tensor: Tensor, shape: Shape) -> Tensor:
+        """An output reshaped: a view if there is one, else a stand-in, copied once it is written."""
+        view = tensor.reshape(shape)
+        if view is None:
+            view = Tensor.empty(shape, tensor.dtype)
+            self._stage(_reshaped(view, tensor.shape), tensor)
+        return view
+
+    def _stage(self, stand_in: Tensor, tensor: Tensor) -> Tensor:
+        self._staged[stand_in.storage] = Copy(stand_in, tensor)
+        return stand_in
+
+    def _add(self, problem: Problem, is_main: bool) -> None:
+        self.problems.append((problem, is_main))
+        for tensor in problem.written.values():
+            if tensor.storage in self._staged:
+                self.assist(self._staged.pop(tensor.storage))
+
+
+def gradient_name(name: str) -> str:
+    """What errors call the array that takes the gradient of `name`."""
+    return f"out[{name!r}]"
+
+
+def parse_blend(alpha: object, beta: object, has_out: bool) -> tuple[Blend, float, float]:
+    scale, keep = checks.number("alpha", alpha), checks.number("beta", beta)
+    if keep and not has_out:
+        raise ArgumentError(f"beta is {beta!r}, but there is no out to blend with; pass out")
+    return Blend.ACCUMULATE if keep else Blend(scale != 1), scale, keep
+
+
+def _reshaped(packed: Tensor, shape: Shape) -> Tensor:
+    return replace(packed, shape=shape, strides=packed_strides(shape))

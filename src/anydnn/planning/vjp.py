@@ -1,0 +1,227 @@
+"""`vjp`: a forward pass, and the function that runs its backward pass."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from anydnn.arrays.operands import prefixed, read
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.planning import cache
+from anydnn.planning.op import NAMED_ERRORS, Op, Planned, delivered, of, results
+from anydnn.planning.operands import Operands
+from anydnn.planning.program import Program
+from anydnn.planning.trace import Trace, gradient_name, parse_blend
+from anydnn.problems import checks
+from anydnn.problems.elementwise import Fill
+from anydnn.problems.problem import Blend, Tensor
+
+R = TypeVar("R")
+
+
+class _Borrowed(NamedTuple):
+    """An array of the forward pass that the backward pass reads."""
+
+    slot: int
+    name: str
+    tensor: Tensor
+
+
+_borrowed: WeakKeyDictionary[Planned, list[_Borrowed]] = WeakKeyDictionary()
+
+
+class Backward:
+    """The backward pass of one call. It may run any number of times, from any thread.
+
+    It borrows the inputs and results that it reads, so they must not change while it is in use.
+
+    Attributes
+    ----------
+    inputs : dict
+        The arrays that have gradients, under the same names.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        planned: Planned,
+        inputs: dict[str, Any],
+        holders: list[Any],
+        alpha: float,
+        stream: int,
+    ) -> None:
+        self.inputs = inputs
+        self._op, self._planned, self._alpha = op, planned, alpha
+        self._stream = stream if planned.program.library.stream_per_array else None
+        self._borrowed = _borrowed.get(planned) or _borrowed.setdefault(planned, _probe(planned))
+        self._kept = [holders[borrowed.slot] for borrowed in self._borrowed]
+
+    def __repr__(self) -> str:
+        return f"<Backward of {self._op.name} for {', '.join(self.inputs)}>"
+
+    def __call__(
+        self,
+        dy: Any = None,
+        *,
+        out: Mapping[str, Any] | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+    ) -> dict[str, Any]:
+        """The gradients of the inputs, by name.
+
+        Parameters
+        ----------
+        dy : array
+            The gradient of the result, which is not changed. For a scalar it may be a number,
+            and defaults to 1. Several results take a tuple, with None for zero.
+        out : dict, optional
+            Arrays to write gradients into, by name.
+        alpha, beta : float
+            Each gradient is ``alpha * gradient``, plus ``beta * out[name]`` where that is given.
+        """
+        try:
+            return self._run(dy, {} if out is None else out, alpha, beta)
+        except NAMED_ERRORS as error:
+            raise prefixed(error, f"{self._op.name} backward: ") from None
+
+    def _run(self, dy: Any, out: Mapping[str, Any], alpha: float, beta: float) -> dict[str, Any]:
+        wrt = self._planned.wrt
+        if not isinstance(out, Mapping) or not out.keys() <= self.inputs.keys():
+            came = list(out) if isinstance(out, Mapping) else type(out).__name__
+            raise ArgumentError(f"out must be a dict with names out of {list(wrt)}; got {came}")
+        dys, dy_names, scale = self._incoming(dy)
+        targets = [out.get(name) for name in wrt]
+        scale *= self._alpha * checks.number("alpha", alpha)
+        blend, alpha, beta = parse_blend(scale, beta, any(t is not None for t in targets))
+        arrays = [*dys, *self._kept, *targets]
+        names = [*dy_names, *(b.name for b in self._borrowed), *map(gradient_name, wrt)]
+        holders, pointers, forms = read(arrays, names)
+        if not wrt:
+            return {}
+        key = (self._planned, forms, blend)
+        program: Program | None = cache._find(key)
+        if program is None:
+            operands = Operands.describe(names, arrays, holders, pointers)
+            program = self._plan(operands, dy_names, blend)
+            cache._keep(key, program)
+        program.run(holders, pointers, alpha, beta, self._stream)
+        slots = dict(zip(program.trace.results, program.result_slots, strict=True))
+        return {
+            name: delivered(program, holders[slots[gradient_name(name)]])
+            if given is None
+            else given
+            for name, given in zip(wrt, targets, strict=True)
+        }
+
+    def _incoming(self, dy: Any) -> tuple[tuple[Any, ...], list[str], float]:
+        """The gradient of each result, their names, and the factor that a number stands for."""
+        outcomes = list(self._planned.program.trace.results.values())
+        if len(outcomes) > 1:
+            if not isinstance(dy, tuple | list) or len(dy) != len(outcomes):
+                raise ArgumentError(f"dy must be a tuple of {len(outcomes)}, one for each result")
+            return tuple(dy), [f"dy[{index}]" for index in range(len(dy))], 1.0
+        if dy is not None and not (isinstance(dy, Real) and not outcomes[0].ndim):
+            return (dy,), ["dy"], 1.0
+        if outcomes[0].ndim:
+            raise ArgumentError(f"dy is needed, with the result's shape {outcomes[0].shape}")
+        return (None,), ["dy"], 1.0 if dy is None else checks.number("dy", dy)
+
+    def _plan(self, operands: Operands, dy_names: list[str], blend: Blend) -> Program:
+        forward, tensors = self._planned.program, dict(operands.tensors)
+        if operands.device is not forward.device:
+            raise ArgumentError(f"dy is on {operands.device} but the result is on {forward.device}")
+        for _, name, tensor in self._borrowed:
+            if tensors[name] != tensor and tensor.size:
+                raise ArgumentError(
+                    f"{name} has changed its shape or memory since the forward pass"
+                )
+            tensors[name] = tensor  # the rule knows it by this storage
+        dys = [tensors.get(name) for name in dy_names]
+        for name, dy, y in zip(dy_names, dys, forward.trace.results.values(), strict=True):
+            checks.shaped(name, dy, y.shape, "the result's")
+            if dy is not None and dy.dtype != y.dtype:
+                raise DTypeError(f"{name} must have dtype {y.dtype}, the result's; got {dy.dtype}")
+        trace = _trace(self._planned, tensors, dys, blend)
+        # A candidate's name stands for one pass, so only its family carries over.
+        options = forward.target.options._replace(engine=forward.target.options.family)
+        return Program(trace, replace(operands, tensors=tensors), forward.library, options)
+
+
+def _trace(
+    planned: Planned, tensors: Mapping[str, Tensor], dys: list[Tensor | None], blend: Blend
+) -> Trace:
+    forward = planned.program
+    wrt = {name: forward.operands.tensors[name] for name in planned.wrt}
+    trace = Trace(tensors, blend, forward.library.row_major, wrt, is_backward=True)
+    for index, y in enumerate(forward.trace.results.values()):
+        if dys[index] is None:
+            filled = dys[index] = y.like()
+            trace.assist(Fill(filled, float(len(dys) == 1)))
+    if planned.rule and wrt:
+        planned.rule(trace, *dys)
+    return trace
+
+
+def _probe(planned: Planned) -> list[_Borrowed]:
+    """Trace the rule to see what it reads, so that nothing else is kept alive."""
+    forward = planned.program
+    trace = _trace(planned, {}, [None] * len(forward.result_slots), Blend.NONE)
+    used = {t.storage for problem, _ in trace.problems for t in problem.tensors.values()}
+    named = [*forward.operands.tensors.items()]
+    named += [(f"result {index}", tensor) for index, tensor in enumerate(forward.trace.made)]
+    found = [_Borrowed(slot, name, tensor) for slot, (name, tensor) in enumerate(named)]
+    # One array at least, to say which device it is when dy is a number.
+    scalar = not any(y.ndim for y in forward.trace.results.values())
+    return [b for b in found if b.tensor.storage in used or (scalar and b.slot == 0)]
+
+
+def vjp(
+    f: Callable[..., R], /, *args: Any, wrt: str | Iterable[str] | None = None, **kwargs: Any
+) -> tuple[R, Backward]:
+    """Run an op, and return its result with the function that gives its gradients.
+
+    Parameters
+    ----------
+    f : op
+        Such as `conv`.
+    *args, **kwargs
+        Its arguments.
+    wrt : name or names, optional
+        The inputs whose gradients are wanted; nothing is saved or computed for the others. By
+        default, every floating-point input.
+
+    Returns
+    -------
+    result, backward
+        ``backward(dy)`` gives a dict of gradients by parameter name; see `Backward`. It uses the
+        options in force now.
+
+    Examples
+    --------
+    >>> x, w = np.array([[[1.0, 2.0, 3.0]]]), np.array([[[1.0, 10.0]]])
+    >>> y, backward = dnn.vjp(dnn.conv, x, w)
+    >>> backward(np.ones_like(y))
+    {'x': array([[[ 1., 11., 10.]]]), 'w': array([[[3., 5.]]])}
+    """
+    op = of("vjp", f)
+    try:
+        arguments = op.bind(args, kwargs)
+        holders, pointers, forms = read(op.arrays(arguments), op.array_names)
+        blend, alpha, beta = op.blend(arguments)
+        planned = op.planned(arguments, holders, pointers, forms, blend, _names(wrt))
+        stream = planned.program.run(holders, pointers, alpha, beta)
+    except NAMED_ERRORS as error:
+        raise prefixed(error, f"{op.name}: ") from None
+    inputs = {name: arguments[name] for name in planned.wrt}
+    result: R = results(planned.program, holders, arguments["out"])
+    return result, Backward(op, planned, inputs, holders, alpha, stream)
+
+
+def _names(wrt: object) -> tuple[str, ...] | None:
+    if wrt is None:
+        return None
+    names = tuple(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else (wrt,)
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"wrt must be a parameter's name, or several; got {type(wrt).__name__}")
+    return names
