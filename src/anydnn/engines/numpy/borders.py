@@ -35,7 +35,8 @@ def read(
     dtype = dtype or dtypes.accumulator(x.dtype)
     lead, spatial = x.shape[: -len(box)], x.shape[-len(box) :]
     inner, source = overlap(box, tuple([slice(0, n) for n in spatial]))
-    inside, shape = x[last(source)], lead + sizes(box)
+    inside: np.ndarray = x[last(source)]
+    shape = lead + sizes(box)
     if inside.shape == shape:
         return inside.astype(dtype, copy=False)
     patch = np.empty_like(x, dtype, shape=shape)

@@ -14,6 +14,7 @@ from anydnn.engines.numpy import borders, conv_tiling, sliding
 from anydnn.engines.numpy.activations import finish
 from anydnn.engines.numpy.conv_tiling import Tiling
 from anydnn.engines.numpy.host import Output, kernel, widen
+from anydnn.engines.numpy.pointwise import as_product
 from anydnn.engines.numpy.sums import total
 from anydnn.engines.numpy.tiles import Box, last, sizes
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
@@ -69,8 +70,10 @@ def _scatterer(tiling: Tiling, dy: np.ndarray, w: np.ndarray) -> _Pass:
     return scatter
 
 
-@solves(Conv, name="tiled", blends=True)
+@solves(Conv, name="gemm", blends=True)
 def conv(problem: Conv, target: Target) -> Kernel:
+    if plain := as_product(problem):
+        return plain
     geometry, groups = problem.geometry, problem.geometry.groups
     tiling = conv_tiling.forward(problem)
     batches, group_cuts, *spatial_cuts = tiling.grid.cuts
@@ -95,8 +98,10 @@ def conv(problem: Conv, target: Target) -> Kernel:
     return kernel(problem, run)
 
 
-@solves(ConvBackwardData, name="tiled", blends=True)
+@solves(ConvBackwardData, name="gemm", blends=True)
 def backward_data(problem: ConvBackwardData, target: Target) -> Kernel:
+    if plain := as_product(problem):
+        return plain
     geometry, groups = problem.geometry, problem.geometry.groups
     spatial, mode = problem.dx.shape[2:], geometry.padding_mode
     tiling, gathers = conv_tiling.backward_data(problem)
@@ -130,8 +135,10 @@ def backward_data(problem: ConvBackwardData, target: Target) -> Kernel:
     return kernel(problem, run)
 
 
-@solves(ConvBackwardFilter, name="tiled", blends=True)
+@solves(ConvBackwardFilter, name="gemm", blends=True)
 def backward_filter(problem: ConvBackwardFilter, target: Target) -> Kernel:
+    if plain := as_product(problem):
+        return plain
     geometry, groups = problem.geometry, problem.geometry.groups
     tiling = conv_tiling.backward_filter(problem)
     batches, group_cuts, *spatial_cuts = tiling.grid.cuts

@@ -17,8 +17,10 @@ _RUN = 16
 """The shortest run of memory that NumPy's inner loops handle well."""
 _SIDE = 512
 """BLAS is near its best once every side of a product has this length."""
-_TERMS = 1 << 12
-"""The most products that the filter gradient may add one after another: it bounds the rounding."""
+_SERIAL_TERMS = 1 << 12
+"""The longest float32 sum, if its terms may be added one after another: it bounds the rounding."""
+_SPREAD_TERMS = 1 << 16
+"""The same for a dot product, which adds in vector lanes, or a matrix product, in short blocks."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,15 @@ def forward(problem: Conv) -> Tiling:
 def backward_filter(problem: ConvBackwardFilter) -> Tiling:
     dw, shape = problem.dw, _by_group(problem.dy, problem.geometry.groups)
     method = _gathering(problem.x, dw, shape, problem.geometry.window)
-    # A dot product adds in many vector lanes at once, and a matrix product in short blocks.
-    by_dots = isinstance(method, Depthwise) and not method.interleaved
-    by_blocks = min(dw.shape[0] // shape[1], dw.size // dw.shape[0]) > 1
-    return _cut(method, dw.shape, shape, most=_TERMS * (16 if by_dots or by_blocks else 1))
+    if isinstance(method, Depthwise) and not method.interleaved:
+        return _cut(method, dw.shape, shape, most=_SPREAD_TERMS)
+    most = most_terms(dw.shape[0] // shape[1], dw.size // dw.shape[0])
+    return _cut(method, dw.shape, shape, most=most)
+
+
+def most_terms(rows: int, columns: int) -> int:
+    """How long a sum one product may take, given the shape of its result."""
+    return _SPREAD_TERMS if min(rows, columns) > 1 else _SERIAL_TERMS
 
 
 def backward_data(problem: ConvBackwardData) -> tuple[Tiling, bool]:
@@ -142,7 +149,8 @@ def _cut(
 
     # Large filters take large tiles, since BLAS repacks them for each.
     column = c * math.prod(window.size)
-    scale = min(max((k * column + _SIDE * (k + column)) // budget(), 32 if unfolds else 12), 80)
+    wanted = k * column + min(2 * k, _SIDE) * (k + column)
+    scale = min(max(wanted // budget(), 32 if unfolds else 12), 80)
     spatial = tuple(range(2, len(shape)))
     order = (1, 0, *spatial)
     if depthwise:

@@ -37,14 +37,14 @@ class Gemm:
             moved = _channels_last(y) if by_position else _channels_first(y)
             out = _matrices_in_place(moved, moved.ndim - 2 if by_position else 1)
             if out is not None:
-                _product(w, columns, by_position, out.mT if by_position else out)
+                multiply(w, columns, by_position, out.mT if by_position else out)
                 return y
-        z = _product(w, columns, by_position).reshape(groups, k, n, *outputs)
+        z = multiply(w, columns, by_position).reshape(groups, k, n, *outputs)
         return z.transpose(2, 0, 1, *range(3, z.ndim))
 
     def backward_filter(self, patch: np.ndarray, dy: np.ndarray, taps: Shape) -> np.ndarray:
         groups, c = patch.shape[1:3]
-        dw = _product(_rows(dy), self._columns(patch, dy.shape[3:], taps).mT, False)
+        dw = multiply(_rows(dy), self._columns(patch, dy.shape[3:], taps).mT)
         if self.interleaved:
             return dw.reshape(groups, -1, *taps, c).transpose(0, 1, -1, *range(2, 2 + len(taps)))
         return dw.reshape(groups, -1, c, *taps)
@@ -52,7 +52,7 @@ class Gemm:
     def backward_data(self, dy: np.ndarray, w: np.ndarray, taps: Shape) -> np.ndarray:
         """The gradient of what the window sees."""
         n, groups, _, *outputs = dy.shape
-        columns = _product(w.mT, _rows(dy), self.interleaved)
+        columns = multiply(w.mT, _rows(dy), self.interleaved)
         window = (*taps, -1) if self.interleaved else (-1, *taps)
         seen = columns.reshape(groups, *window, n, *outputs)
         return seen.transpose(np.argsort(self._column_axes(len(taps))))
@@ -106,10 +106,14 @@ def _matrices_in_place(array: np.ndarray, row_axes: int) -> np.ndarray | None:
         stack = array.reshape(len(array), rows, -1, copy=False)
     except ValueError:
         return None
-    (_, down, across), (_, _, columns), item = stack.strides, stack.shape, stack.itemsize
-    by_row = (across == item or columns == 1) and (down >= columns * item or rows == 1)
-    by_column = (down == item or rows == 1) and (across >= rows * item or columns == 1)
-    return stack if by_row or by_column else None
+    return stack if is_blas_matrix(stack.shape[1:], stack.strides[1:], stack.itemsize) else None
+
+
+def is_blas_matrix(shape: Shape, strides: Shape, unit: int = 1) -> bool:
+    """Whether its rows, or else its columns, are packed and in order. An element takes `unit`."""
+    (rows, columns), (down, across) = shape, strides
+    by_row = (across == unit or columns == 1) and (down >= columns * unit or rows == 1)
+    return by_row or ((down == unit or rows == 1) and (across >= rows * unit or columns == 1))
 
 
 def _matrices(array: np.ndarray, row_axes: int) -> np.ndarray:
@@ -119,12 +123,12 @@ def _matrices(array: np.ndarray, row_axes: int) -> np.ndarray:
     return stack
 
 
-def _product(
-    a: np.ndarray, b: np.ndarray, by_column: bool, out: np.ndarray | None = None
+def multiply(
+    a: np.ndarray, b: np.ndarray, by_column: bool = False, out: np.ndarray | None = None
 ) -> np.ndarray:
     """``a @ b``, which lies in memory row by row, or `by_column`."""
     if by_column:
-        return _product(b.mT, a.mT, False, None if out is None else out.mT).mT
+        return multiply(b.mT, a.mT, False, None if out is None else out.mT).mT
     # NumPy's matmul leaves BLAS for a slow loop when there is nothing to sum.
     product: np.ndarray = (np.multiply if a.shape[-1] == 1 else np.matmul)(a, b, out=out)
     return product

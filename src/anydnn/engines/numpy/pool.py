@@ -1,9 +1,10 @@
 """Pooling."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -39,19 +40,29 @@ def _backward_tiles(dx: Tensor, dy: Tensor, window: Window) -> tuple[Grid, Grid]
     return Grid(dx.shape, tile), taps
 
 
-def _over_taps(ufunc: np.ufunc, seen: np.ndarray, rank: int) -> np.ndarray:
-    """Reduce what a window sees over its taps, into a new array."""
-    taps, axes = seen.shape[:rank], tuple(range(rank))
-    first = (0,) * rank
+def _over_taps(
+    ufunc: np.ufunc,
+    seen: np.ndarray,
+    score: Callable[[np.ndarray, Any], np.ndarray] = lambda values, taps: values,
+) -> np.ndarray:
+    """Reduce, into a new array, the `score` of what a window sees, given with its taps' index."""
+    rank = seen.ndim // 2 - 1
+    taps, axes, first = seen.shape[:rank], tuple(range(rank)), (0,) * rank
     # NumPy's own reduction would run its inner loop along the taps, which is slow if they are few.
     if math.prod(taps) <= (36 if seen[first].size >= sliding.FEW else 4):
-        each = (seen[tap] for tap in product(*map(range, taps)))
-        result: np.ndarray = next(each).copy("K")
+        each = (score(seen[tap], tap) for tap in product(*map(range, taps)))
+        result = next(each).copy("K")
         for values in each:
             ufunc(result, values, out=result)
         return result
-    reduced = sum_over(seen, axes) if ufunc is np.add else ufunc.reduce(seen, axes, keepdims=True)
-    return np.asarray(reduced[first])
+    values = score(seen, ...)
+    found = sum_over(values, axes) if ufunc is np.add else ufunc.reduce(values, axes, keepdims=True)
+    return np.asarray(found[first])
+
+
+def _marked(test: Callable[[np.ndarray], Any], marks: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The largest of the `marks` of the taps whose values pass `test`, or 0."""
+    return _over_taps(np.maximum, seen, lambda values, taps: test(values) * marks[taps])
 
 
 def _starts(window: Window, outputs: Box) -> Iterator[np.ndarray]:
@@ -78,9 +89,9 @@ def _first_inside(window: Window, outputs: Box, spatial: Shape) -> np.ndarray:
 
 @solves(MaxPool, name="tiled", blends=True)
 def max_pool(problem: MaxPool, target: Target) -> Kernel:
-    window, rank = problem.window, len(problem.window.size)
+    window = problem.window
     grid, tap_grid = _forward_tiles(problem.x, problem.y, window)
-    largest = partial(_over_taps, np.maximum, rank=rank)
+    largest = partial(_over_taps, np.maximum)
     last = math.prod(window.size) - 1
 
     def run(x: np.ndarray, y: Output, taps: Output | None = None) -> None:
@@ -91,12 +102,12 @@ def max_pool(problem: MaxPool, target: Target) -> Kernel:
             if taps is None:
                 continue
             from_end = last_nan = np.zeros((), taps.array.dtype)
-            lowest = best.min()
+            lowest, is_best = best.min(), partial(np.equal, best)
             for some, seen in zip(tap_grid, views or map(see, tap_grid), strict=True):
                 numbers = _numbers(window, some, taps.array.dtype)
-                from_end = np.maximum(from_end, largest((seen == best) * (last - numbers)))
+                from_end = np.maximum(from_end, _marked(is_best, last - numbers, seen))
                 if np.isnan(lowest):
-                    last_nan = np.maximum(last_nan, largest(np.isnan(seen) * numbers))
+                    last_nan = np.maximum(last_nan, _marked(np.isnan, numbers, seen))
             winners = last - from_end
             if not lowest > -np.inf:  # a NaN equals nothing, and padding ties with -inf
                 inside = _first_inside(window, box[2:], x.shape[2:])
@@ -136,13 +147,13 @@ def _divisors(window: Window, outputs: Box, x: Tensor, count_padding: bool) -> n
 
 @solves(AvgPool, name="tiled", blends=True)
 def avg_pool(problem: AvgPool, target: Target) -> Kernel:
-    window, rank = problem.window, len(problem.window.size)
+    window = problem.window
     grid, tap_grid = _forward_tiles(problem.x, problem.y, window)
 
     def run(x: np.ndarray, y: Output) -> None:
         for box in grid:
             views = (sliding.unfold(x[box[:2]], window, box[2:], some) for some in tap_grid)
-            sums = total(_over_taps(np.add, seen, rank) for seen in views)
+            sums = total(_over_taps(np.add, seen) for seen in views)
             divisors = _divisors(window, box[2:], problem.x, problem.count_padding)
             y[box] = np.divide(sums, divisors, out=y.direct(box))
 

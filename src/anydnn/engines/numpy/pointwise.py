@@ -1,0 +1,62 @@
+"""A convolution that is one matrix product on its operands as they lie, as `dense` is.
+
+It needs no scratch, so BLAS gets all of it at once.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from anydnn.engines.engine import Kernel
+from anydnn.engines.numpy.activations import finish
+from anydnn.engines.numpy.conv_tiling import most_terms
+from anydnn.engines.numpy.gemm import is_blas_matrix, multiply
+from anydnn.engines.numpy.host import kernel
+from anydnn.engines.numpy.tiles import Grid
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.elementwise import IDENTITY
+from anydnn.problems.problem import Tensor
+
+
+def as_product(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> Kernel | None:
+    """The kernel, if `problem` is such a convolution."""
+    window = problem.geometry.window
+    if problem.geometry.groups > 1 or max(window.size + window.stride) > 1:
+        return None
+    matrices = {name: m for name, t in problem.tensors.items() if (m := _matrix(t))}
+    if any(map(any, window.padding)) or len(matrices) < len(problem.tensors):
+        return None
+    first, second, *addends, result = matrices
+    a, b, out = matrices[first], matrices[second], matrices[result]
+    flip_a, flip_b = isinstance(problem, ConvBackwardFilter), isinstance(problem, Conv)
+    rows, terms = a.shape[::-1] if flip_a else a.shape
+    if rows != out.shape[0] or terms != b.shape[flip_b]:  # output padding adds cells
+        return None
+    if any(matrices[name].shape[0] not in (1, rows) for name in addends):
+        return None
+    if terms > most_terms(*out.shape) or not all(map(_suits_blas, (a, b, out))):
+        return None
+    activation = IDENTITY if isinstance(problem, ConvBackwardFilter) else problem.activation
+    boxes = Grid.over(out) if addends or activation else ()
+
+    def run(**arrays: Any) -> None:
+        left, right, y = arrays[first], arrays[second], arrays[result]
+        multiply(left.T if flip_a else left, right.T if flip_b else right, out=y.array)
+        for box in boxes:
+            z = y.array[box]
+            finish(z, [arrays[name] for name in addends], activation, y, box, scratch=z)
+
+    return kernel(replace(problem, **matrices), run)  # type: ignore[arg-type]
+
+
+def _matrix(tensor: Tensor) -> Tensor | None:
+    """With a column for each channel."""
+    rows = tensor.shape[0] * math.prod(tensor.shape[2:])
+    return tensor.moveaxis(1, -1).reshape((rows, tensor.shape[1]))
+
+
+def _suits_blas(matrix: Tensor) -> bool:
+    """NumPy would copy any other whole."""
+    size = matrix.dtype.itemsize
+    plain = size > 2 and matrix.alignment >= size and not matrix.blend
+    return plain and is_blas_matrix(matrix.shape, matrix.strides)
