@@ -91,7 +91,9 @@ class Array:
                 step = 1 if item.step is None else operator.index(item.step)
                 view, axis = view.slice(axis, item.start, item.stop, step), axis + 1
             elif (
-                isinstance(item, bool) or getattr(item, "ndim", 0) or not hasattr(item, "__index__")
+                isinstance(item, bool)
+                or getattr(item, "shape", ()) != ()
+                or not hasattr(item, "__index__")
             ):
                 raise DTypeError(f"an Array takes integers, slices, ... and None; got {item!r}")
             else:

@@ -66,7 +66,7 @@ class View:
 
     @property
     def span(self) -> int:
-        """The larger of the element count and the distance between elements: what an index holds."""
+        """What an index must hold: the number of elements, or the distance between them."""
         low, high = self.extent
         return max(self.size, (high - low) // self.dtype.itemsize)
 

@@ -78,7 +78,7 @@ def release_with(owner: object, release: Callable[..., object], *arguments: obje
         if os.getpid() == process:
             release(*arguments)
 
-    weakref.finalize(owner, finalize).atexit = False  # type: ignore[misc]
+    weakref.finalize(owner, finalize).atexit = False
 
 
 def _after_fork() -> None:

@@ -1,11 +1,16 @@
 """CUDA graphs, made by stream capture. The caller makes the device current."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from anydnn.cuda import driver, streams
+from anydnn.errors import CudaError
+
+_capturing: set[int] = set()
+_lock = threading.RLock()
 
 
 @dataclass
@@ -26,14 +31,24 @@ def capturing(stream: int) -> Iterator[Capture]:
     api = driver.api()
     capture = Capture()
     mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    driver.call("cuStreamBeginCapture", stream, mode)
+    with _lock:
+        driver.call("cuStreamBeginCapture", stream, mode)
+        _capturing.add(stream)
     try:
         yield capture
     finally:
         status, graph = api.cuStreamEndCapture(stream)
+        _capturing.discard(stream)
         if not status:
             capture.graph = graph
             driver.release_with(capture, api.cuGraphDestroy, graph)
+
+
+@contextmanager
+def none_in_progress() -> Iterator[bool]:
+    """Whether no thread is inside `capturing`. None starts meanwhile."""
+    with _lock:
+        yield not _capturing
 
 
 class Graph:
@@ -43,6 +58,8 @@ class Graph:
         stream = streams.private()
         with capturing(stream) as capture:
             queue(stream)
+        if capture.graph is None:
+            raise CudaError("the capture was spoilt: another thread may have waited for the device")
         self._handle = driver.call("cuGraphInstantiate", capture.graph, 0)
         driver.release_with(self, driver.api().cuGraphExecDestroy, self._handle)
 

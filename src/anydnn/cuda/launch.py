@@ -30,8 +30,8 @@ class Launcher:
         self,
         binary: Binary,
         device: Device,
-        grid: tuple[int, int, int],
-        block: tuple[int, int, int],
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
         shared: int,
         fields: Sequence[str | bytes],
     ) -> None:

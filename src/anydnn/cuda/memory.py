@@ -1,12 +1,13 @@
 """Device memory of our own, for arrays whose library cannot allocate for us."""
 
 from collections import deque
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from anydnn.cuda import driver, streams
+from anydnn.cuda import driver, graphs, streams
 from anydnn.cuda.device import Device
-from anydnn.errors import OutOfMemoryError
+from anydnn.errors import CudaError, OutOfMemoryError
 
 _KEPT_FOR_REUSE = 1 << 30
 
@@ -20,7 +21,8 @@ class Allocation(Own):
 
     def __init__(self, size: int, device: Device, stream: int) -> None:
         """The caller makes `device` current."""
-        free_lent(device)
+        if _dropped.get(device) and not streams.is_capturing(stream):
+            _free_dropped(device)
         self.pointer = _allocate("cuMemAllocFromPoolAsync", size, device, _pool(device), stream)
         self._lent: list[bool] = []
         driver.release_with(self, _free, self.pointer, device, stream, self._lent)
@@ -36,7 +38,7 @@ class Reservation(Own):
     def __init__(self, size: int, device: Device) -> None:
         """The caller makes `device` current."""
         self.pointer = _allocate("cuMemAlloc", size, device)
-        driver.release_with(self, _quietly, device, "cuMemFree", self.pointer)
+        driver.release_with(self, _unreserve, self.pointer, device)
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
@@ -45,25 +47,23 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
         driver.call("cuMemcpyAsync", target, source, size, stream)
 
 
-_lent: dict[Device, deque[tuple[int, int]]] = {}
+_dropped: dict[Device, deque[tuple[int, int]]] = {}
 
 
-def free_lent(device: Device) -> None:
-    """Give back the memory that borrowers have dropped, behind all work queued on the device.
+def _free_dropped(device: Device) -> None:
+    """Give back the memory that `_free` had to leave, behind all the work queued on the device.
 
     A borrower may drop memory while its kernels still read it. The wait that this calls for
     would spoil a stream capture, so it is not made from the collector, at an unknown moment.
     """
-    dropped = _lent.get(device)
-    while dropped:
-        try:
-            pointer, stream = dropped.popleft()
-        except IndexError:  # another thread took it
-            return
-        everything = streams.Event()
-        driver.call("cuCtxRecordEvent", device.context, everything.handle)
-        everything.precede(stream)
-        driver.call("cuMemFreeAsync", pointer, stream)
+    with graphs.none_in_progress() as is_safe:
+        if is_safe:
+            dropped = [_dropped[device].popleft() for _ in range(len(_dropped[device]))]
+            everything = streams.Event()
+            driver.call("cuCtxRecordEvent", device.context, everything.handle)
+            for pointer, stream in dropped:
+                everything.precede(stream)
+                driver.call("cuMemFreeAsync", pointer, stream)
 
 
 @cache
@@ -91,13 +91,14 @@ def _allocate(function: str, size: int, device: Device, *arguments: object) -> i
 
 
 def _free(pointer: int, device: Device, stream: int, lent: list[bool]) -> None:
-    if lent:
-        _lent.setdefault(device, deque()).append((pointer, stream))
-    else:
-        _quietly(device, "cuMemFreeAsync", pointer, stream)
-
-
-def _quietly(device: Device, function: str, *arguments: object) -> None:
     """A finalizer has nobody to report to; a broken context shows in the next call."""
-    with device.active():
-        getattr(driver.api(), function)(*arguments)
+    with suppress(CudaError), device.active():
+        if lent or streams.is_capturing(stream):
+            _dropped.setdefault(device, deque()).append((pointer, stream))
+        else:
+            driver.call("cuMemFreeAsync", pointer, stream)
+
+
+def _unreserve(pointer: int, device: Device) -> None:
+    with suppress(CudaError), device.active():
+        driver.call("cuMemFree", pointer)

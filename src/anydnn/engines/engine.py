@@ -33,7 +33,7 @@ Launch = Callable[[Sequence[int], Call], None]
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A way to solve one problem, ready to launch from any thread. It allocates nothing on a GPU."""
+    """A way to solve one problem, ready to launch from any thread. It allocates no GPU memory."""
 
     launch: Launch
     workspace_size: int = 0

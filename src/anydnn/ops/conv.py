@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anydnn.ops.arguments import A, ActivationName, Ints, LayoutName, PadMode, Padding, Sizes
+from anydnn.ops.arguments import A, ActivationName, Ints, LayoutName, Padding, PadMode, Sizes
 from anydnn.ops.convolution import Convolution, check_dy
 from anydnn.ops.epilogue import Epilogue
 from anydnn.planning.op import op

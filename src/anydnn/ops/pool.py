@@ -39,7 +39,7 @@ def max_pool(
     alpha: float = 1,
     beta: float = 0,
 ) -> A:
-    """The largest value in each window: ``y[o] = max over r of x[o * stride + r * dilation - before]``.
+    """The largest in each window: ``y[o] = max over r of x[o * stride + r * dilation - before]``.
 
     Padding never wins, and NaN always does. The gradient goes to the first of equal values.
 

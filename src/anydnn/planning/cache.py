@@ -17,7 +17,7 @@ _hits = _misses = 0
 
 
 class CacheInfo(NamedTuple):
-    """Calls that found their plan and calls that made one; plans held, and the most there can be."""
+    """Calls that found their plan, calls that made one, plans held, and the most there can be."""
 
     hits: int
     misses: int

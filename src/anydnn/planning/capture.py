@@ -96,15 +96,15 @@ class _Replay:
             if not isinstance(expected, _Input):
                 if given[name] is not expected and not np.array_equal(given[name], expected):
                     raise ArgumentError(
-                        f"capture: {name} was frozen at {expected!r}; got {given[name]!r}. Only GPU "
-                        "arrays may change between calls"
+                        f"capture: {name} was frozen at {expected!r}; got {given[name]!r}. "
+                        "Only GPU arrays may change between calls"
                     )
                 continue
             _, _, view, device = _open(name, given[name])
             if (view.shape, device) != (expected.view.shape, self._tape.device):
                 raise ArgumentError(
-                    f"capture: {name} must have shape {expected.view.shape} on {self._tape.device}; "
-                    f"got {view.shape} on {device}"
+                    f"capture: {name} must have shape {expected.view.shape} on "
+                    f"{self._tape.device}; got {view.shape} on {device}"
                 )
             if view.dtype != expected.view.dtype:
                 raise DTypeError(f"capture: {name} must be {expected.view.dtype}; got {view.dtype}")

@@ -53,7 +53,7 @@ class Op:
         self.define = define
         self.in_place = in_place
         _, *declared = inspect.signature(define).parameters.values()
-        self.inputs = tuple(p.name for p in declared if p.kind is not p.KEYWORD_ONLY)
+        self.inputs = tuple(p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD)
         self.array_names = (*self.inputs, "out")
 
     def public(self, function: F) -> F:

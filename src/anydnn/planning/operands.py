@@ -14,6 +14,8 @@ from anydnn.cuda.device import Device
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.problems.problem import Storage, Tensor
 
+_EFFORT: Any = 100_000  # NumPy's stubs allow only its two named bounds
+
 
 @dataclass(frozen=True)
 class Operands:
@@ -99,7 +101,7 @@ class WriteGuard:
             return
         try:
             # NumPy only solves for the addresses, so GPU memory will do.
-            if not np.shares_memory(a.at(pointers[slot]), b.at(pointers[other]), max_work=100_000):
+            if not np.shares_memory(a.at(pointers[slot]), b.at(pointers[other]), max_work=_EFFORT):
                 return
         except np.exceptions.TooHardError:
             pass

@@ -87,7 +87,7 @@ class Program:
         beta: float,
         stream: int | None = None,
     ) -> int:
-        """Launch, adding what is made to `holders`. Returns the stream, by default the first array's."""
+        """Launch, and add what is made to `holders`. `stream` defaults to the first array's."""
         if self.guard.slots:
             self.guard.check(holders, pointers)
         device = self.device

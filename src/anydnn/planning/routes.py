@@ -87,7 +87,8 @@ class Search:
             try:
                 if not engine.blends and any(t.blend for t in form.main.written.values()):
                     raise UnsupportedError("does not apply alpha and beta")
-                self._offers[index, engine] = list(engine.offer(form.main, self.target))
+                # A kernel serves every equal problem, whichever tensors share memory in this one.
+                self._offers[index, engine] = list(engine.offer(form.main.detached(), self.target))
             except UnsupportedError as error:
                 self._reasons.setdefault(engine.family + form.label, str(error))
                 self._offers[index, engine] = []

@@ -48,7 +48,7 @@ class Trace:
         self._staged: dict[Storage, Copy] = {}
 
     def wants(self, *names: str) -> bool:
-        """Whether the gradient of any of these inputs is asked for; with no names, of any at all."""
+        """Whether the gradient of any of these inputs is asked for; with no names, of any."""
         return any(name in self._wrt for name in names or self._wrt)
 
     def emit(self, problem: Problem) -> None:
@@ -99,7 +99,7 @@ class Trace:
         return view
 
     def writing(self, tensor: Tensor, shape: Shape) -> Tensor:
-        """An output reshaped: a view if there is one, else a stand-in, copied once it is written."""
+        """An output reshaped: a view if there is one, else a stand-in that is copied to it."""
         view = tensor.reshape(shape)
         if view is None:
             view = Tensor.empty(shape, tensor.dtype)

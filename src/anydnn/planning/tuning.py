@@ -79,7 +79,7 @@ def _race(names: list[str], measure: Callable[[str], float]) -> str:
 
 
 def _stand_in(bench: "_CpuBench | _GpuBench", storage: Storage, tensors: list[Tensor]) -> int:
-    """Memory for the tensors in `storage`. Zeros would flatter a GPU, which draws less power on them."""
+    """Memory for the tensors in `storage`. Not zeros, on which a GPU runs cooler and faster."""
     views = [tensor for tensor in tensors if tensor.storage is storage]
     low = min(view.offset + view.extent[0] for view in views) // 256 * 256
     size = max(view.offset + view.extent[1] for view in views) - low + storage.alignment

@@ -16,6 +16,8 @@ from anydnn.problems.window import Window, padded
 
 Names = tuple[str, str]
 """What errors call the input and the filter: an adjoint is given only the shape of one."""
+Roles = tuple[Tensor, Tensor, Tensor]
+"""The tensors of a pass that are shaped as the forward pass's x, w and y."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Geometry:
     padding_mode: str = "zeros"
 
     @property
-    def is_uneven(self) -> bool:
-        return any(before != after for before, after in self.window.padding)
+    def pads_evenly_with_zeros(self) -> bool:
+        return self.padding_mode == "zeros" and all(a == b for a, b in self.window.padding)
 
     def unpadded(self) -> "Geometry":
         return Geometry(self.window.unpadded(), self.groups)
@@ -64,7 +66,7 @@ def parse_transposed(
     dilation: Any,
     groups: Any,
 ) -> tuple[Geometry, Shape]:
-    """The shape of a transposed convolution's result, and the convolution that leads back to `x`."""
+    """The convolution that leads back to `x` from a transposed one's result, and that shape."""
     groups = _check_filter(names, x, w, groups, transposed=True)
     if 0 in x[2:]:
         raise ArgumentError(
@@ -134,10 +136,16 @@ class Conv(Problem):
     outputs = ("y",)
     batched = ("x", "residual", "y")
 
+    @property
+    def roles(self) -> Roles:
+        return self.x, self.w, self.y
+
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.bias or self.residual or self.activation)
+
     def unfused(self) -> list[Problem] | None:
-        if self.geometry.padding_mode == "zeros" and (
-            self.bias or self.residual or self.activation
-        ):
+        if self.has_epilogue and self.geometry.padding_mode == "zeros":
             z = _before_epilogue(self.y)
             bare = Conv(self.x, self.w, None, None, z, self.geometry)
             return [bare, Activate(z, self.bias, self.residual, self.y, self.activation)]
@@ -158,13 +166,21 @@ class ConvBackwardData(Problem):
     outputs = ("dx",)
     batched = ("dy", "dx")
 
+    @property
+    def roles(self) -> Roles:
+        return self.dx, self.w, self.dy
+
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.bias or self.activation)
+
     def unfused(self) -> list[Problem] | None:
         geometry = self.geometry
-        if self.bias or self.activation:
+        if self.has_epilogue:
             z = _before_epilogue(self.dx)
             bare = ConvBackwardData(self.dy, self.w, None, z, geometry)
             return [bare, Activate(z, self.bias, None, self.dx, self.activation)]
-        if geometry.padding_mode == "zeros" and not geometry.is_uneven:
+        if geometry.pads_evenly_with_zeros:
             return None
         wide = geometry.padded_like(self.dx)
         return [
@@ -182,6 +198,11 @@ class ConvBackwardFilter(Problem):
 
     outputs = ("dw",)
     batched = ("dy", "x")
+    has_epilogue = False
+
+    @property
+    def roles(self) -> Roles:
+        return self.x, self.dw, self.dy
 
     def unfused(self) -> list[Problem] | None:
         return _pad_first(self)
@@ -189,7 +210,7 @@ class ConvBackwardFilter(Problem):
 
 def _pad_first(problem: Conv | ConvBackwardFilter) -> list[Problem] | None:
     geometry = problem.geometry
-    if geometry.padding_mode == "zeros" and not geometry.is_uneven:
+    if geometry.pads_evenly_with_zeros:
         return None
     wide = geometry.padded_like(problem.x)
     return [

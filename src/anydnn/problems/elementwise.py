@@ -89,7 +89,7 @@ class Activate(Problem):
 
 @dataclass(frozen=True)
 class ActivateBackward(Problem):
-    """``dx = dy * activation'``. `z` is the activation's input if it `needs_input`, else its result."""
+    """``dx = dy * activation'``. `z` is its input if it `needs_input`, and otherwise its result."""
 
     dy: Tensor
     z: Tensor

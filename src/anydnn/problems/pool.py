@@ -23,7 +23,7 @@ def parse(
         raise ArgumentError(f"x has spatial size {spatial}, so a window would hold nothing")
     if any(max(pair) >= extent for pair, extent in zip(parsed.padding, parsed.extent, strict=True)):
         raise ArgumentError(
-            f"padding must be smaller than the window, which covers {parsed.extent}; got {padding!r}"
+            f"padding must be less than the window, which covers {parsed.extent}; got {padding!r}"
         )
     if math.prod(size) >= 1 << 31:
         raise ArgumentError(f"window must have fewer than 2**31 cells; got {size}")

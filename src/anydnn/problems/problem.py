@@ -1,10 +1,10 @@
 """Tensors, which stand for arrays while a call is planned, and the problems stated on them."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from anydnn.arrays.dtypes import DType
 from anydnn.arrays.operands import ALIGNMENT
@@ -75,6 +75,14 @@ class Problem:
     @property
     def written(self) -> dict[str, Tensor]:
         return {name: t for name, t in self.tensors.items() if name in self.outputs}
+
+    def detached(self) -> Self:
+        """An equal problem in which each tensor starts a storage of its own."""
+        apart: dict[str, Any] = {
+            name: replace(t, storage=Storage(t.nbytes, t.alignment), offset=0)
+            for name, t in self.tensors.items()
+        }
+        return replace(self, **apart)
 
     def unfused(self) -> list["Problem"] | None:
         """The same work as a sequence of simpler problems, if there is one."""

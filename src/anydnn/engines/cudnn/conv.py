@@ -1,0 +1,81 @@
+"""Convolution's three passes, with the forward epilogue in the same graph."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from anydnn import cudnn
+from anydnn.arrays import dtypes
+from anydnn.arrays.operands import ALIGNMENT
+from anydnn.arrays.view import Order, channels_last, packed_strides, row_major
+from anydnn.engines.cudnn import faults, graphs
+from anydnn.engines.engine import Candidate, Target, offers
+from anydnn.errors import UnsupportedError
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.elementwise import Activation
+from anydnn.problems.problem import Tensor
+
+Pass = Conv | ConvBackwardData | ConvBackwardFilter
+
+
+@offers(Conv, ConvBackwardData, ConvBackwardFilter)
+def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
+    faults.refuse_known(problem)
+    _refuse_geometry(problem)
+    order_of = _memory_order(problem)
+    x, w, _ = problem.roles
+    dtype = x.dtype.name
+    graph = cudnn.Graph(dtypes.accumulator(x.dtype).name)
+    extra = int(x.ndim == 3)  # few engines take one spatial axis, so it becomes the second of two
+
+    def shape(tensor: Tensor) -> tuple[int, ...]:
+        return tensor.unsqueeze(2, extra).shape
+
+    def strides(tensor: Tensor) -> tuple[int, ...]:
+        return packed_strides(shape(tensor), order_of(x.ndim + extra))
+
+    *inputs, (_, out) = problem.tensors.items()
+    given = {name: graph.tensor(shape(t), dtype, strides(t)) for name, t in inputs}
+    window = problem.geometry.window
+    geometry: dict[str, Any] = {
+        "stride": (1,) * extra + window.stride,
+        "dilation": (1,) * extra + window.dilation,
+        "padding": ((0, 0),) * extra + window.padding,
+    }
+    if isinstance(problem, Conv):
+        result = graph.conv(given["x"], given["w"], **geometry)
+    elif isinstance(problem, ConvBackwardData):
+        result = graph.conv_backward_data(given["dy"], given["w"], shape(x), **geometry)
+    else:
+        result = graph.conv_backward_filter(given["dy"], given["x"], shape(w), **geometry)
+    for name in ("residual", "bias"):  # the order that the precompiled engines match
+        if name in given:
+            result = graph.pointwise("add", result, given[name])
+    if not isinstance(problem, ConvBackwardFilter) and problem.activation:
+        result = _activate(graph, result, problem.activation)
+    graph.output(result, dtype, strides(out))
+    return graphs.candidates(graph, x.dtype, target)
+
+
+def _activate(graph: cudnn.Graph, z: cudnn.Tensor, activation: Activation) -> cudnn.Tensor:
+    if activation.kind != "relu":
+        raise UnsupportedError(f"does not fuse {activation.kind}")
+    return graph.pointwise("relu_fwd", z)
+
+
+def _refuse_geometry(problem: Pass) -> None:
+    x, _, y = problem.roles
+    window = problem.geometry.window
+    if problem.geometry.padding_mode != "zeros":
+        raise UnsupportedError("pads only with zeros")
+    if window.outputs(x.shape[2:]) != y.shape[2:]:
+        raise UnsupportedError("has no output padding as large as the stride")
+    if max(x.span, y.span) >= 1 << 31 and x.shape[0] > 1:
+        raise UnsupportedError("has few engines for 2**31 elements or more")
+
+
+def _memory_order(problem: Pass) -> Callable[[int], Order]:
+    tensors = problem.tensors.values()
+    for order_of in (channels_last, row_major):
+        if all(t.is_packed(order_of(t.ndim)) and t.alignment == ALIGNMENT for t in tensors):
+            return order_of
+    raise UnsupportedError("needs packed and aligned operands, all channels-first or channels-last")

@@ -1,0 +1,43 @@
+"""The cases on which some versions of cuDNN are known to give wrong results."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from anydnn import cudnn
+from anydnn.errors import UnsupportedError
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.problem import Problem
+
+
+class Fault(NamedTuple):
+    versions: range
+    kinds: tuple[type[Problem], ...]
+    applies: Callable[[Any], bool]
+    what: str
+
+
+def _is_16_bit_volume(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> bool:
+    size = problem.geometry.window.size
+    return len(size) == 3 and max(size) > 1 and problem.roles[0].dtype.itemsize == 2
+
+
+FAULTS = (
+    # Reported on 9.8 and 9.10 for large volumes; PyTorch avoids these versions at every size.
+    Fault(
+        range(90800, 91500),
+        (Conv, ConvBackwardData, ConvBackwardFilter),
+        _is_16_bit_volume,
+        "16-bit 3-D convolution",
+    ),
+)
+
+
+def refuse_known(problem: Problem) -> None:
+    version = cudnn.version()
+    for fault in FAULTS:
+        if (
+            version in fault.versions
+            and isinstance(problem, fault.kinds)
+            and fault.applies(problem)
+        ):
+            raise UnsupportedError(f"version {version} has given wrong results for {fault.what}")

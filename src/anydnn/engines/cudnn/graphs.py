@@ -1,0 +1,58 @@
+"""From a cuDNN graph to candidates, keeping only the engines whose arithmetic the options allow."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Literal
+
+from anydnn import cudnn
+from anydnn.arrays import dtypes
+from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target
+from anydnn.errors import UnsupportedError
+
+_MODES: dict[Literal["a", "fallback"], int] = {"a": 24, "fallback": 4}
+"""The heuristics to ask, and how many of their answers to take."""
+
+
+def candidates(graph: cudnn.Graph, dtype: dtypes.DType, target: Target) -> Iterator[Candidate]:
+    """The graph's real tensors are the problem's, in order."""
+    device = target.device
+    banned = _banned_notes(dtype, target)
+    names: set[str] = set()
+    for mode, most in _MODES.items():
+        configs = graph.configs(mode, device.index, device.profile)
+        for config in [config for config in configs if not config.notes & banned][:most]:
+            if config.name not in names:
+                names.add(config.name)
+                yield Candidate(config.name, partial(_build, config), _rank(config, mode))
+    if not names:
+        raise UnsupportedError(f"has no engine for this graph without {', '.join(sorted(banned))}")
+
+
+def _banned_notes(dtype: dtypes.DType, target: Target) -> set[str]:
+    banned = {"down_convert_inputs", "reduced_precision_reduction"}
+    if dtype == dtypes.FLOAT32 and not target.options.tf32:
+        banned.add("tensor_core")
+    if dtype.itemsize == 2:
+        banned.add("winograd")  # its transforms are rounded to 16 bits
+    if target.options.deterministic:
+        banned.add("nondeterministic")
+    return banned
+
+
+def _rank(config: cudnn.Config, mode: str) -> Rank:
+    """Compiling at run time would stall every new shape."""
+    is_usual = mode == "a" and not config.notes & {"runtime_compilation", "fft"}
+    return Rank.USUAL if is_usual else Rank.SECOND
+
+
+def _build(config: cudnn.Config) -> Kernel:
+    plan = config.build()
+    execute = plan.execute
+
+    def with_workspace(pointers: Sequence[int], call: Call) -> None:
+        execute(pointers[:-1], pointers[-1], call.stream)
+
+    def without_workspace(pointers: Sequence[int], call: Call) -> None:
+        execute(pointers, 0, call.stream)
+
+    return Kernel(with_workspace if plan.workspace_size else without_workspace, plan.workspace_size)

@@ -1,0 +1,17 @@
+"""Our own CUDA kernels, for the work on which cuDNN is slow or which it refuses.
+
+A ``.py`` file picks template arguments and a grid for the kernels in the ``.cu`` file beside it.
+Template arguments never depend on the size of an image, so new sizes compile nothing.
+"""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from anydnn.cuda import compiler
+
+
+@cache
+def version() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.cu*")))
+    return f"{hashlib.sha256(sources).hexdigest()[:12]}, NVRTC {compiler.version()}"

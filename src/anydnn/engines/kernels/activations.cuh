@@ -1,0 +1,83 @@
+// The activation functions and their derivatives. Comparisons are written so that NaN passes.
+#pragma once
+#include "numbers.cuh"
+
+enum class Kind {
+  identity,
+  relu,
+  clipped_relu,
+  leaky_relu,
+  elu,
+  sigmoid,
+  tanh,
+  swish,
+  gelu,
+  gelu_tanh,
+  softplus
+};
+
+inline double logistic(double x) { return 1 / (1 + exp(-x)); }
+inline float logistic(float x) { return __fdividef(1, 1 + expf(-x)); }
+
+template <Kind kind>
+struct Activation {
+  Real coef;
+
+  template <class A>
+  A operator()(A x) const {
+    A c = coef.as<A>();
+    if constexpr (kind == Kind::identity) return x;
+    if constexpr (kind == Kind::relu) return x < 0 ? 0 : x;
+    if constexpr (kind == Kind::clipped_relu) return x < 0 ? 0 : x > c ? c : x;
+    if constexpr (kind == Kind::leaky_relu) return x > 0 ? x : c * x;
+    if constexpr (kind == Kind::elu) return x > 0 ? x : c * expm1(x);
+    if constexpr (kind == Kind::sigmoid) return logistic(x);
+    if constexpr (kind == Kind::tanh) return tanh(x);
+    if constexpr (kind == Kind::swish) return x * logistic(c * x);
+    if constexpr (kind == Kind::gelu) return x * normal_cdf(x);
+    if constexpr (kind == Kind::gelu_tanh)
+      return x * logistic(x * (A(kLinear) + A(kCubic) * x * x));
+    if constexpr (kind == Kind::softplus) return (c * x > 0 ? x : 0) + log1p(exp(-fabs(c * x))) / c;
+  }
+
+  // `z` is the result for relu, sigmoid and tanh, and the input for the others.
+  template <class A>
+  A backward(A dy, A z) const {
+    A c = coef.as<A>();
+    if constexpr (kind == Kind::identity) return dy;
+    if constexpr (kind == Kind::relu) return z <= 0 ? 0 : dy;
+    if constexpr (kind == Kind::clipped_relu) return z <= 0 || z >= c ? 0 : dy;
+    if constexpr (kind == Kind::leaky_relu) return z > 0 ? dy : c * dy;
+    if constexpr (kind == Kind::elu) return z <= 0 ? dy * c * exp(z) : dy;
+    if constexpr (kind == Kind::sigmoid) return dy * z * (1 - z);
+    if constexpr (kind == Kind::tanh) return dy * (1 - z * z);
+    if constexpr (kind == Kind::swish) return dy * gated_slope(c * z, c * z);
+    if constexpr (kind == Kind::gelu) return dy * (normal_cdf(z) + z * normal_density(z));
+    if constexpr (kind == Kind::gelu_tanh) {
+      A linear = A(kLinear) * z, cubic = A(kCubic) * z * z * z;
+      return dy * gated_slope(linear + cubic, linear + 3 * cubic);
+    }
+    if constexpr (kind == Kind::softplus) return dy * logistic(c * z);
+  }
+
+ private:
+  // (1 + tanh(u)) / 2 is logistic(2 u), so these are twice the usual sqrt(2 / pi) * (1, 0.044715).
+  static constexpr double kLinear = 1.5957691216057308, kCubic = kLinear * 0.044715;
+
+  // The derivative of x * logistic(g(x)), given g and x * g'.
+  template <class A>
+  static A gated_slope(A gate, A scaled_slope) {
+    A s = logistic(gate);
+    return s * (1 + scaled_slope * (1 - s));
+  }
+
+  template <class A>
+  static A normal_cdf(A x) {
+    return A(0.5) * erfc(x * A(-0.7071067811865476));
+  }
+
+  template <class A>
+  static A normal_density(A x) {
+    return A(0.3989422804014327) * exp(A(-0.5) * x * x);
+  }
+};

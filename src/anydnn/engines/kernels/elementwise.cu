@@ -1,0 +1,127 @@
+// out = function(inputs), on any strides, and a copy between two memory orders.
+//
+// `map`: the axes are in the output's memory order. A thread takes `Unroll` packs of V elements,
+// a block apart, and loads them all before it computes.
+// `transpose`: a block moves one tile through shared memory, so that it reads along the input's
+// fastest axis and writes along the output's.
+#include "activations.cuh"
+#include "indexing.cuh"
+
+struct Identity {
+  int64 unused;
+
+  template <class A>
+  A operator()(const Values<A, 1>& x) const {
+    return x[0];
+  }
+};
+
+template <Kind kind>
+struct ActivateSum {
+  Activation<kind> activation;
+
+  template <class A, int N>
+  A operator()(const Values<A, N>& terms) const {
+    A sum = terms[0];
+    for (int i = 1; i < N; ++i) sum += terms[i];
+    return activation(sum);
+  }
+};
+
+template <Kind kind>
+struct ActivateBackward {
+  Activation<kind> activation;
+
+  template <class A>
+  A operator()(const Values<A, 2>& dy_z) const {
+    return activation.backward(dy_z[0], dy_z[1]);
+  }
+};
+
+// Arithmetic is in double if either end is.
+template <class In, class Out>
+using Common = decltype(true ? Wide<In>() : Wide<Out>());
+
+// Bit i of `Repeated` says that input i has one value for a whole pack.
+template <class Function, class In, int N, int Repeated, class Out, Blend blend, int V, int Unroll,
+          int Rank, class Index>
+__global__ void map(Values<const In*, N> inputs, Out* out, Scale scale, Function function,
+                    Walk<Rank, N + 1> walk) {
+  using A = Common<In, Out>;
+  Index first = Index(blockIdx.x) * Index(blockDim.x) * Unroll + Index(threadIdx.x);
+  Pack<In, V> packs[Unroll][N];
+  Index targets[Unroll];
+#pragma unroll
+  for (int u = 0; u < Unroll; ++u) {
+    Index position = first + u * Index(blockDim.x);
+    if (position >= Index(walk.size)) break;
+    auto offsets = walk.offsets(position);
+    targets[u] = offsets[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (Repeated >> i & 1) {
+        In value = inputs[i][offsets[i]];
+        for (int v = 0; v < V; ++v) packs[u][i].at[v] = value;
+      } else {
+        packs[u][i] = load_pack<V>(inputs[i] + offsets[i]);
+      }
+    }
+  }
+#pragma unroll
+  for (int u = 0; u < Unroll; ++u) {
+    if (first + u * Index(blockDim.x) >= Index(walk.size)) break;
+    Values<A, V> results;
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      Values<A, N> arguments;
+      for (int i = 0; i < N; ++i) arguments[i] = widen(packs[u][i].at[v]);
+      results[v] = function(arguments);
+    }
+    scale.store<blend>(out + targets[u], results);
+  }
+}
+
+template <class T, Blend blend, int V, int Rank, class Index>
+__global__ void fill(T* out, Scale scale, Real value, Walk<Rank, 1> walk) {
+  Index position = thread_number<Index>();
+  if (position >= Index(walk.size)) return;
+  auto values = Values<Wide<T>, V>::all(value.as<Wide<T>>());
+  scale.store<blend>(out + walk.offsets(position)[0], values);
+}
+
+// An axis that is cut into tiles.
+struct Side {
+  int64 size, x_stride, y_stride;
+  Divisor tiles;
+};
+
+constexpr int kTile = 64, kTileRows = 4;
+
+// `along` is the fastest axis of x, and `across` that of y.
+template <class In, class Out, Blend blend, int Rank, class Index>
+__global__ void transpose(const In* x, Out* y, Scale scale, Side along, Side across,
+                          Walk<Rank, 2> rest) {
+  __shared__ In tile[kTile][kTile + (sizeof(In) < 4 ? 4 / sizeof(In) : 1)];
+  Index block = blockIdx.x;
+  Index a0 = along.tiles.peel(block) * kTile, b0 = across.tiles.peel(block) * kTile;
+  auto base = rest.offsets(block);
+  int lane = threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kTile; i += kTileRows) {
+    int row = i + threadIdx.y;
+    Index a = a0 + lane, b = b0 + row;
+    if (a < Index(along.size) && b < Index(across.size)) {
+      tile[row][lane] = x[base[0] + a * Index(along.x_stride) + b * Index(across.x_stride)];
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kTile; i += kTileRows) {
+    int row = i + threadIdx.y;
+    Index a = a0 + row, b = b0 + lane;
+    if (a < Index(along.size) && b < Index(across.size)) {
+      Out* target = y + (base[1] + a * Index(along.y_stride) + b * Index(across.y_stride));
+      scale.store<blend>(target, Values<Common<In, Out>, 1>::all(widen(tile[lane][row])));
+    }
+  }
+}

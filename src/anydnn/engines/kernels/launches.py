@@ -1,0 +1,112 @@
+"""Turning descriptions of launches into a kernel that the planner can run."""
+
+import ctypes
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anydnn.arrays.operands import ALIGNMENT
+from anydnn.cuda.compiler import compile_kernel
+from anydnn.cuda.launch import Launcher
+from anydnn.engines.engine import Call, Kernel, Target
+from anydnn.errors import UnsupportedError
+from anydnn.problems.problem import Blend, Problem, Tensor
+
+BLOCK = 256
+_OLDEST = 75
+_TYPES = {"float32": "float", "float64": "double", "int32": "int"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of ``kernel<*template>(*operands, Scale, *constants)``.
+
+    `kernel` is a file's stem and a function in it, as in "pool.max_pool".
+
+    Each operand is a pointer: to a view of one of the problem's tensors, to any other tensor,
+    which is then placed in the workspace, or null. A list of them is one array of pointers.
+
+    Each constant is one parameter: an int (``int64``), a float (``Real``), bytes, or a sequence
+    of these for a struct.
+    """
+
+    kernel: str
+    template: Sequence[object]
+    operands: Sequence[Tensor | list[Tensor] | None]
+    constants: Sequence[object]
+    grid: tuple[int, ...]
+    block: tuple[int, ...] = (BLOCK,)
+    shared: int = 0
+
+
+def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
+    """Compile the launches, which together solve `problem`."""
+    if target.device.capability < _OLDEST:
+        raise UnsupportedError("needs compute capability 7.5 or later")
+    places = {t.storage: (slot, 0) for slot, t in enumerate(problem.tensors.values())}
+    workspace, size = len(places), 0
+    null = workspace + 1
+    steps = []
+    for launch in launches:
+        addresses = []
+        for tensor in _flat(launch.operands):
+            if tensor is not None and tensor.storage not in places:
+                places[tensor.storage] = (workspace, size)
+                size += -(-tensor.storage.nbytes // ALIGNMENT) * ALIGNMENT
+            slot, start = (null, 0) if tensor is None else places[tensor.storage]
+            addresses.append((slot, 0 if tensor is None else start + tensor.offset))
+        steps.append((_launcher(launch, target), addresses))
+    spare = (0,) if size else (0, 0)
+
+    def run(pointers: Sequence[int], call: Call) -> None:
+        bases = (*pointers, *spare)
+        for launcher, addresses in steps:
+            values = [bases[slot] + offset for slot, offset in addresses]
+            launcher(call.stream, *values, call.alpha, call.beta)
+
+    return Kernel(run, size)
+
+
+def blocks(count: int, per_block: int = BLOCK) -> int:
+    return -(-count // per_block)
+
+
+def instance(name: str, *arguments: object) -> str:
+    """The C++ for a template with these arguments."""
+    return f"{name}<{', '.join(map(_spelt, arguments))}>"
+
+
+def _spelt(argument: object) -> str:
+    if isinstance(argument, np.dtype):
+        return _TYPES.get(argument.name, argument.name)
+    if isinstance(argument, Blend):
+        return f"Blend::{argument.name.lower()}"
+    return str(argument).lower() if isinstance(argument, bool) else str(argument)
+
+
+def _launcher(launch: Launch, target: Target) -> Launcher:
+    stem, name = launch.kernel.split(".")
+    source = Path(__file__).with_name(f"{stem}.cu")
+    binary = compile_kernel(source, instance(name, *launch.template), target.device.capability)
+    pointers = ["Q" * (len(item) if isinstance(item, list) else 1) for item in launch.operands]
+    fields: list[str | bytes] = [*pointers, "dd", *map(_encoded, launch.constants)]
+    grid, block = ((*sizes, 1, 1)[:3] for sizes in (launch.grid, launch.block))
+    return Launcher(binary, target.device, grid, block, launch.shared, fields)
+
+
+def _flat(operands: Iterable[Tensor | list[Tensor] | None]) -> list[Tensor | None]:
+    return [t for item in operands for t in (item if isinstance(item, list) else [item])]
+
+
+def _encoded(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, int):
+        return struct.pack("q", value)
+    if isinstance(value, float):
+        return struct.pack("d", value) + bytes(ctypes.c_float(value)) + bytes(4)
+    return b"".join(map(_encoded, value))

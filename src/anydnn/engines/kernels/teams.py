@@ -1,0 +1,72 @@
+"""The host's side of teams.cuh: how a block divides kept and reduced axes."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from anydnn.cuda.device import Device
+from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
+from anydnn.engines.kernels.launches import BLOCK, blocks
+from anydnn.problems.problem import Tensor
+
+
+@dataclass(frozen=True)
+class Teams:
+    kept: Walk
+    reduced: Walk
+    across: bool
+    """Whether the fastest axis is a kept one."""
+    width: int
+    lanes: int
+    index: str
+
+    @classmethod
+    def of(
+        cls,
+        tensors: Sequence[Tensor],
+        axes: Collection[int],
+        device: Device,
+        results: Sequence[Tensor] = (),
+    ) -> "Teams":
+        """For `tensors` of one shape, in the memory order of the first, reduced over `axes`.
+
+        `results` have size 1 on those axes, follow `tensors` in `kept`, and are not read in packs.
+        """
+        order = [axis for axis in tensors[0].order if tensors[0].shape[axis] > 1]
+        kept = Walk.of([*tensors, *results], (axis for axis in order if axis not in axes))
+        reduced = Walk.of(tensors, (axis for axis in order if axis in axes))
+        across = not order or order[-1] not in axes
+        size, strides = (kept if across else reduced).axes[-1]
+        width = pack_width(tensors, size, strides[: len(tensors)])
+        if across:
+            kept = kept.in_packs(width)
+            # A warp reads one run; more lanes are added only to fill the GPU.
+            wanted = 8 * BLOCK * device.multiprocessors // kept.size
+            lanes = min(_power_of_two(min(wanted, reduced.size // 4)), BLOCK // 32)
+            lanes = max(lanes, min(BLOCK // _power_of_two(kept.size), _power_of_two(reduced.size)))
+        else:
+            reduced = reduced.in_packs(width)
+            lanes = min(_power_of_two(max(reduced.size // 4, min(reduced.size, 8))), BLOCK)
+        return cls(kept, reduced, across, width, lanes, index_type(*tensors, *results))
+
+    @property
+    def template(self) -> tuple[object, ...]:
+        """``Across, V, KeptRank, ReducedRank, Index``."""
+        return self.across, self.width, self.kept.rank, self.reduced.rank, self.index
+
+    @property
+    def walks(self) -> tuple[object, object]:
+        return self.kept.encoded(), self.reduced.encoded()
+
+    @property
+    def block(self) -> tuple[int, int]:
+        items = BLOCK // self.lanes
+        return (items, self.lanes) if self.across else (self.lanes, items)
+
+    @property
+    def blocks(self) -> int:
+        return blocks(self.kept.size, BLOCK // self.lanes)
+
+
+def _power_of_two(n: int) -> int:
+    """The smallest that is not below `n`."""
+    return 1 << max(n - 1, 0).bit_length()
