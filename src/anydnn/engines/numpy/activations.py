@@ -1,13 +1,13 @@
 """Activations and their derivatives, on float32 or float64 tiles that they leave unchanged."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from anydnn.engines.numpy.gaussian import normal_cdf, normal_pdf
 from anydnn.engines.numpy.host import Output, widen
-from anydnn.engines.numpy.tiles import Box, part
+from anydnn.engines.numpy.tiles import Box, budget, part
 from anydnn.problems.elementwise import Activation
 
 # gelu_tanh(x) = x * sigmoid(_LINEAR * x + _CUBIC * x**3), as 1 + tanh(u) = 2 * sigmoid(2 * u).
@@ -101,19 +101,27 @@ def activate_backward(activation: Activation, dy: np.ndarray, z: np.ndarray) -> 
 
 def finish(
     z: np.ndarray,
-    addends: Iterable[np.ndarray | None],
+    addends: Sequence[np.ndarray | None],
     activation: Activation,
     y: Output,
     box: Box,
-    scratch: np.ndarray | None = None,
+    overwrite: bool = False,
 ) -> None:
     """``y[box] = activation(z + sum(addends))``. The addends are whole arrays, which broadcast.
 
-    `scratch`, which may be `z`, is a tile that can be overwritten.
+    A large `z` is halved until its temporaries fit the cache. With `overwrite`, `z` is scratch.
     """
+    if z.size > budget(2) and (addends or activation or y.blend):
+        axis = max((a for a, n in enumerate(z.shape) if n > 1), key=lambda a: abs(z.strides[a]))
+        start, stop = box[axis].start, box[axis].stop
+        middle = (start + stop + 1) // 2
+        runs = slice(start, middle), slice(middle, stop)
+        for half, run in zip(np.array_split(z, 2, axis), runs, strict=True):
+            finish(half, addends, activation, y, (*box[:axis], run, *box[axis + 1 :]), overwrite)
+        return
     for addend in addends:
         if addend is not None:
-            z = np.add(z, widen(part(addend, box)), out=scratch)
+            z = np.add(z, widen(part(addend, box)), out=z if overwrite else None)
     if activation.kind == "relu":  # the usual one, and so cheap that a temporary would show
         y[box] = z.clip(0, np.inf, out=y.direct(box))
     else:

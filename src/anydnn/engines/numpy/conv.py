@@ -93,7 +93,7 @@ def conv(problem: Conv, target: Target) -> Kernel:
             for n, *outputs in product(batches, *spatial_cuts):
                 box = (n, g, k, *outputs)
                 z = gather(n, box[3:], y.array[box], y.is_direct)
-                finish(z, addends, problem.activation, y, box, scratch=z)
+                finish(z, addends, problem.activation, y, box, overwrite=True)
 
     return kernel(problem, run)
 
@@ -130,7 +130,7 @@ def backward_data(problem: ConvBackwardData, target: Target) -> Kernel:
                     z = adjoint(n, box[3:], dx.array[box], dx.is_direct)
                 else:
                     z = collected(adjoint, n, box[3:], dx.array[box])
-                finish(z, addends, problem.activation, dx, box, scratch=z)
+                finish(z, addends, problem.activation, dx, box, overwrite=True)
 
     return kernel(problem, run)
 

@@ -148,7 +148,7 @@ def _cut(
         return tile[1] * (c * cells + columns + k * positions + k * column)
 
     # Large filters take large tiles, since BLAS repacks them for each.
-    column = c * math.prod(window.size)
+    column = min(c * math.prod(window.size), 16 * _SIDE)
     wanted = k * column + min(2 * k, _SIDE) * (k + column)
     scale = min(max(wanted // budget(), 32 if unfolds else 12), 80)
     spatial = tuple(range(2, len(shape)))

@@ -12,7 +12,6 @@ from anydnn.engines.numpy.activations import finish
 from anydnn.engines.numpy.conv_tiling import most_terms
 from anydnn.engines.numpy.gemm import is_blas_matrix, multiply
 from anydnn.engines.numpy.host import kernel
-from anydnn.engines.numpy.tiles import Grid
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.elementwise import IDENTITY
 from anydnn.problems.problem import Tensor
@@ -32,19 +31,15 @@ def as_product(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> Kernel 
     rows, terms = a.shape[::-1] if flip_a else a.shape
     if rows != out.shape[0] or terms != b.shape[flip_b]:  # output padding adds cells
         return None
-    if any(matrices[name].shape[0] not in (1, rows) for name in addends):
-        return None
     if terms > most_terms(*out.shape) or not all(map(_suits_blas, (a, b, out))):
         return None
     activation = IDENTITY if isinstance(problem, ConvBackwardFilter) else problem.activation
-    boxes = Grid.over(out) if addends or activation else ()
+    whole = tuple(slice(0, n) for n in out.shape)
 
     def run(**arrays: Any) -> None:
         left, right, y = arrays[first], arrays[second], arrays[result]
         multiply(left.T if flip_a else left, right.T if flip_b else right, out=y.array)
-        for box in boxes:
-            z = y.array[box]
-            finish(z, [arrays[name] for name in addends], activation, y, box, scratch=z)
+        finish(y.array, [arrays[name] for name in addends], activation, y, whole, overwrite=True)
 
     return kernel(replace(problem, **matrices), run)  # type: ignore[arg-type]
 
