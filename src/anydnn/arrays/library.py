@@ -26,6 +26,8 @@ class Library(ABC):
     """Whether its arrays know no other memory order."""
     immutable = False
     """Whether its arrays never change, so that `deliver` needs memory that nothing writes again."""
+    on_host = False
+    """Whether its arrays are small data that stays on the host, whatever the call's device."""
     stream_per_array = False
     """Whether each array has its own stream, rather than the library a current one."""
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)

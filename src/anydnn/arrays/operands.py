@@ -11,6 +11,7 @@ ALIGNMENT = 16
 """The largest alignment, in bytes, that an engine can ask of an operand."""
 
 _ADAPTERS = {
+    "anydnn.HostData": "host",
     "numpy.ndarray": "numpy",
     "numpy.generic": "numpy",
     "torch.Tensor": "torch",
@@ -41,24 +42,29 @@ def is_array(value: object) -> bool:
     )
 
 
-def read(
-    arrays: Sequence[Any], names: Sequence[str]
-) -> tuple[list[Any], list[int], tuple[Hashable, ...]]:
+class Reading:
     """The holders and addresses of the arrays that are not None, and a key for all of them."""
-    holders, pointers = [], []
-    key: list[Hashable] = []
-    try:
-        for array in arrays:
-            if array is None:
-                key += (None, None)
-            else:
-                holder, pointer, form = LIBRARIES[type(array)].read(array)
-                holders.append(holder)
-                pointers.append(pointer)
-                key += (form, pointer & (ALIGNMENT - 1))
-    except (ArgumentError, DTypeError) as error:
-        raise prefixed(error, f"{names[len(key) // 2]} ") from None
-    return holders, pointers, tuple(key)
+
+    __slots__ = ("arrays", "holders", "key", "names", "pointers")
+
+    def __init__(self, arrays: Sequence[Any], names: Sequence[str]) -> None:
+        self.arrays, self.names = arrays, names
+        self.holders: list[Any] = []
+        self.pointers: list[int] = []
+        holders, pointers = self.holders, self.pointers
+        key: list[Hashable] = []
+        try:
+            for array in arrays:
+                if array is None:
+                    key += (None, None)
+                else:
+                    holder, pointer, form = LIBRARIES[type(array)].read(array)
+                    holders.append(holder)
+                    pointers.append(pointer)
+                    key += (form, pointer % ALIGNMENT)
+        except (ArgumentError, DTypeError) as error:
+            raise prefixed(error, f"{names[len(key) // 2]} ") from None
+        self.key = tuple(key)
 
 
 def prefixed(error: Exception, prefix: str) -> Exception:

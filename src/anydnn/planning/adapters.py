@@ -1,13 +1,12 @@
 """Other forms of a problem, for when no engine takes it as it stands."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import Order, channels_last, row_major
 from anydnn.engines.engine import Rank
-from anydnn.problems.elementwise import Copy, Fill
+from anydnn.problems.elementwise import Copy, Fill, Upload
 from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.reduce import Reduce
 
@@ -32,7 +31,7 @@ class Form(NamedTuple):
 def forms(problem: Problem) -> Iterator[Form]:
     """The problem as it stands, then its adapted forms, those that add the least work first."""
     yield Form("", [problem], problem)
-    if not isinstance(problem, Copy):  # packing is made of copies
+    if not isinstance(problem, Copy | Upload):  # packing is made of copies
         own, other = sorted((row_major, channels_last), key=lambda o: _misplaced(problem, o))
         packed, reordered = _packed(problem, own), _packed(problem, other)
         if len(packed) > 1:
@@ -50,8 +49,10 @@ def without_empty(problem: Problem) -> list[Problem] | None:
     """What is left to do if a tensor is empty: nothing, or to write a sum of no terms."""
     if all(tensor.size for tensor in problem.tensors.values()):
         return None
-    written = [tensor for tensor in problem.written.values() if tensor.size]
-    return (problem.unfused() or [Fill(tensor) for tensor in written]) if written else []
+    written = {name: tensor for name, tensor in problem.written.items() if tensor.size}
+    kept = problem.among(problem.updated)
+    zeros: list[Problem] = [Fill(tensor) for name, tensor in written.items() if name not in kept]
+    return (problem.when_empty() or zeros) if written else []
 
 
 def _form(label: str, problem: Problem, problems: list[Problem]) -> Form:
@@ -73,21 +74,22 @@ def _packed(problem: Problem, order_of: Callable[[int], Order]) -> list[Problem]
     """With packed, aligned stand-ins in one memory order. Copying an output back blends it."""
     before: list[Problem] = []
     after: list[Problem] = []
-    stand_ins: dict[str, Any] = {}
+    stand_ins = {}
+    written, updated = problem.written, problem.among(problem.updated)
     for name, tensor in problem.tensors.items():
         order = order_of(tensor.ndim)
-        if not _is_plain(tensor, order):
+        if not tensor.on_host and not _is_plain(tensor, order):
             stand_in = stand_ins[name] = Tensor.empty(tensor.shape, tensor.dtype, order)
-            if name in problem.outputs:
+            if name in written:
                 after.append(Copy(stand_in, tensor))
-            else:
+            if name not in written or name in updated:
                 before.append(Copy(tensor, stand_in))
-    return [*before, replace(problem, **stand_ins), *after]
+    return [*before, problem.replacing(stand_ins), *after]
 
 
 def _split(problem: Problem) -> list[Problem] | None:
     """Cut along the batch, into pieces that 32-bit indices can address."""
-    cut = {name: t for name, t in problem.tensors.items() if name in problem.batched}
+    cut = problem.among(problem.batched)
     if not cut or max(t.span for t in cut.values()) < _INDEX_LIMIT:
         return None
     batch = next(iter(cut.values())).shape[0]
@@ -101,9 +103,9 @@ def _split(problem: Problem) -> list[Problem] | None:
     parts = {name: _stack(tensor, len(starts)) for name, tensor in sums.items()}
     pieces: list[Problem] = []
     for index, start in enumerate(starts):
-        fields: dict[str, Any] = {name: t.slice(0, start, start + size) for name, t in cut.items()}
+        fields = {name: t.slice(0, start, start + size) for name, t in cut.items()}
         fields |= {name: stack.select(0, index) for name, stack in parts.items()}
-        pieces.append(replace(problem, **fields))
+        pieces.append(problem.replacing(fields))
     return pieces + [Reduce(parts[name], total.unsqueeze(0)) for name, total in sums.items()]
 
 

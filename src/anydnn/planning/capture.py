@@ -75,6 +75,7 @@ class _Replay:
                 captured(given[name], buffer)
             for other in others:
                 streams.order(other, stream)
+            tape.post(stream)
             self._graph.launch(stream)
             for other in others:
                 streams.order(stream, other)

@@ -5,14 +5,14 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from anydnn import settings
 from anydnn.arrays import dtypes
-from anydnn.arrays.operands import prefixed, read
-from anydnn.arrays.transfer import recording
+from anydnn.arrays.operands import Reading, prefixed
 from anydnn.errors import ArgumentError, DTypeError, UnsupportedError
 from anydnn.planning import cache
+from anydnn.planning.bundles import Bundle, unpack
 from anydnn.planning.operands import Operands
 from anydnn.planning.program import Program
 from anydnn.planning.trace import Rule, Trace, parse_blend
@@ -22,6 +22,7 @@ from anydnn.settings import Options
 A = TypeVar("A")
 """An array of any library. A result is of the same kind."""
 F = TypeVar("F", bound=Callable[..., Any])
+Arguments = dict[str, Any]
 
 NAMED_ERRORS = (ArgumentError, DTypeError, UnsupportedError)
 """These get the op's name before their message."""
@@ -36,140 +37,166 @@ class Planned:
 
     program: Program
     rule: Rule | None
-    wrt: tuple[str, ...]
+    wrt: dict[str, tuple[str, ...]]
+    """The arguments whose gradients are wanted, each with the names of its arrays."""
+
+
+class Traits(TypedDict, total=False):
+    in_place: tuple[str, ...]
+    """The inputs that ``out`` may be."""
+    constants: tuple[str, ...]
+    """The floating-point inputs that have no gradient."""
+    bundles: tuple[str, ...]
+    """The inputs that are lists of arrays or the like. The definition gets a `Bundle` for each."""
+    prepare: Callable[[Arguments], Arguments]
+    """Gives new values for inputs, on every call: `HostData` for lengths or a seed, for example."""
 
 
 class Op:
-    """Wraps a definition: ``define(trace, *arrays, **parameters) -> gradient rule``.
+    """Wraps a definition: ``define(trace, *inputs, **parameters) -> gradient rule``.
 
-    The definition's positional parameters are the op's arrays. Those without a default of None
-    in the public function are required. Every other parameter of the public function, except
-    ``out``, ``alpha`` and ``beta``, goes into the cache key, so that none can be left out of it.
-
-    `in_place` names the inputs that ``out`` may be.
+    The definition's positional parameters are the op's inputs. Every other parameter of the
+    public function, except ``out`` and its ``alpha`` and ``beta``, goes into the cache key, so
+    that none can be left out of it.
     """
 
-    def __init__(self, define: Callable[..., Rule | None], in_place: tuple[str, ...] = ()) -> None:
+    def __init__(self, define: Callable[..., Rule | None], traits: Traits) -> None:
         self.define = define
-        self.in_place = in_place
+        self.traits = traits
+        self.is_plain = not traits.keys() & {"bundles", "prepare"}
         _, *declared = inspect.signature(define).parameters.values()
         self.inputs = tuple(p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD)
-        self.array_names = (*self.inputs, "out")
 
     def public(self, function: F) -> F:
         """Decorates the public function, whose body is ``return op.call(first, locals())``."""
         self.name = function.__name__
         self.signature = inspect.signature(function)
         declared = self.signature.parameters
-        self.parameter_names = [
-            n for n in declared if n not in (*self.array_names, "alpha", "beta")
-        ]
         self.positional = [n for n, p in declared.items() if p.kind is not p.KEYWORD_ONLY]
         self.defaults = {n: p.default for n, p in declared.items() if p.default is not p.empty}
+        self.blends = (self.defaults.get("alpha"), self.defaults.get("beta")) == (1, 0)
+        self.array_names = (*self.inputs, "out") if "out" in declared else self.inputs
+        apart = (*self.array_names, "alpha", "beta") if self.blends else self.array_names
+        self.parameter_names = [name for name in declared if name not in apart]
         self._arrays = _getter(self.array_names)
         self._parameters = _getter(self.parameter_names)
         _OPS[function] = self
         return function
 
-    def call(self, first: A, arguments: dict[str, Any]) -> A:
+    def call(self, first: A, arguments: Arguments) -> A:
         """Run the op. `first`, its first array, only lends the result its type."""
         try:
-            arrays = self._arrays(arguments)
-            holders, pointers, forms = read(arrays, self.array_names)
+            reading = self.read(arguments)
             blend, alpha, beta = self.blend(arguments)
-            program = self.planned(arguments, holders, pointers, forms, blend).program
-            program.run(holders, pointers, alpha, beta)
+            program = self.planned(arguments, reading, blend).program
+            program.run(reading.holders, reading.pointers, alpha, beta)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{self.name}: ") from None
-        result: A = results(program, holders, arrays[-1])
+        result: A = program.results(reading.holders, arguments.get("out"))
         return result
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
         """Every argument by name, as the public function would see them."""
         given = dict(zip(self.positional, args, strict=False), **kwargs)
         arguments = self.defaults | given
-        if (
-            len(given) != len(args) + len(kwargs)
-            or arguments.keys() != self.signature.parameters.keys()
-        ):
+        is_complete = arguments.keys() == self.signature.parameters.keys()
+        if len(given) != len(args) + len(kwargs) or not is_complete:
             try:
                 self.signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise DTypeError(str(error)) from None
         return arguments
 
-    def arrays(self, arguments: dict[str, Any]) -> tuple[Any, ...]:
-        return self._arrays(arguments)
+    def read(self, arguments: Arguments) -> Reading:
+        if self.is_plain:
+            return Reading(self._arrays(arguments), self.array_names)
+        if "prepare" in self.traits:
+            arguments = arguments | self.traits["prepare"](arguments)
+        bundles = {name: unpack(name, arguments[name]) for name in self.traits.get("bundles", ())}
+        arrays: dict[str, Any] = {}
+        for name in self.array_names:
+            arrays |= bundles[name].arrays if name in bundles else {name: arguments[name]}
+        reading = Reading(list(arrays.values()), list(arrays))
+        reading.key += tuple(bundle.description for bundle in bundles.values())
+        return reading
 
-    def blend(self, arguments: dict[str, Any]) -> tuple[Blend, float, float]:
-        if "beta" not in arguments or (arguments["alpha"] is _ONE and arguments["beta"] is _ZERO):
+    def blend(self, arguments: Arguments) -> tuple[Blend, float, float]:
+        if not self.blends or (arguments["alpha"] is _ONE and arguments["beta"] is _ZERO):
             return _UNBLENDED
         return parse_blend(arguments["alpha"], arguments["beta"], arguments["out"] is not None)
 
     def planned(
         self,
-        arguments: dict[str, Any],
-        holders: list[Any],
-        pointers: list[int],
-        forms: Hashable,
+        arguments: Arguments,
+        reading: Reading,
         blend: Blend,
         wrt: tuple[str, ...] | None = (),
         options: Options | None = None,
     ) -> Planned:
-        """Find the call's plan, or make it. A `wrt` of None means every floating-point input."""
+        """Find the call's plan, or make it. A `wrt` of None means every input with a gradient."""
         options = options or settings.current()
         values = self._parameters(arguments)
         # The types keep True and 1.0, which are refused, from finding the plan for 1.
-        found: Planned | None = cache._find(
-            (self, forms, blend, wrt, options, values, *map(type, values))
-        )
+        key = (self, reading.key, blend, wrt, options, values, *map(type, values))
+        found: Planned | None = cache._find(key)
         if found is None:
             values = tuple(map(plain, values))
-            key = (self, forms, blend, wrt, options, values, *map(type, values))
+            key = (self, reading.key, blend, wrt, options, values, *map(type, values))
             found = cache._find(key)
             if found is None:
-                parameters = dict(zip(self.parameter_names, values, strict=True))
-                operands = self._describe(arguments, holders, pointers)
-                found = self._plan(operands, parameters, blend, wrt, options)
+                arguments = arguments | dict(zip(self.parameter_names, values, strict=True))
+                found = self._plan(arguments, reading, blend, wrt, options)
                 cache._keep(key, found)
         return found
 
-    def _describe(
-        self, arguments: dict[str, Any], holders: list[Any], pointers: list[int]
-    ) -> Operands:
-        for name in self.array_names:
-            if arguments[name] is None and name not in self.defaults:
-                raise DTypeError(f"{name} must be an array; got None")
-        return Operands.describe(self.array_names, self._arrays(arguments), holders, pointers)
-
     def _plan(
         self,
-        operands: Operands,
-        parameters: dict[str, Any],
+        arguments: Arguments,
+        reading: Reading,
         blend: Blend,
         wrt: tuple[str, ...] | None,
         options: Options,
     ) -> Planned:
-        tensors, library = operands.tensors, operands.libraries[0]
-        offered = [n for n in self.inputs if n in tensors and tensors[n].dtype in dtypes.FLOATS]
-        wanted = tuple(name for name in offered if wrt is None or name in wrt)
-        trace = Trace(tensors, blend, library.row_major, {name: tensors[name] for name in wanted})
-        rule = self.define(trace, *map(tensors.get, self.inputs), **parameters)
+        for name in self.array_names:
+            if arguments[name] is None and name not in self.defaults:
+                raise DTypeError(f"{name} must be an array; got None")
+        operands = Operands.describe(reading)
+        tensors, library = operands.tensors, operands.libraries[operands.lead]
+        inputs: dict[str, Any] = {name: tensors.get(name) for name in self.inputs}
+        members: dict[str, tuple[str, ...]] = {n: (n,) for n in self.inputs if n in tensors}
+        for name in self.traits.get("bundles", ()):
+            arrays, description, _ = unpack(name, arguments[name])
+            members[name] = tuple(arrays)
+            inputs[name] = Bundle({part: tensors[part] for part in arrays}, description)
+        offered = [
+            name
+            for name in self.inputs
+            if name in members
+            and name not in self.traits.get("constants", ())
+            and all(
+                tensors[p].dtype in dtypes.FLOATS and not tensors[p].on_host for p in members[name]
+            )
+        ]
+        wanted = {name: members[name] for name in offered if wrt is None or name in wrt}
+        differentiated = {part: tensors[part] for parts in wanted.values() for part in parts}
+        trace = Trace(tensors, operands.device, blend, library.row_major, differentiated)
+        parameters = {name: arguments[name] for name in self.parameter_names}
+        rule = self.define(trace, *inputs.values(), **parameters)
         if wrt != () and rule is None:
             raise ArgumentError("has no gradient, so vjp cannot take it")
-        if set(wrt or ()) - set(wanted):
+        if set(wrt or ()) - wanted.keys():
             raise ArgumentError(f"wrt must name arrays out of {offered}; got {list(wrt or ())}")
         # The gradient rule may read an input, so under vjp none is overwritten.
-        program = Program(trace, operands, library, options, () if wanted else self.in_place)
-        return Planned(program, rule, wanted)
+        in_place = () if wanted else self.traits.get("in_place", ())
+        return Planned(Program(trace, operands, library, options, in_place), rule, wanted)
 
 
 _OPS: dict[object, Op] = {}
 
 
-def op(*, in_place: tuple[str, ...] = ()) -> Callable[[Callable[..., Rule | None]], Op]:
+def op(**traits: Unpack[Traits]) -> Callable[[Callable[..., Rule | None]], Op]:
     """Decorates a definition."""
-    return lambda define: Op(define, in_place)
+    return lambda define: Op(define, traits)
 
 
 def of(caller: str, function: object) -> Op:
@@ -180,21 +207,6 @@ def of(caller: str, function: object) -> Op:
     return found
 
 
-def results(program: Program, holders: list[Any], out: Any) -> Any:
-    """What the user gets once `program` has run."""
-    if out is not None:
-        return out
-    if len(program.result_slots) == 1:
-        return delivered(program, holders[program.result_slots[0]])
-    return tuple(delivered(program, holders[slot]) for slot in program.result_slots)
-
-
-def delivered(program: Program, holder: Any) -> Any:
-    """Inside `capture` a result is written again on each replay, so it stays a holder."""
-    library = program.library
-    return library.deliver(holder) if library.immutable and recording.get() is None else holder
-
-
 def plain(value: Any) -> Any:
     """A parameter with tuples for its lists and small arrays, and Python's numbers for NumPy's."""
     if hasattr(value, "tolist") and not isinstance(value, type) and math.prod(value.shape) <= 64:
@@ -202,7 +214,7 @@ def plain(value: Any) -> Any:
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
 
 
-def _getter(names: Sequence[str]) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+def _getter(names: Sequence[str]) -> Callable[[Arguments], tuple[Any, ...]]:
     if len(names) > 1:
         return operator.itemgetter(*names)
-    return lambda arguments: tuple(arguments[name] for name in names)
+    return lambda arguments: tuple([arguments[name] for name in names])

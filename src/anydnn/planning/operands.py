@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from anydnn.arrays.host import LiveData
 from anydnn.arrays.library import Library
-from anydnn.arrays.operands import ALIGNMENT, LIBRARIES, prefixed
+from anydnn.arrays.operands import ALIGNMENT, LIBRARIES, Reading, prefixed
 from anydnn.arrays.view import View
 from anydnn.cuda.device import Device
 from anydnn.errors import ArgumentError, DTypeError
@@ -24,34 +25,42 @@ class Operands:
     tensors: dict[str, Tensor]
     libraries: list[Library]
     device: Device
+    lead: int
+    """The slot of the first that is not host data."""
+    live: list[int]
+    """The slots of `LiveData`."""
 
     @classmethod
-    def describe(
-        cls,
-        names: Sequence[str],
-        arrays: Sequence[Any],
-        holders: Sequence[Any],
-        pointers: Sequence[int],
-    ) -> "Operands":
-        present = [(n, a) for n, a in zip(names, arrays, strict=True) if a is not None]
+    def describe(cls, reading: Reading) -> "Operands":
+        named = zip(reading.names, reading.arrays, strict=True)
+        present = [(name, array) for name, array in named if array is not None]
         tensors, libraries, devices = {}, [], {}
-        for (name, array), holder, pointer in zip(present, holders, pointers, strict=True):
-            libraries.append(LIBRARIES[type(array)])
+        for (name, array), holder, pointer in zip(
+            present, reading.holders, reading.pointers, strict=True
+        ):
+            libraries.append(library := LIBRARIES[type(array)])
             try:
-                view, devices[name] = libraries[-1].describe(holder)
+                view, device = library.describe(holder)
             except (ArgumentError, DTypeError) as error:
                 raise prefixed(error, f"{name} ") from None
             if view.size and pointer % math.gcd(view.dtype.itemsize, 8):
                 raise ArgumentError(f"{name} starts in the middle of a {view.dtype}; copy it")
             storage = Storage(view.nbytes, math.gcd(pointer, ALIGNMENT))
-            tensors[name] = Tensor(view.shape, view.strides, view.dtype, storage=storage)
+            tensors[name] = Tensor(
+                view.shape, view.strides, view.dtype, storage=storage, on_host=library.on_host
+            )
+            if not library.on_host:
+                devices[name] = device
+        if not devices:
+            raise ArgumentError("needs one array or more; got none")
         (first, device), *others = devices.items()
         for name, other in others:
             if other is not device:
                 raise ArgumentError(
                     f"{name} is on {other} but {first} is on {device}; move one with to_device"
                 )
-        return cls(tensors, libraries, device)
+        live = [slot for slot, (_, array) in enumerate(present) if isinstance(array, LiveData)]
+        return cls(tensors, libraries, device, list(tensors).index(first), live)
 
 
 class WriteGuard:
@@ -80,7 +89,7 @@ class WriteGuard:
             self._pairs += [
                 (slot, index, low - other.extent[1], high - other.extent[0])
                 for index, other in enumerate(self._tensors)
-                if index != slot and other.size and tensor.size
+                if index != slot and other.size and tensor.size and not other.on_host
             ]
         self.slots = [slot for slot, _ in self._outputs]
 

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from anydnn import settings
-from anydnn.arrays.operands import prefixed, read
+from anydnn.arrays.operands import Reading, prefixed
 from anydnn.errors import ArgumentError, DTypeError
-from anydnn.planning.op import NAMED_ERRORS, Op, of, plain, results
+from anydnn.planning.op import NAMED_ERRORS, Arguments, Op, of, plain
 from anydnn.planning.operands import Operands
 from anydnn.planning.program import Program
 from anydnn.problems.problem import Blend
@@ -25,22 +25,25 @@ class Plan(Generic[R]):
     they come. Any thread may call it.
     """
 
-    def __init__(self, op: Op, arguments: dict[str, Any]) -> None:
+    def __init__(self, op: Op, arguments: Arguments) -> None:
         self._op = op
         self._options = settings.current()
-        arrays = op.arrays(arguments)
-        holders, pointers, forms = read(arrays, op.array_names)
+        reading = op.read(arguments)
         blend, _, _ = op.blend(arguments)
-        self._program = op.planned(arguments, holders, pointers, forms, blend).program
-        self._programs: dict[Hashable, Program] = {(forms, blend): self._program}
-        # Lists are copied, and the arrays are not kept.
+        self._program = op.planned(arguments, reading, blend).program
+        self._programs: dict[Hashable, Program] = {(reading.key, blend): self._program}
+        # Arrays are not kept. Seeds and lengths are, as defaults.
+        tensors = self._program.operands.tensors
+        dropped = {name.partition("[")[0] for name, t in tensors.items() if not t.on_host}
         self._arguments = {
-            n: None if n in op.array_names else plain(v) for n, v in arguments.items()
+            name: None if name in dropped else plain(value) if name in op.parameter_names else value
+            for name, value in arguments.items()
         }
+        # The quick way in: the leading inputs by position, and nothing else but out.
         leading = [a == b for a, b in zip(op.positional, op.inputs, strict=False)]
-        counts = range(1, [*leading, False].index(False) + 1)
-        unblended = counts if blend is Blend.NONE else ()
-        self._absent = {count: (None,) * (len(op.inputs) - count) for count in unblended}
+        is_quick = op.is_plain and blend is Blend.NONE and "out" in op.array_names
+        counts = range(1, [*leading, False].index(False) + 1) if is_quick else ()
+        self._absent = {count: (None,) * (len(op.inputs) - count) for count in counts}
 
     @property
     def engine(self) -> str:
@@ -66,66 +69,63 @@ class Plan(Generic[R]):
             absent = None if kwargs else self._absent.get(len(args))
             if absent is None:
                 arguments = self._bind(args, kwargs, out)
-                arrays = op.arrays(arguments)
+                reading, out = op.read(arguments), arguments.get("out")
                 blend, alpha, beta = op.blend(arguments)
             else:
-                arrays = (*args, *absent, out)
+                reading = Reading((*args, *absent, out), op.array_names)
                 blend, alpha, beta = Blend.NONE, 1.0, 0.0
-            holders, pointers, forms = read(arrays, op.array_names)
-            program = self._programs.get((forms, blend))
+            program = self._programs.get((reading.key, blend))
             if program is None:
-                program = self._variant(arrays, holders, pointers, forms, blend)
-            program.run(holders, pointers, alpha, beta)
+                program = self._variant(self._bind(args, kwargs, out), reading, blend)
+            program.run(reading.holders, reading.pointers, alpha, beta)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{op.name}: ") from None
-        result: R = results(program, holders, out)
+        result: R = program.results(reading.holders, out)
         return result
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> dict[str, Any]:
+    def _bind(self, args: tuple[Any, ...], kwargs: Arguments, out: Any) -> Arguments:
         op = self._op
         given = dict(zip(op.positional, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or not given.keys() <= self._arguments.keys():
-            raise DTypeError(f"this plan takes {op.signature}; got {len(args)} and {list(kwargs)}")
+        is_distinct = len(given) == len(args) + len(kwargs)
+        if out is not None:
+            given["out"] = out
+        if not is_distinct or not given.keys() <= self._arguments.keys():
+            raise DTypeError(
+                f"this plan takes {', '.join(self._arguments)}; got {len(args)} arguments by "
+                f"position and {list(kwargs)}"
+            )
         for name in given.keys() & op.parameter_names:
             if plain(given[name]) != self._arguments[name]:
                 raise ArgumentError(
                     f"{name} is {self._arguments[name]!r} in this plan; got {given[name]!r}"
                 )
-        return self._arguments | {"out": out} | given
+        return self._arguments | given
 
-    def _variant(
-        self,
-        arrays: tuple[Any, ...],
-        holders: list[Any],
-        pointers: list[int],
-        forms: Hashable,
-        blend: Blend,
-    ) -> Program:
-        op, planned = self._op, self._program.operands
-        for name, array in zip(op.inputs, arrays, strict=False):
-            if (array is None) == (name in planned.tensors):
-                state = "is missing" if array is None else "was not planned for"
-                raise ArgumentError(f"{name} {state}; this plan takes {list(planned.tensors)}")
-        operands = Operands.describe(op.array_names, arrays, holders, pointers)
+    def _variant(self, arguments: Arguments, reading: Reading, blend: Blend) -> Program:
+        planned = self._program.operands
+        expected = {name: tensor for name, tensor in planned.tensors.items() if name != "out"}
+        named = zip(reading.names, reading.arrays, strict=True)
+        present = {name for name, array in named if array is not None and name != "out"}
+        for name in sorted(present ^ expected.keys()):
+            state = "was not planned for" if name in present else "is missing"
+            raise ArgumentError(f"{name} {state}; this plan takes {list(expected)}")
+        operands = Operands.describe(reading)
         if operands.device is not planned.device:
             raise ArgumentError(
                 f"this plan is for {planned.device}; got arrays on {operands.device}"
             )
-        for name in (name for name in op.inputs if name in planned.tensors):
-            expected, came = planned.tensors[name], operands.tensors[name]
-            if came.shape != expected.shape:
+        for name, tensor in expected.items():
+            came = operands.tensors[name]
+            if came.shape != tensor.shape:
                 raise ArgumentError(
-                    f"{name} was planned with shape {expected.shape}; got {came.shape}"
+                    f"{name} was planned with shape {tensor.shape}; got {came.shape}"
                 )
-            if came.dtype != expected.dtype:
-                raise DTypeError(
-                    f"{name} was planned with dtype {expected.dtype}; got {came.dtype}"
-                )
-        arguments = self._arguments | dict(zip(op.array_names, arrays, strict=True))
-        program = op.planned(arguments, holders, pointers, forms, blend, (), self._options).program
+            if came.dtype != tensor.dtype:
+                raise DTypeError(f"{name} was planned with dtype {tensor.dtype}; got {came.dtype}")
+        program = self._op.planned(arguments, reading, blend, (), self._options).program
         if len(self._programs) >= _VARIANTS:
             self._programs = {}
-        self._programs[forms, blend] = program
+        self._programs[reading.key, blend] = program
         return program
 
 

@@ -4,19 +4,20 @@ from collections.abc import Collection
 from typing import Any
 
 from anydnn.arrays import dtypes
+from anydnn.arrays.host import HostData
 from anydnn.arrays.library import Library
 from anydnn.arrays.transfer import recording
 from anydnn.arrays.view import View
 from anydnn.cuda import streams
 from anydnn.engines.engine import Call, Target
-from anydnn.errors import OutOfMemoryError, UnsupportedError
+from anydnn.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from anydnn.planning import choice
 from anydnn.planning.operands import Operands, WriteGuard
 from anydnn.planning.schedule import Schedule
 from anydnn.planning.trace import Trace
 from anydnn.settings import Options
 
-_in_foreign_graphs: set[Schedule] = set()
+_in_foreign_graphs: set[Schedule | HostData] = set()
 """Launched under the caller's own stream capture. That graph's end cannot be seen from here."""
 
 
@@ -47,12 +48,18 @@ class Program:
         self._guests = [
             (slot, other)
             for slot, other in enumerate(operands.libraries)
-            if device.is_gpu and (other is not library or library.stream_per_array)
+            if device.is_gpu
+            and not other.on_host
+            and (other is not library or library.stream_per_array)
         ]
         self._members = {
             member: [slot for slot, other in enumerate(operands.libraries) if other is member]
             for member in operands.libraries
+            if not member.on_host
         }
+        self._checks = [(self.storages.index(t.storage), t, check) for t, check in trace.checks]
+        self._lead = operands.lead
+        self._is_guarded = bool(self.guard.slots or self._checks or operands.live)
         self._choose(options)
 
     def _choose(self, options: Options) -> None:
@@ -88,11 +95,11 @@ class Program:
         stream: int | None = None,
     ) -> int:
         """Launch, and add what is made to `holders`. `stream` defaults to the first array's."""
-        if self.guard.slots:
-            self.guard.check(holders, pointers)
+        if self._is_guarded:
+            self._admit(holders, pointers)
         device = self.device
         if stream is None:
-            stream = self.library.stream(holders[0], device)
+            stream = self.library.stream(holders[self._lead], device)
         if recording.get() is not None:
             recording.get().add(self, holders, pointers, Call(stream, alpha, beta))
             return stream
@@ -117,6 +124,36 @@ class Program:
                 device.leave()
         return stream
 
+    def results(self, holders: list[Any], out: Any) -> Any:
+        """What the user gets, once `run` has returned."""
+        if out is not None:
+            return out
+        if len(self.result_slots) == 1:
+            return self.delivered(holders[self.result_slots[0]])
+        results = [self.delivered(holders[slot]) for slot in self.result_slots]
+        for place in sorted(self.trace.absent):
+            results.insert(place, None)
+        return tuple(results) or None
+
+    def delivered(self, holder: Any) -> Any:
+        """Inside `capture` a result is written again on each replay, so it stays a holder."""
+        library = self.library
+        return library.deliver(holder) if library.immutable and recording.get() is None else holder
+
+    def _admit(self, holders: list[Any], pointers: list[int]) -> None:
+        """The last checks, and only then the draws, so that a refused call changes nothing."""
+        for slot, tensor, check in self._checks:
+            check(tensor.at(pointers[slot] + tensor.offset, writable=False))
+        self.guard.check(holders, pointers)
+        if self.operands.live and recording.get() is None:
+            if streams.is_capturing(self.library.stream(holders[self._lead], self.device)):
+                raise ArgumentError(
+                    "this stream is being captured by another library, whose replays would not "
+                    "advance anydnn's generators and optimizers; use anydnn.capture"
+                )
+            for slot in self.operands.live:
+                holders[slot].settle()
+
     def _launch_in_order(
         self, schedule: Schedule, holders: list[Any], pointers: list[int], call: Call
     ) -> None:
@@ -129,7 +166,7 @@ class Program:
         for other in others:
             streams.order(stream, other)
         if streams.is_capturing(stream):
-            _in_foreign_graphs.add(schedule)
+            _in_foreign_graphs.update([schedule, *(h for h in holders if isinstance(h, HostData))])
             return
         for library, slots in self._members.items():
             members = [holders[slot] for slot in slots]

@@ -4,18 +4,22 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from anydnn.arrays.array import wrap
+from anydnn.arrays.host import HostData, LiveData
 from anydnn.arrays.library import Library
 from anydnn.arrays.view import View
 from anydnn.cuda import graphs, memory
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Call
-from anydnn.errors import ArgumentError, OutOfMemoryError
+from anydnn.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from anydnn.planning.arena import Arena
 from anydnn.planning.program import Program
 from anydnn.planning.schedule import Schedule
 
 _SEGMENT = 8 << 20
+_MAIL = 1 << 20
 
 
 class OnCpuError(BaseException):
@@ -49,6 +53,9 @@ class Recording:
         self.outsiders: dict[int, tuple[Library, Any]] = {}
         """The operands that existed before, such as weights, by identity."""
         self._scope = scope
+        self._host_data: list[HostData] = []
+        self._live: dict[LiveData, int] = {}
+        self._mail = np.zeros(0, np.uint8)
         self._launches: list[tuple[Schedule, list[int], Call]] = []
         self._segments: list[tuple[memory.Reservation, Arena]] = []
         self._watches: dict[Library, graphs.Capture | None] = {}
@@ -78,12 +85,15 @@ class Recording:
 
     def add(self, program: Program, holders: list[Any], pointers: list[int], call: Call) -> None:
         """In the place of a launch."""
-        for library, holder, pointer in zip(
-            program.operands.libraries, holders, pointers, strict=True
-        ):
-            self.meet(library, holder, program.device)
-            if not self._owns(pointer):
-                self.outsiders[id(holder)] = library, holder
+        for slot, library in enumerate(program.operands.libraries):
+            if library.on_host:
+                self._host_data.append(holders[slot])
+                continue
+            self.meet(library, holders[slot], program.device)
+            if not self._owns(pointers[slot]):
+                self.outsiders[id(holders[slot])] = library, holders[slot]
+        for slot in program.operands.live:
+            pointers[slot] = self._mailbox(holders[slot])
         self.written.update(pointers[slot] for slot in program.guard.slots)
         for view in program.made:
             holder, pointer = self.allocate(program.library, view)
@@ -107,6 +117,24 @@ class Recording:
     def queue(self, stream: int) -> None:
         for schedule, pointers, call in self._launches:
             schedule.launch(pointers, call._replace(stream=stream))
+
+    def post(self, stream: int) -> None:
+        """Draw the live data for one replay, and send it."""
+        if self._live:
+            for data, offset in self._live.items():
+                self._mail[offset:][: data.values.nbytes].view(data.values.dtype)[:] = data.draw()
+            memory.copy(self._box.pointer, self._mail.ctypes.data, self._mail.size, stream)
+
+    def _mailbox(self, data: LiveData) -> int:
+        """The place on the device from which the graph reads `data`."""
+        if not self._live:
+            self._box = memory.Reservation(_MAIL, self.device)
+        if data not in self._live:
+            self._live[data] = self._mail.size
+            self._mail = np.zeros(self._mail.size + -(-data.values.nbytes // 16) * 16, np.uint8)
+            if self._mail.size > _MAIL:
+                raise UnsupportedError("too many draws of generators and optimizers for one graph")
+        return self._box.pointer + self._live[data]
 
     def _owns(self, pointer: int) -> bool:
         return any(0 <= pointer - part.pointer < arena.capacity for part, arena in self._segments)

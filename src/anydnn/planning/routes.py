@@ -1,8 +1,9 @@
 """The ways to run a problem, in order of preference: each form of it on each engine."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, tee
 from weakref import WeakValueDictionary
 
 from anydnn import engines
@@ -40,7 +41,7 @@ class Search:
             for engine in engines.registered(family, type(problem))
         ]
         self._forms = list(adapters.forms(problem))
-        self._offers: dict[tuple[int, Engine], list[Candidate]] = {}
+        self._offers: dict[tuple[int, Engine], Iterator[Candidate]] = {}
         self._reasons: dict[str, str] = {}
 
     def routes(self) -> Iterator[Route]:
@@ -81,15 +82,16 @@ class Search:
         head = f"nothing can run {type(self.problem).__name__} on {device}{forced}"
         return UnsupportedError("\n".join([head, *lines]))
 
-    def _offered(self, index: int, engine: Engine) -> list[Candidate]:
+    def _offered(self, index: int, engine: Engine) -> Iterator[Candidate]:
         if (index, engine) not in self._offers:
-            form = self._forms[index]
-            try:
-                if not engine.blends and any(t.blend for t in form.main.written.values()):
-                    raise UnsupportedError("does not apply alpha and beta")
-                # A kernel serves every equal problem, whichever tensors share memory in this one.
-                self._offers[index, engine] = list(engine.offer(form.main.detached(), self.target))
-            except UnsupportedError as error:
-                self._reasons.setdefault(engine.family + form.label, str(error))
-                self._offers[index, engine] = []
-        return self._offers[index, engine]
+            (self._offers[index, engine],) = tee(self._ask(self._forms[index], engine), 1)
+        return copy(self._offers[index, engine])  # the copy of a tee starts at the beginning
+
+    def _ask(self, form: adapters.Form, engine: Engine) -> Iterator[Candidate]:
+        try:
+            if not engine.blends and any(t.blend for t in form.main.written.values()):
+                raise UnsupportedError("does not apply alpha and beta")
+            # A kernel serves every equal problem, whichever tensors share memory in this one.
+            yield from engine.offer(form.main.detached(), self.target)
+        except UnsupportedError as error:
+            self._reasons.setdefault(engine.family + form.label, str(error))

@@ -8,11 +8,14 @@ written the same way.
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from anydnn.arrays.dtypes import DType
 from anydnn.arrays.view import Order, Shape, packed_strides
+from anydnn.cuda.device import Device
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.problems import checks
-from anydnn.problems.elementwise import Copy
+from anydnn.problems.elementwise import Copy, Upload
 from anydnn.problems.problem import Blend, Problem, Storage, Tensor
 
 Rule = Callable[..., None]
@@ -29,14 +32,19 @@ class Trace:
     def __init__(
         self,
         operands: Mapping[str, Tensor],
+        device: Device,
         blend: Blend,
         row_major: bool,
         wrt: Mapping[str, Tensor] | None = None,
         is_backward: bool = False,
     ) -> None:
         self.operands = operands
+        self.device = device
         self.results: dict[str, Tensor] = {}
         """Each is an operand, or one of `made`."""
+        self.absent: set[int] = set()
+        """The places at which a tuple of results holds None."""
+        self.checks: list[tuple[Tensor, Callable[[np.ndarray], None]]] = []
         self.made: list[Tensor] = []
         """What the call allocates: results, and tensors saved for the gradient rule."""
         self._blend = blend
@@ -80,6 +88,10 @@ class Trace:
             return self._stage(self.saved(shape, dtype, order), result)
         return result
 
+    def no_result(self) -> None:
+        """The next of several results is None, and so is its gradient."""
+        self.absent.add(len(self.results) + len(self.absent))
+
     def gradient(self, name: str) -> Tensor:
         """As `result`, for the gradient of the input `name`."""
         like = self._wrt[name]
@@ -89,6 +101,21 @@ class Trace:
         """A tensor that lasts until the gradient rule has no more use for it."""
         self.made.append(Tensor.empty(shape, dtype, order))
         return self.made[-1]
+
+    def check(self, operand: Tensor, check: Callable[[np.ndarray], None]) -> None:
+        """Have `check` see the operand's values before each launch, if they are on the host.
+
+        Values on a GPU could not be seen without waiting for it.
+        """
+        if operand.on_host or not self.device.is_gpu:
+            self.checks.append((operand, check))
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        """An operand that may be host data, for an engine that reads it on the device."""
+        if not tensor.on_host or not self.device.is_gpu:
+            return tensor
+        self.assist(Upload(tensor, uploaded := tensor.like()))
+        return uploaded
 
     def reading(self, tensor: Tensor, shape: Shape) -> Tensor:
         """An input reshaped: a view if there is one, else a copy."""

@@ -81,6 +81,7 @@ def _race(names: list[str], measure: Callable[[str], float]) -> str:
 def _stand_in(bench: "_CpuBench | _GpuBench", storage: Storage, tensors: list[Tensor]) -> int:
     """Memory for the tensors in `storage`. Not zeros, on which a GPU runs cooler and faster."""
     views = [tensor for tensor in tensors if tensor.storage is storage]
+    bench = bench.host if views[0].on_host else bench
     low = min(view.offset + view.extent[0] for view in views) // 256 * 256
     size = max(view.offset + view.extent[1] for view in views) - low + storage.alignment
     dtype = views[0].dtype
@@ -97,6 +98,10 @@ class _CpuBench:
 
     def __init__(self) -> None:
         self._blocks: dict[int, np.ndarray] = {}
+
+    @property
+    def host(self) -> "_CpuBench":
+        return self
 
     def allocate(self, size: int) -> int:
         block = np.empty(size, np.uint8)
@@ -115,6 +120,7 @@ class _CpuBench:
 class _GpuBench:
     def __init__(self, device: Device) -> None:
         self.stream = streams.private()
+        self.host = _CpuBench()
         self._device = device
         self._blocks: list[memory.Allocation] = []
         self._flush_size = 3 * device.l2_size

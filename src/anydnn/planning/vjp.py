@@ -6,10 +6,11 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from anydnn.arrays.operands import prefixed, read
+from anydnn.arrays.operands import Reading, prefixed
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning import cache
-from anydnn.planning.op import NAMED_ERRORS, Op, Planned, delivered, of, results
+from anydnn.planning.bundles import unpack
+from anydnn.planning.op import NAMED_ERRORS, Op, Planned, of
 from anydnn.planning.operands import Operands
 from anydnn.planning.program import Program
 from anydnn.planning.trace import Trace, gradient_name, parse_blend
@@ -87,45 +88,65 @@ class Backward:
 
     def _run(self, dy: Any, out: Mapping[str, Any], alpha: float, beta: float) -> dict[str, Any]:
         wrt = self._planned.wrt
-        if not isinstance(out, Mapping) or not out.keys() <= self.inputs.keys():
+        if not isinstance(out, Mapping) or not out.keys() <= wrt.keys():
             came = list(out) if isinstance(out, Mapping) else type(out).__name__
             raise ArgumentError(f"out must be a dict with names out of {list(wrt)}; got {came}")
-        dys, dy_names, scale = self._incoming(dy)
-        targets = [out.get(name) for name in wrt]
+        dys, scale = self._incoming(dy)
+        targets = self._targets(out)
         scale *= self._alpha * checks.number("alpha", alpha)
-        blend, alpha, beta = parse_blend(scale, beta, any(t is not None for t in targets))
-        arrays = [*dys, *self._kept, *targets]
-        names = [*dy_names, *(b.name for b in self._borrowed), *map(gradient_name, wrt)]
-        holders, pointers, forms = read(arrays, names)
+        blend, alpha, beta = parse_blend(scale, beta, any(t is not None for t in out.values()))
+        names = [*dys, *(borrowed.name for borrowed in self._borrowed), *targets]
+        reading = Reading([*dys.values(), *self._kept, *targets.values()], names)
         if not wrt:
             return {}
-        key = (self._planned, forms, blend)
+        key = (self._planned, reading.key, blend)
         program: Program | None = cache._find(key)
         if program is None:
-            operands = Operands.describe(names, arrays, holders, pointers)
-            program = self._plan(operands, dy_names, blend)
+            program = self._plan(Operands.describe(reading), list(dys), blend)
             cache._keep(key, program)
-        program.run(holders, pointers, alpha, beta, self._stream)
+        program.run(reading.holders, reading.pointers, alpha, beta, self._stream)
         slots = dict(zip(program.trace.results, program.result_slots, strict=True))
-        return {
-            name: delivered(program, holders[slots[gradient_name(name)]])
-            if given is None
-            else given
-            for name, given in zip(wrt, targets, strict=True)
-        }
+        gradients = {}
+        for name, parts in wrt.items():
+            gradients[name] = out.get(name)
+            if gradients[name] is None:
+                made = [program.delivered(reading.holders[slots[gradient_name(p)]]) for p in parts]
+                is_bundle = name in self._op.traits.get("bundles", ())
+                gradients[name] = (
+                    unpack(name, self.inputs[name]).pack(made) if is_bundle else made[0]
+                )
+        return gradients
 
-    def _incoming(self, dy: Any) -> tuple[tuple[Any, ...], list[str], float]:
-        """The gradient of each result, their names, and the factor that a number stands for."""
-        outcomes = list(self._planned.program.trace.results.values())
-        if len(outcomes) > 1:
-            if not isinstance(dy, tuple | list) or len(dy) != len(outcomes):
-                raise ArgumentError(f"dy must be a tuple of {len(outcomes)}, one for each result")
-            return tuple(dy), [f"dy[{index}]" for index in range(len(dy))], 1.0
-        if dy is not None and not (isinstance(dy, Real) and not outcomes[0].ndim):
-            return (dy,), ["dy"], 1.0
-        if outcomes[0].ndim:
-            raise ArgumentError(f"dy is needed, with the result's shape {outcomes[0].shape}")
-        return (None,), ["dy"], 1.0 if dy is None else checks.number("dy", dy)
+    def _incoming(self, dy: Any) -> tuple[dict[str, Any], float]:
+        """The gradient of each result by name, and the factor that a number stands for."""
+        trace = self._planned.program.trace
+        count = len(trace.results) + len(trace.absent)
+        if count > 1:
+            if not isinstance(dy, tuple | list) or len(dy) != count:
+                raise ArgumentError(f"dy must be a tuple of {count}, one for each result")
+            for place in trace.absent:
+                if dy[place] is not None:
+                    raise ArgumentError(f"dy[{place}] must be None, as that result is")
+            return {f"dy[{i}]": item for i, item in enumerate(dy) if i not in trace.absent}, 1.0
+        (y,) = trace.results.values()
+        if dy is not None and (y.ndim or not isinstance(dy, Real)):
+            return {"dy": dy}, 1.0
+        if y.ndim:
+            raise ArgumentError(f"dy is needed, with the result's shape {y.shape}")
+        return {"dy": None}, 1.0 if dy is None else checks.number("dy", dy)
+
+    def _targets(self, out: Mapping[str, Any]) -> dict[str, Any]:
+        """The array that takes each gradient, or None."""
+        targets: dict[str, Any] = {}
+        for name, parts in self._planned.wrt.items():
+            arrays = [out.get(name)] * len(parts)
+            if arrays[0] is not None and name in self._op.traits.get("bundles", ()):
+                given = unpack(gradient_name(name), out[name])
+                if given.description != unpack(name, self.inputs[name]).description:
+                    raise ArgumentError(f"{gradient_name(name)} must be made up as {name} is")
+                arrays = list(given.arrays.values())
+            targets.update(zip(map(gradient_name, parts), arrays, strict=True))
+        return targets
 
     def _plan(self, operands: Operands, dy_names: list[str], blend: Blend) -> Program:
         forward, tensors = self._planned.program, dict(operands.tensors)
@@ -152,8 +173,8 @@ def _trace(
     planned: Planned, tensors: Mapping[str, Tensor], dys: list[Tensor | None], blend: Blend
 ) -> Trace:
     forward = planned.program
-    wrt = {name: forward.operands.tensors[name] for name in planned.wrt}
-    trace = Trace(tensors, blend, forward.library.row_major, wrt, is_backward=True)
+    wrt = {part: forward.operands.tensors[part] for ps in planned.wrt.values() for part in ps}
+    trace = Trace(tensors, forward.device, blend, forward.library.row_major, wrt, is_backward=True)
     for index, y in enumerate(forward.trace.results.values()):
         if dys[index] is None:
             filled = dys[index] = y.like()
@@ -171,9 +192,10 @@ def _probe(planned: Planned) -> list[_Borrowed]:
     named = [*forward.operands.tensors.items()]
     named += [(f"result {index}", tensor) for index, tensor in enumerate(forward.trace.made)]
     found = [_Borrowed(slot, name, tensor) for slot, (name, tensor) in enumerate(named)]
-    # One array at least, to say which device it is when dy is a number.
-    scalar = not any(y.ndim for y in forward.trace.results.values())
-    return [b for b in found if b.tensor.storage in used or (scalar and b.slot == 0)]
+    # dy may be a number or None, and one array at least has to say which device it is.
+    shapes = [y.shape for y in forward.trace.results.values()]
+    lead = forward.operands.lead if len(shapes) > 1 or shapes == [()] else None
+    return [b for b in found if b.tensor.storage in used or b.slot == lead]
 
 
 def vjp(
@@ -207,15 +229,15 @@ def vjp(
     op = of("vjp", f)
     try:
         arguments = op.bind(args, kwargs)
-        holders, pointers, forms = read(op.arrays(arguments), op.array_names)
+        reading = op.read(arguments)
         blend, alpha, beta = op.blend(arguments)
-        planned = op.planned(arguments, holders, pointers, forms, blend, _names(wrt))
-        stream = planned.program.run(holders, pointers, alpha, beta)
+        planned = op.planned(arguments, reading, blend, _names(wrt))
+        stream = planned.program.run(reading.holders, reading.pointers, alpha, beta)
     except NAMED_ERRORS as error:
         raise prefixed(error, f"{op.name}: ") from None
     inputs = {name: arguments[name] for name in planned.wrt}
-    result: R = results(planned.program, holders, arguments["out"])
-    return result, Backward(op, planned, inputs, holders, alpha, stream)
+    result: R = planned.program.results(reading.holders, arguments.get("out"))
+    return result, Backward(op, planned, inputs, reading.holders, alpha, stream)
 
 
 def _names(wrt: object) -> tuple[str, ...] | None:

@@ -67,6 +67,16 @@ class Copy(Problem):
 
 
 @dataclass(frozen=True)
+class Upload(Problem):
+    """``y = x``, from host data to the GPU. Both are packed."""
+
+    x: Tensor
+    y: Tensor
+
+    outputs = ("y",)
+
+
+@dataclass(frozen=True)
 class Fill(Problem):
     y: Tensor
     value: float = 0.0

@@ -1,6 +1,7 @@
 """Tensors, which stand for arrays while a call is planned, and the problems stated on them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cached_property
@@ -35,6 +36,8 @@ class Tensor(View):
 
     storage: Storage = field(kw_only=True, compare=False, repr=False)
     blend: Blend = Blend.NONE
+    on_host: bool = False
+    """Whether it is small data in host memory, whatever the problem's device."""
     alignment: int = field(init=False)
     """Of the first element, in bytes."""
 
@@ -63,26 +66,54 @@ class Problem:
 
     outputs: ClassVar[tuple[str, ...]]
     """The fields that are written. Every element of each is."""
+    updated: ClassVar[tuple[str, ...]] = ()
+    """Those of `outputs` that are read first, as running statistics are."""
     batched: ClassVar[tuple[str, ...]] = ()
     """The fields along whose first axis the work can be cut. Other outputs are sums over it."""
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """The tensors that are present, in the order in which a launch gets their addresses."""
-        values = ((f.name, getattr(self, f.name)) for f in fields(self))
-        return {name: value for name, value in values if isinstance(value, Tensor)}
+        """The tensors that are present, in the order in which a launch gets their addresses.
+
+        Those in a field that holds a tuple are called ``field[0]`` and so on.
+        """
+        found: dict[str, object] = {}
+        for name in (f.name for f in fields(self)):
+            value = getattr(self, name)
+            items = value if type(value) is tuple else ()
+            found |= {name: value} | {f"{name}[{index}]": item for index, item in enumerate(items)}
+        return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+
+    def among(self, names: tuple[str, ...]) -> dict[str, Tensor]:
+        """The `tensors` of these fields."""
+        return {name: t for name, t in self.tensors.items() if name.partition("[")[0] in names}
 
     @property
     def written(self) -> dict[str, Tensor]:
-        return {name: t for name, t in self.tensors.items() if name in self.outputs}
+        return self.among(self.outputs)
+
+    def replacing(self, tensors: Mapping[str, Tensor]) -> Self:
+        """With other tensors under some of the names of `tensors`."""
+        changes: dict[str, Any] = {}
+        for name in {name.partition("[")[0] for name in tensors}:
+            value = getattr(self, name)
+            changes[name] = tensors.get(name) or tuple(
+                tensors.get(f"{name}[{index}]", item) for index, item in enumerate(value)
+            )
+        return replace(self, **changes)
 
     def detached(self) -> Self:
         """An equal problem in which each tensor starts a storage of its own."""
-        apart: dict[str, Any] = {
-            name: replace(t, storage=Storage(t.nbytes, t.alignment), offset=0)
-            for name, t in self.tensors.items()
-        }
-        return replace(self, **apart)
+        return self.replacing(
+            {
+                name: replace(t, storage=Storage(t.nbytes, t.alignment), offset=0)
+                for name, t in self.tensors.items()
+            }
+        )
+
+    def when_empty(self) -> list["Problem"] | None:
+        """The work when some input is empty and some output is not. None stands for zeros."""
+        return self.unfused()
 
     def unfused(self) -> list["Problem"] | None:
         """The same work as a sequence of simpler problems, if there is one."""

@@ -16,6 +16,20 @@ from anydnn.problems.problem import Tensor
 
 Pass = Conv | ConvBackwardData | ConvBackwardFilter
 
+_ACTIVATIONS = {
+    "relu": ("relu_fwd", None),
+    "clipped_relu": ("relu_fwd", "relu_upper_clip"),
+    "leaky_relu": ("relu_fwd", "relu_lower_clip_slope"),
+    "elu": ("elu_fwd", "elu_alpha"),
+    "sigmoid": ("sigmoid_fwd", None),
+    "tanh": ("tanh_fwd", None),
+    "swish": ("swish_fwd", "swish_beta"),
+    "gelu": ("gelu_fwd", None),
+    "gelu_tanh": ("gelu_approx_tanh_fwd", None),
+}
+"""The pointwise mode and the attribute for the coefficient. cuDNN may approximate all but relu, so
+they are fused only where 16-bit rounding hides that."""
+
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter)
 def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
@@ -51,15 +65,18 @@ def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
         if name in given:
             result = graph.pointwise("add", result, given[name])
     if not isinstance(problem, ConvBackwardFilter) and problem.activation:
-        result = _activate(graph, result, problem.activation)
+        result = _activate(graph, result, problem.activation, x.dtype)
     graph.output(result, dtype, strides(out))
     return graphs.candidates(graph, x.dtype, target)
 
 
-def _activate(graph: cudnn.Graph, z: cudnn.Tensor, activation: Activation) -> cudnn.Tensor:
-    if activation.kind != "relu":
-        raise UnsupportedError(f"does not fuse {activation.kind}")
-    return graph.pointwise("relu_fwd", z)
+def _activate(
+    graph: cudnn.Graph, z: cudnn.Tensor, activation: Activation, dtype: dtypes.DType
+) -> cudnn.Tensor:
+    if activation.kind not in _ACTIVATIONS or (activation.kind != "relu" and dtype.itemsize > 2):
+        raise UnsupportedError(f"does not fuse {activation.kind} accurately in {dtype}")
+    mode, attribute = _ACTIVATIONS[activation.kind]
+    return graph.pointwise(mode, z, dtype=None, **{attribute: activation.coef} if attribute else {})
 
 
 def _refuse_geometry(problem: Pass) -> None:

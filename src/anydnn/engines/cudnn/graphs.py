@@ -9,7 +9,7 @@ from anydnn.arrays import dtypes
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target
 from anydnn.errors import UnsupportedError
 
-_MODES: dict[Literal["a", "fallback"], int] = {"a": 24, "fallback": 4}
+_MODES: dict[Literal["a", "fallback"], int] = {"a": 32, "fallback": 4}
 """The heuristics to ask, and how many of their answers to take."""
 
 

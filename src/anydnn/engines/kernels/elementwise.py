@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from anydnn.arrays import dtypes
+from anydnn.cuda import memory
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance
-from anydnn.problems.elementwise import Activate, ActivateBackward, Activation, Copy, Fill
+from anydnn.problems.elementwise import Activate, ActivateBackward, Activation, Copy, Fill, Upload
 from anydnn.problems.problem import Tensor
 
 _TILE, _TILE_ROWS = 64, 4
@@ -82,6 +83,12 @@ def _as_bits(tensor: Tensor) -> Tensor:
 @solves(Copy, name="copy", blends=True)
 def _copy(problem: Copy, target: Target) -> Kernel:
     return assemble(problem, target, copying(problem.x, problem.y))
+
+
+@solves(Upload, name="memcpy")
+def _upload(problem: Upload, target: Target) -> Kernel:
+    size = problem.x.nbytes
+    return Kernel(lambda pointers, call: memory.copy(pointers[1], pointers[0], size, call.stream))
 
 
 @solves(Fill, name="fill", blends=True)
