@@ -1,5 +1,10 @@
-"""Every workload, by ID. Each file holds one family."""
+"""Every workload, by ID. Each file here holds one family, as a list called ``ROWS``."""
 
-from benchmarks.rows import conv, cpu, dense, host, pool
+import importlib
+import pkgutil
 
-ROWS = {row.id: row for family in (conv, pool, dense, host, cpu) for row in family.ROWS}
+ROWS = {
+    row.id: row
+    for family in pkgutil.iter_modules(__path__)
+    for row in importlib.import_module(f"{__name__}.{family.name}").ROWS
+}
