@@ -71,6 +71,8 @@ class Engine:
     """The best rank that it gives, so that it need not be asked until that rank's turn."""
     blends: bool
     """Whether it honours `Tensor.blend` on outputs. The others are not shown such problems."""
+    tries_forms: bool
+    """Whether an adapted form may beat one that it has taken, and so is worth timing."""
 
 
 ENGINES: defaultdict[type[Problem], list[Engine]] = defaultdict(list)
@@ -80,7 +82,7 @@ Build = TypeVar("Build", bound=Callable[[Any, Target], Kernel])
 
 
 def offers(
-    *kinds: type[Problem], rank: Rank = Rank.USUAL, blends: bool = False
+    *kinds: type[Problem], rank: Rank = Rank.USUAL, blends: bool = False, tries_forms: bool = False
 ) -> Callable[[Offer], Offer]:
     """Register a function that lists candidates. Its family is the folder that it is in.
 
@@ -88,8 +90,9 @@ def offers(
     """
 
     def register(offer: Offer) -> Offer:
+        family = offer.__module__.split(".")[2]
         for kind in kinds:
-            ENGINES[kind].append(Engine(offer.__module__.split(".")[2], offer, rank, blends))
+            ENGINES[kind].append(Engine(family, offer, rank, blends, tries_forms))
         return offer
 
     return register

@@ -18,14 +18,14 @@ _built: WeakValueDictionary[object, Kernel] = WeakValueDictionary()
 
 @dataclass(frozen=True)
 class Route:
-    family: str
+    engine: Engine
     candidate: Candidate
     form: adapters.Form
     rank: Rank
 
     @property
     def name(self) -> str:
-        return f"{self.family}:{self.candidate.name}{self.form.label}"
+        return f"{self.engine.family}:{self.candidate.name}{self.form.label}"
 
 
 class Search:
@@ -42,14 +42,16 @@ class Search:
         ]
         self._forms = list(adapters.forms(problem))
         self._offers: dict[tuple[int, Engine], Iterator[Candidate]] = {}
+        self._served: dict[Engine, adapters.Form] = {}
         self._reasons: dict[str, str] = {}
 
     def routes(self) -> Iterator[Route]:
         for rank, (index, form), engine in product(Rank, enumerate(self._forms), self.engines):
-            if max(engine.rank, form.rank) <= rank:
+            is_served = not engine.tries_forms and self._served.get(engine, form) is not form
+            if max(engine.rank, form.rank) <= rank and not is_served:
                 for candidate in self._offered(index, engine):
                     if max(candidate.rank, form.rank) == rank:
-                        yield Route(engine.family, candidate, form, rank)
+                        yield Route(engine, candidate, form, rank)
 
     def named(self, name: str) -> Iterator[Route]:
         return (route for route in self.routes() if route.name == name)
@@ -61,14 +63,15 @@ class Search:
         try:
             kernel = _built.get(key) or _built.setdefault(key, route.candidate.build())
         except UnsupportedError as error:
-            self._reasons.setdefault(route.family + route.form.label, str(error))
+            self._reasons.setdefault(route.engine.family + route.form.label, str(error))
             return None
         if options.workspace_limit is not None and kernel.workspace_size > options.workspace_limit:
-            self._reasons[route.family + route.form.label] = (
+            self._reasons[route.engine.family + route.form.label] = (
                 f"needs a workspace of {kernel.workspace_size:,} bytes, over "
                 f"workspace_limit={options.workspace_limit}"
             )
             return None
+        self._served.setdefault(route.engine, route.form)
         return kernel
 
     def failure(self) -> UnsupportedError:

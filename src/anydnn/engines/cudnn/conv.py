@@ -31,7 +31,7 @@ _ACTIVATIONS = {
 they are fused only where 16-bit rounding hides that."""
 
 
-@offers(Conv, ConvBackwardData, ConvBackwardFilter)
+@offers(Conv, ConvBackwardData, ConvBackwardFilter, tries_forms=True)
 def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
     faults.refuse_known(problem)
     _refuse_geometry(problem)
