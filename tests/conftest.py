@@ -1,0 +1,107 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+import anydnn as dnn
+from tests import libraries, samples
+
+# Shrinking would plan and compile hundreds of cases; a failure prints its own case instead.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    phases=[Phase.explicit, Phase.generate],
+    report_multiple_bugs=False,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def _present(device):
+    if device not in dnn.devices():
+        pytest.skip("needs a GPU")
+    return device
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    """A test sees the same data whichever tests ran before it."""
+    samples.reseed()
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    return _present("cuda:0")
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda:0"])
+def device(request):
+    return _present(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda:0", "cuda:0-kernels"])
+def anywhere(request):
+    """Each device; and the GPU again on our own kernels, which cuDNN would otherwise hide."""
+    device, _, family = request.param.partition("-")
+    with dnn.options(engine=family or None):
+        yield _present(device)
+
+
+@pytest.fixture(params=samples.DTYPES, ids=str, scope="session")
+def dtype(request):
+    return request.param
+
+
+_STREAMED = ["torch-gpu", "cupy-gpu"]
+_WRITABLE = ["numpy-cpu", "torch-cpu", "array-gpu", "numba-gpu", *_STREAMED]
+
+
+@pytest.fixture(params=[*_WRITABLE, "jax-cpu", "jax-gpu"])
+def any_library(request):
+    return libraries.load(request.param)
+
+
+@pytest.fixture(params=_WRITABLE)
+def writable_library(request):
+    return libraries.load(request.param)
+
+
+@pytest.fixture(params=_STREAMED)
+def streamed_library(request):
+    return libraries.load(request.param)
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Empty caches, so that what this test tunes steers no other."""
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
+    dnn.cache.clear()
+    yield tmp_path / "cache"
+    dnn.cache.clear()
+
+
+@pytest.fixture(scope="session")
+def profile():
+    """An H100, as cuDNN describes it."""
+    return (Path(__file__).parent / "data" / "h100-device.json").read_text()
+
+
+@pytest.fixture
+def python():
+    """Run code in a new interpreter, which must exit cleanly, and return what it printed."""
+
+    def run(code, **environment):
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        environment = os.environ | {name: str(value) for name, value in environment.items()}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.strip()
+
+    return run

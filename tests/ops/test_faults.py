@@ -1,0 +1,213 @@
+"""Faults that users of other cuDNN interfaces have met, each with its right result."""
+
+import numpy as np
+import pytest
+
+import anydnn as dnn
+from tests import formulas
+from tests.cases import filters
+from tests.reference import check
+from tests.samples import (
+    Placed,
+    assert_close,
+    assert_equal,
+    channels_last,
+    misaligned,
+    on,
+    random,
+    row_major,
+    values,
+)
+
+both_orders = pytest.mark.parametrize("form", [row_major, channels_last])
+
+
+@both_orders
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_float32_convolution_is_not_tf32(form, activation, device):
+    image = form(np.full((8, 64, 32, 32), 2049, np.float32))
+    x, w = on(device, image, np.eye(64, dtype=np.float32).reshape(64, 64, 1, 1))
+    y, backward = dnn.vjp(dnn.conv, x, w, activation=activation, wrt="x")
+    assert_equal(y, image)
+    assert_equal(backward(x)["x"], image)
+
+
+def test_float32_dense_is_not_tf32(device):
+    x = np.full((256, 64), 2049, np.float32)
+    assert_equal(dnn.dense(*on(device, x, np.eye(64, dtype=np.float32))), x)
+
+
+def test_a_flipped_view(anywhere):
+    x = np.array([[[1, 2, 3, 4, 5]]], np.float32)[..., ::-1]
+    assert_equal(dnn.conv(*on(anywhere, x, [[[1, 10]]])), [[[45, 34, 23, 12]]])
+
+
+def test_relu_keeps_nan_alone_and_fused(anywhere, dtype):
+    x, w, rows, bias = on(anywhere, [[[np.nan, -1, 2]]], [[[1]]], [[1]], [0], dtype=dtype)
+    expected = [[[np.nan, 0, 2]]]
+    assert_equal(dnn.activation(x, "relu"), expected)
+    assert_equal(dnn.conv(x, w, bias, activation="relu"), expected)
+    assert_equal(dnn.conv_transpose(x, w, bias, activation="relu"), expected)
+    assert_equal(dnn.dense(x.reshape(3, 1), rows, bias, activation="relu"), [[np.nan], [0], [2]])
+
+
+def test_max_pool_keeps_nan(device, dtype):
+    assert_equal(
+        dnn.max_pool(on(device, [[[[1, np.nan], [3, 2]]]], dtype=dtype), 2), [[[[np.nan]]]]
+    )
+
+
+@both_orders
+def test_padding_never_wins_a_maximum(form, device):
+    x = form(np.full((2, 8, 5, 5), -5, np.float32))
+    assert_equal(dnn.max_pool(on(device, x), 3, stride=1, padding=1), x)
+
+
+def test_softmax_does_not_overflow(device, dtype):
+    x = on(device, [[1000, 1000], [0, -np.inf]], dtype=dtype)
+    assert_equal(dnn.softmax(x), [[0.5, 0.5], [1, 0]])
+
+
+def test_ceil_mode(device):
+    x = on(device, [[[1, 2, 3, 4, 5]]])
+    assert_equal(dnn.max_pool(x, 2, stride=2, padding=1, ceil_mode=True), [[[1, 3, 5]]])
+    assert_equal(dnn.avg_pool(x, 2, stride=2, ceil_mode=True), [[[1.5, 3.5, 5]]])
+
+
+def test_an_empty_batch(device):
+    x, w, bias = on(device, random((0, 3, 3, 3)), random((3, 3, 3, 3)), random(3))
+    y, backward = dnn.vjp(dnn.conv, x, w, bias, activation="relu")
+    assert y.shape == (0, 3, 1, 1)
+    dw, db = on(device, np.full(w.shape, np.nan, np.float32), [np.nan] * 3)
+    assert backward(y, out={"w": dw, "bias": db})["x"].shape == x.shape
+    assert_equal(dw, np.zeros(w.shape))
+    assert_equal(db, np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "keywords"),
+    [
+        ("conv_transpose", {"x": (0, 3, 4), "w": (3, 2, 2), "bias": (2,)}, {"blend": (2, 0.5)}),
+        ("dense", {"x": (0, 4), "w": (3, 4), "bias": (3,)}, {}),
+        ("dense", {"x": (2, 0), "w": (3, 0), "bias": (3,)}, {"activation": "tanh"}),
+        ("dense", {"x": (2, 4), "w": (0, 4)}, {}),
+        ("max_pool", {"x": (0, 3, 4)}, {"window": 2}),
+        ("avg_pool", {"x": (0, 3, 4)}, {"window": 2}),
+        ("pad", {"x": (2, 3, 0)}, {"padding": 2}),
+        ("activation", {"x": (3, 0)}, {"kind": "gelu"}),
+        ("softmax", {"x": (0, 3)}, {}),
+    ],
+)
+def test_other_empty_arrays(name, shapes, keywords):
+    arrays = {key: random(shape) for key, shape in shapes.items()}
+    check(getattr(dnn, name), getattr(formulas, name), arrays, **keywords)
+
+
+@pytest.mark.parametrize("strides", [(3, 1, 1, 1), (3, 1, 0, 0), (3, 1, 999, 7)], ids=str)
+def test_strides_of_axes_of_size_one_do_not_matter(strides, anywhere):
+    numbers = np.arange(6, dtype=np.float32)
+    x = on(
+        anywhere, np.lib.stride_tricks.as_strided(numbers, (2, 3, 1, 1), np.multiply(strides, 4))
+    )
+    assert_equal(dnn.conv(x, x), np.reshape([[5, 14], [14, 50]], (2, 2, 1, 1)))
+
+
+@pytest.mark.parametrize("name", ["x", "w", "bias", "residual", "out"])
+def test_a_misaligned_operand_after_an_aligned_call(name, device):
+    arrays = {key: random((2, 8, 16, 16), np.float16) for key in ("x", "residual", "out")}
+    arrays |= {"w": filters((8, 8, 3, 3), np.float16), "bias": random(8, np.float16)}
+    results = []
+    for changed in ({}, {name: misaligned(arrays[name])}):
+        placed = {key: Placed(a, device) for key, a in (arrays | changed).items()}
+        dnn.conv(**{key: p.array for key, p in placed.items()}, padding=1)
+        results.append(placed["out"].read())
+    assert_close(*results)
+
+
+def test_uneven_padding(anywhere):
+    ones = on(anywhere, np.ones((1, 1, 3, 3), np.float32))
+    assert_equal(dnn.conv(ones, ones, padding=[(1, 0), (1, 0)]), [[[[4, 6], [6, 9]]]])
+
+
+def test_output_padding(anywhere):
+    x, w = on(anywhere, [[[1, 2, 3]]], [[[1, 10, 100]]])
+    y = dnn.conv_transpose(x, w, stride=2, padding=1, output_padding=1)
+    assert_equal(y, [[[10, 102, 20, 203, 30, 300]]])
+
+
+@pytest.mark.parametrize(
+    ("op", "others"),
+    [
+        (dnn.conv, [(4, 4, 3, 3)]),
+        (dnn.conv_transpose, [(4, 4, 3, 3)]),
+        (dnn.dense, [(3, 6)]),
+        (dnn.max_pool, [2]),
+        (dnn.avg_pool, [2]),
+        (dnn.pad, [1]),
+        (dnn.activation, ["gelu"]),
+        (dnn.log_softmax, []),
+    ],
+)
+def test_a_gradient_with_all_strides_zero(op, others, device):
+    others = [on(device, random(other)) if isinstance(other, tuple) else other for other in others]
+    y, backward = dnn.vjp(op, on(device, random((2, 4, 6, 6))), *others)
+    dy = np.broadcast_to(np.float32(1.5), y.shape)
+    expected = backward(on(device, dy.copy()))
+    for name, grad in backward(on(device, dy)).items():
+        assert_close(grad, values(expected[name]))
+
+
+@pytest.mark.parametrize("shape", [(70000, 1, 2), (1, 70000, 2), (1, 1, 70000, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("conv", {}),
+        ("max_pool", {"window": 2}),
+        ("avg_pool", {"window": 2}),
+        ("pad", {"padding": 1, "mode": "reflect"}),
+        ("softmax", {}),
+    ],
+)
+def test_over_65535_along_an_axis(name, keywords, shape):
+    # Small whole numbers make the sums exact, however long.
+    arrays = {"x": random(shape, np.float64).round()}
+    if name == "conv":
+        arrays["w"] = random((1, shape[1], *[2] * (len(shape) - 2)), np.float64).round()
+    check(getattr(dnn, name), getattr(formulas, name), arrays, **keywords)
+
+
+@both_orders
+def test_16_bit_sums_accumulate_in_float32(form, anywhere):
+    """Counting in float16 stops at 2048."""
+    wide, tall = on(anywhere, *(form(np.ones(s, "f2")) for s in [(8, 512, 3, 3), (1, 8, 64, 72)]))
+    assert_equal(dnn.conv(wide, wide), np.full((8, 8, 1, 1), 4608))
+    assert_equal(dnn.conv_backward_filter(tall, tall, (8, 8, 1, 1)), np.full((8, 8, 1, 1), 4608))
+    assert_equal(dnn.conv_backward_bias(tall), np.full(8, 4608))
+    assert_equal(dnn.avg_pool(tall, (64, 72)), np.ones((1, 8, 1, 1)))
+
+
+def test_no_change_to_a_call_finds_the_plan_of_the_one_before():
+    x, w = random((2, 4, 6, 6)), random((4, 4, 3, 3))
+    changes = [
+        ({}, {}),
+        ({"x": channels_last(x)}, {}),
+        ({"x": x.swapaxes(2, 3)}, {}),
+        ({"w": misaligned(w)}, {}),
+        ({"x": x.astype("f8"), "w": w.astype("f8")}, {}),
+        ({"w": w[:, :2]}, {"groups": 2}),
+        ({"bias": random(4)}, {}),
+        ({"residual": random((2, 4, 4, 4))}, {}),
+        ({}, {"flip": True}),
+        ({}, {"stride": 2}),
+        ({}, {"dilation": 2}),
+        ({}, {"padding": [(1, 0), (0, 0)]}),
+        ({}, {"padding": [(0, 1), (0, 0)]}),
+        ({}, {"padding": [(0, 1), (0, 0)], "padding_mode": "circular"}),
+        ({}, {"activation": "leaky_relu", "coef": -1}),
+        ({}, {"activation": "leaky_relu", "coef": -2}),  # which Python hashes as it does -1
+        ({}, {"blend": (2, 0)}),
+        ({}, {"blend": (3, 1)}),
+        ({}, {"blend": (-1, 2)}),
+    ]
+    for arrays, keywords in changes:
+        check(dnn.conv, formulas.conv, {"x": x, "w": w} | arrays, **keywords)
