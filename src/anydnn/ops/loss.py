@@ -1,0 +1,162 @@
+"""Cross-entropy and mean squared error."""
+
+import math
+from dataclasses import replace
+from typing import Any, Literal, SupportsIndex
+
+from anydnn.arrays import dtypes
+from anydnn.errors import ArgumentError
+from anydnn.ops.arguments import A
+from anydnn.planning.op import op
+from anydnn.planning.trace import Rule, Trace
+from anydnn.problems import checks, indices
+from anydnn.problems.elementwise import Fill
+from anydnn.problems.loss import (
+    CountLabels,
+    CrossEntropy,
+    CrossEntropyBackward,
+    SquaredError,
+    SquaredErrorBackward,
+    TotalSquaredError,
+    parse_reduction,
+)
+from anydnn.problems.problem import Tensor
+from anydnn.problems.reduce import Reduce
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def total(t: Trace, terms: Tensor, y: Tensor, reduction: str) -> None:
+    """Add up losses that are already weighted. As in PyTorch, the mean of none is NaN."""
+    if reduction == "mean" and not terms.size:
+        t.assist(Fill(y, math.nan))
+    else:
+        t.assist(Reduce(terms, y.unsqueeze(0, terms.ndim)))
+
+
+@op()
+def _cross_entropy(
+    t: Trace, logits: Tensor, labels: Tensor, *, axis: Any, ignore_index: Any, reduction: Any
+) -> Rule | None:
+    checks.floats(logits=logits)
+    indices.integral("labels", labels)
+    (axis,) = checks.axes("axis", checks.integer("axis", axis), logits.ndim)
+    ignored = None if ignore_index is None else checks.integer("ignore_index", ignore_index)
+    reduction = parse_reduction(reduction)
+    classes = logits.shape[axis]
+    if not classes:
+        raise ArgumentError(f"logits has no classes along axis {axis}; got shape {logits.shape}")
+    items = logits.select(axis, 0)
+    checks.shaped("labels", labels, items.shape, f"that of logits without axis {axis}")
+    meaning = f"as logits has {classes} classes along axis {axis}, or equal ignore_index"
+    t.check(labels, lambda values: indices.within("labels", values, classes, meaning, ignored))
+
+    wide = dtypes.accumulator(logits.dtype)
+    count, factor = None, 1.0
+    if reduction == "mean" and ignored is None:
+        factor = 1 / max(items.size, 1)
+    elif reduction == "mean":
+        count = t.saved((), wide) if t.wants() else Tensor.empty((), wide)
+        t.assist(CountLabels(labels, count, ignored or 0))
+    is_reduced = reduction != "none"
+    y = t.result(
+        () if is_reduced else items.shape, logits.dtype, None if is_reduced else items.order
+    )
+    losses = (items.like(dtype=wide) if is_reduced else y).unsqueeze(axis)
+    forward = CrossEntropy(
+        logits, labels.unsqueeze(axis), count, losses, None, None, axis, ignored, factor
+    )
+    if t.wants():
+        kept = t.saved((2, *items.shape), wide, (0, *(a + 1 for a in items.order)))
+        peak, log_sum = (kept.select(0, i).unsqueeze(axis) for i in range(2))
+        forward = replace(forward, peak=peak, log_sum=log_sum)
+    t.emit(forward)
+    if is_reduced:
+        total(t, losses, y, reduction)
+
+    def rule(t: Trace, dy: Tensor) -> None:
+        dy, dx = dy.broadcast(items.shape).unsqueeze(axis), t.gradient("logits")
+        t.emit(
+            CrossEntropyBackward(
+                dy, logits, forward.labels, count, peak, log_sum, dx, axis, ignored, factor
+            )
+        )
+
+    return rule if t.wants() else None
+
+
+@_cross_entropy.public
+def cross_entropy(
+    logits: A,
+    labels: Any,
+    *,
+    axis: SupportsIndex = 1,
+    ignore_index: SupportsIndex | None = None,
+    reduction: Reduction = "mean",
+    out: A | None = None,
+) -> A:
+    """``-log_softmax(logits, axis)[label]`` for each item, in one pass and without overflow.
+
+    Parameters
+    ----------
+    logits : array, with C classes along `axis`
+        Scores before any softmax.
+    labels : integer array, shaped as `logits` without `axis`
+        Each in [0, C). Any other is an error on the CPU. On a GPU, where a check would wait for
+        the device, its loss and its gradient are NaN.
+    axis : int
+    ignore_index : int, optional
+        A label whose items have no loss and no gradient, and do not count towards the mean.
+    reduction : "mean", "sum" or "none"
+        The last gives a result shaped as `labels`. The mean of no items is NaN.
+    out : array, optional
+
+    Examples
+    --------
+    >>> logits = np.log(np.array([[0.5, 0.25, 0.25], [0.1, 0.1, 0.8]]))
+    >>> np.exp(-dnn.cross_entropy(logits, np.array([1, 2]), reduction="none"))
+    array([0.25, 0.8 ])
+    """
+    return _cross_entropy.call(logits, locals())
+
+
+@op()
+def _mse_loss(t: Trace, x: Tensor, target: Tensor, *, reduction: Any) -> Rule:
+    checks.floats(x=x, target=target)
+    checks.shaped("target", target, x.shape, "that of x")
+    reduction = parse_reduction(reduction)
+    factor = 1 / max(x.size, 1) if reduction == "mean" else 1.0
+    if reduction == "none":
+        t.emit(SquaredError(x, target, t.result(x.shape, x.dtype, x.order)))
+    elif reduction == "mean" and not x.size:
+        t.assist(Fill(t.result((), x.dtype, None), math.nan))
+    else:
+        t.emit(TotalSquaredError(x, target, t.result((), x.dtype, None), factor))
+
+    def rule(t: Trace, dy: Tensor) -> None:
+        for name, slope in (("x", 2 * factor), ("target", -2 * factor)):
+            if t.wants(name):
+                dx = t.gradient(name)
+                t.emit(SquaredErrorBackward(dy.broadcast(x.shape), x, target, dx, slope))
+
+    return rule
+
+
+@_mse_loss.public
+def mse_loss(x: A, target: A, *, reduction: Reduction = "mean", out: A | None = None) -> A:
+    """The mean of ``(x - target) ** 2``.
+
+    Parameters
+    ----------
+    x, target : arrays of one shape
+        They do not broadcast: shapes (N, 1) and (N,) would silently compare every pair.
+    reduction : "mean", "sum" or "none"
+        The last gives a result shaped as `x`. The mean of no elements is NaN.
+    out : array, optional
+
+    Examples
+    --------
+    >>> dnn.mse_loss(np.array([1.0, 2.0]), np.array([0.0, 5.0]))
+    array(5.)
+    """
+    return _mse_loss.call(x, locals())

@@ -1,0 +1,97 @@
+"""Cross-entropy and squared error."""
+
+from dataclasses import dataclass
+
+from anydnn.problems import checks
+from anydnn.problems.problem import Problem, Tensor
+
+
+def parse_reduction(reduction: object) -> str:
+    return checks.choice("reduction", reduction, ("mean", "sum", "none"))
+
+
+@dataclass(frozen=True)
+class CountLabels(Problem):
+    """`count`, a floating-point scalar, is the number of labels that are not `ignored`."""
+
+    labels: Tensor
+    count: Tensor
+    ignored: int
+
+    outputs = ("count",)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Problem):
+    """``losses = factor / count * (log_sum + peak - logits[label])``, or 0 / count if `ignored`.
+
+    `count` is a scalar, and 1 if absent. The other tensors are shaped as `logits` with size 1 on
+    `axis`. `peak` is the largest logit and `log_sum` is ``log(sum(exp(logits - peak)))``; they are
+    kept apart because their sum would round the smaller away. A label out of range gives NaN.
+    """
+
+    logits: Tensor
+    labels: Tensor
+    count: Tensor | None
+    losses: Tensor
+    peak: Tensor | None
+    log_sum: Tensor | None
+    axis: int
+    ignored: int | None
+    factor: float
+
+    outputs = ("losses", "peak", "log_sum")
+
+
+@dataclass(frozen=True)
+class CrossEntropyBackward(Problem):
+    """``dx = factor / count * dy * (softmax(logits) - one_hot(label))``, or 0 if `ignored`."""
+
+    dy: Tensor
+    logits: Tensor
+    labels: Tensor
+    count: Tensor | None
+    peak: Tensor
+    log_sum: Tensor
+    dx: Tensor
+    axis: int
+    ignored: int | None
+    factor: float
+
+    outputs = ("dx",)
+
+
+@dataclass(frozen=True)
+class SquaredError(Problem):
+    """``y = (x - target) ** 2``."""
+
+    x: Tensor
+    target: Tensor
+    y: Tensor
+
+    outputs = ("y",)
+
+
+@dataclass(frozen=True)
+class TotalSquaredError(Problem):
+    """``y = factor * sum((x - target) ** 2)``, a scalar."""
+
+    x: Tensor
+    target: Tensor
+    y: Tensor
+    factor: float
+
+    outputs = ("y",)
+
+
+@dataclass(frozen=True)
+class SquaredErrorBackward(Problem):
+    """``dx = factor * dy * (x - target)``, all of one shape."""
+
+    dy: Tensor
+    x: Tensor
+    target: Tensor
+    dx: Tensor
+    factor: float
+
+    outputs = ("dx",)
