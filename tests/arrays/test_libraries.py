@@ -85,14 +85,26 @@ def test_results_come_from_the_librarys_pool_and_return_to_it(streamed_library):
     assert allocated() <= before
 
 
-@pytest.mark.parametrize("name", ["numpy-cpu", "torch-cpu", "array-gpu", "torch-gpu", "cupy-gpu"])
+@pytest.mark.parametrize("name", ["array-gpu", "torch-gpu", "cupy-gpu"])
 def test_a_result_that_cannot_fit_gives_its_size(name):
     library = libraries.load(name)
     x = library.put(np.ones((1, 1, 2), np.float32))
     with pytest.raises(dnn.OutOfMemoryError) as caught:
-        dnn.pad(x, [(0, (1 << 48) - 2)])
-    assert caught.value.size == 1 << 50
+        dnn.pad(x, [(0, (1 << 38) - 2)])
+    assert caught.value.size == 1 << 40
     assert_equal(library.get(dnn.pad(x, 1)), [[[0, 1, 1, 0]]])
+
+
+def test_a_result_that_cannot_fit_on_the_host_is_refused_at_once(python):
+    code = """
+        import faulthandler, numpy as np, anydnn as dnn
+        faulthandler.dump_traceback_later(3, exit=True)
+        try:
+            dnn.pad(np.ones((1, 1, 2), np.float32), [(0, (1 << 48) - 2)])
+        except dnn.OutOfMemoryError as error:
+            print(error.size, error.device)
+    """
+    assert python(code) == f"{1 << 50} cpu"
 
 
 def test_to_numpy(any_library):
