@@ -10,6 +10,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 from anydnn import settings
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import Reading, prefixed
+from anydnn.engines.engine import Target
 from anydnn.errors import ArgumentError, DTypeError, UnsupportedError
 from anydnn.planning import cache
 from anydnn.planning.bundles import Bundle, unpack
@@ -179,7 +180,8 @@ class Op:
         ]
         wanted = {name: members[name] for name in offered if wrt is None or name in wrt}
         differentiated = {part: tensors[part] for parts in wanted.values() for part in parts}
-        trace = Trace(tensors, operands.device, blend, library.row_major, differentiated)
+        target = Target(operands.device, options)
+        trace = Trace(tensors, target, blend, library.row_major, differentiated)
         parameters = {name: arguments[name] for name in self.parameter_names}
         rule = self.define(trace, *inputs.values(), **parameters)
         if wrt != () and rule is None:
@@ -188,7 +190,7 @@ class Op:
             raise ArgumentError(f"wrt must name arrays out of {offered}; got {list(wrt or ())}")
         # The gradient rule may read an input, so under vjp none is overwritten.
         in_place = () if wanted else self.traits.get("in_place", ())
-        return Planned(Program(trace, operands, library, options, in_place), rule, wanted)
+        return Planned(Program(trace, operands, library, in_place), rule, wanted)
 
 
 _OPS: dict[object, Op] = {}

@@ -33,12 +33,11 @@ class Program:
         trace: Trace,
         operands: Operands,
         library: Library,
-        options: Options,
         in_place: Collection[str] = (),
     ) -> None:
         self.trace, self.operands, self.library = trace, operands, library
         self.device = device = operands.device
-        self.target = Target(device, options)
+        self.target = trace.target
         self.storages = [t.storage for t in (*operands.tensors.values(), *trace.made)]
         self.result_slots = [self.storages.index(t.storage) for t in trace.results.values()]
         self.made = [View(t.shape, t.strides, t.dtype) for t in trace.made]
@@ -57,10 +56,13 @@ class Program:
             for member in operands.libraries
             if not member.on_host
         }
-        self._checks = [(self.storages.index(t.storage), t, check) for t, check in trace.checks]
+        self._checks = [
+            ([(self.storages.index(t.storage), t) for t in seen], check)
+            for seen, check in trace.checks
+        ]
         self._lead = operands.lead
         self._is_guarded = bool(self.guard.slots or self._checks or operands.live)
-        self._choose(options)
+        self._choose(trace.target.options)
 
     def _choose(self, options: Options) -> None:
         target = Target(self.device, options)
@@ -142,8 +144,8 @@ class Program:
 
     def _admit(self, holders: list[Any], pointers: list[int]) -> None:
         """The last checks, and only then the draws, so that a refused call changes nothing."""
-        for slot, tensor, check in self._checks:
-            check(tensor.at(pointers[slot] + tensor.offset, writable=False))
+        for seen, check in self._checks:
+            check(*(t.at(pointers[slot] + t.offset, writable=False) for slot, t in seen))
         self.guard.check(holders, pointers)
         if self.operands.live and recording.get() is None:
             if streams.is_capturing(self.library.stream(holders[self._lead], self.device)):

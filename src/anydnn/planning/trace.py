@@ -8,11 +8,9 @@ written the same way.
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from anydnn.arrays.dtypes import DType
 from anydnn.arrays.view import Order, Shape, packed_strides
-from anydnn.cuda.device import Device
+from anydnn.engines.engine import Target
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.problems import checks
 from anydnn.problems.elementwise import Copy, Upload
@@ -32,19 +30,19 @@ class Trace:
     def __init__(
         self,
         operands: Mapping[str, Tensor],
-        device: Device,
+        target: Target,
         blend: Blend,
         row_major: bool,
         wrt: Mapping[str, Tensor] | None = None,
         is_backward: bool = False,
     ) -> None:
         self.operands = operands
-        self.device = device
+        self.target, self.device = target, target.device
         self.results: dict[str, Tensor] = {}
         """Each is an operand, or one of `made`."""
         self.absent: set[int] = set()
         """The places at which a tuple of results holds None."""
-        self.checks: list[tuple[Tensor, Callable[[np.ndarray], None]]] = []
+        self.checks: list[tuple[tuple[Tensor, ...], Callable[..., None]]] = []
         self.made: list[Tensor] = []
         """What the call allocates: results, and tensors saved for the gradient rule."""
         self._blend = blend
@@ -102,13 +100,14 @@ class Trace:
         self.made.append(Tensor.empty(shape, dtype, order))
         return self.made[-1]
 
-    def check(self, operand: Tensor, check: Callable[[np.ndarray], None]) -> None:
-        """Have `check` see the operand's values before each launch, if they are on the host.
+    def check(self, operands: Tensor | tuple[Tensor, ...], check: Callable[..., None]) -> None:
+        """Have `check` see the operands' values before each launch, if all are on the host.
 
         Values on a GPU could not be seen without waiting for it.
         """
-        if operand.on_host or not self.device.is_gpu:
-            self.checks.append((operand, check))
+        operands = operands if isinstance(operands, tuple) else (operands,)
+        if not self.device.is_gpu or all(operand.on_host for operand in operands):
+            self.checks.append((operands, check))
 
     def on_device(self, tensor: Tensor) -> Tensor:
         """An operand that may be host data, for an engine that reads it on the device."""

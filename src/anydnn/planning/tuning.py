@@ -65,8 +65,8 @@ def _key(search: Search) -> str:
 
 def _race(names: list[str], measure: Callable[[str], float]) -> str:
     """Shuffled rounds spread clock drift evenly, and the median ignores a disturbed one."""
-    for name in names:
-        measure(name)  # the first run loads code
+    for name in names * 2:
+        measure(name)  # the first run loads code, and the second may record a graph
     times: dict[str, list[float]] = {name: [] for name in names}
     for rounds, margin in _ROUNDS:
         for _ in range(rounds if len(names) > 1 else 0):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from anydnn.arrays.operands import Reading, prefixed
+from anydnn.engines.engine import Target
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning import cache
 from anydnn.planning.bundles import unpack
@@ -164,9 +165,7 @@ class Backward:
             if dy is not None and dy.dtype != y.dtype:
                 raise DTypeError(f"{name} must have dtype {y.dtype}, the result's; got {dy.dtype}")
         trace = _trace(self._planned, tensors, dys, blend)
-        # A candidate's name stands for one pass, so only its family carries over.
-        options = forward.target.options._replace(engine=forward.target.options.family)
-        return Program(trace, replace(operands, tensors=tensors), forward.library, options)
+        return Program(trace, replace(operands, tensors=tensors), forward.library)
 
 
 def _trace(
@@ -174,7 +173,10 @@ def _trace(
 ) -> Trace:
     forward = planned.program
     wrt = {part: forward.operands.tensors[part] for ps in planned.wrt.values() for part in ps}
-    trace = Trace(tensors, forward.device, blend, forward.library.row_major, wrt, is_backward=True)
+    device, options = forward.target
+    # A candidate's name stands for one pass, so only its family carries over.
+    target = Target(device, options._replace(engine=options.family))
+    trace = Trace(tensors, target, blend, forward.library.row_major, wrt, is_backward=True)
     for index, y in enumerate(forward.trace.results.values()):
         if dys[index] is None:
             filled = dys[index] = y.like()
