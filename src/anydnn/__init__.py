@@ -17,16 +17,30 @@ from anydnn.errors import (
     UnsupportedError,
 )
 from anydnn.ops.activation import activation
+from anydnn.ops.arithmetic import add, maximum, minimum, multiply
+from anydnn.ops.concat import concat
 from anydnn.ops.conv import conv, conv_backward_bias, conv_backward_data, conv_backward_filter
 from anydnn.ops.conv_transpose import (
     conv_transpose,
     conv_transpose_backward_data,
     conv_transpose_backward_filter,
 )
+from anydnn.ops.ctc import ctc_loss
 from anydnn.ops.dense import dense
+from anydnn.ops.dropout import dropout
+from anydnn.ops.embedding import embedding
+from anydnn.ops.fill import fill
+from anydnn.ops.local_response import local_response_norm
+from anydnn.ops.loss import cross_entropy, mse_loss
+from anydnn.ops.norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from anydnn.ops.pad import pad
 from anydnn.ops.pool import avg_pool, max_pool
+from anydnn.ops.random import Generator
+from anydnn.ops.reduce import reduce
+from anydnn.ops.resize import resize
+from anydnn.ops.sampling import affine_grid, grid_sample
 from anydnn.ops.softmax import log_softmax, softmax
+from anydnn.ops.transform import transform
 from anydnn.planning import cache
 from anydnn.planning.capture import capture
 from anydnn.planning.plan import Plan, plan
@@ -43,14 +57,19 @@ __all__ = [
     "CudnnError",
     "DTypeError",
     "Error",
+    "Generator",
     "LibraryError",
     "OutOfMemoryError",
     "Plan",
     "UnsupportedError",
     "activation",
+    "add",
+    "affine_grid",
     "avg_pool",
+    "batch_norm",
     "cache",
     "capture",
+    "concat",
     "configure",
     "conv",
     "conv_backward_bias",
@@ -59,15 +78,33 @@ __all__ = [
     "conv_transpose",
     "conv_transpose_backward_data",
     "conv_transpose_backward_filter",
+    "cross_entropy",
+    "ctc_loss",
     "dense",
     "devices",
+    "dropout",
+    "embedding",
+    "fill",
+    "grid_sample",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
     "log_softmax",
     "max_pool",
+    "maximum",
+    "minimum",
+    "mse_loss",
+    "multiply",
     "options",
     "pad",
     "plan",
+    "reduce",
+    "resize",
+    "rms_norm",
     "softmax",
     "to_device",
     "to_numpy",
+    "transform",
     "vjp",
 ]
