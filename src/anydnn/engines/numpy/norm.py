@@ -1,0 +1,246 @@
+"""Normalisation. Each slab is read once for its sums, and again, last box first, for its result."""
+
+import numpy as np
+
+from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.numpy.activations import activate, activate_backward, finish
+from anydnn.engines.numpy.host import Output, kernel, widen
+from anydnn.engines.numpy.slabs import Slabs, Total, contracted
+from anydnn.engines.numpy.tiles import Box, narrowed, part
+from anydnn.problems.norm import Formula, Normalize, NormalizeBackward, NormalizeFixed
+
+Array = np.ndarray
+
+
+def _statistics(slabs: Slabs, formula: Formula, x: Array, boxes: list[Box]) -> tuple[Array, Array]:
+    """The mean and variance in float64, from deviations about a guess at the mean."""
+    shape, count = formula.statistics_shape(x.shape), formula.group_size(x.shape)
+    if not formula.centered:
+        squares = Total(shape)
+        for box in boxes:
+            values = widen(x[box])
+            squares.add(box, contracted(slabs.axes, values, values))
+        return np.zeros(shape), squares.value / count
+
+    def about(guess: Array) -> tuple[Array, Array]:
+        origin, sums, squares = slabs.spread(guess, x), Total(shape), Total(shape)
+        for box in boxes:
+            deviations = widen(x[box]) - part(origin, box)
+            sums.add(box, contracted(outer, deviations))
+            squares.add(box, contracted(outer, deviations, deviations))
+        miss = sums.value / count
+        return miss, (squares.value / count - miss * miss).clip(0)
+
+    outer = [axis for axis in slabs.axes if axis not in slabs.wide]
+    first = widen(x[boxes[0]])
+    guess = contracted(slabs.axes, contracted(outer, first)) / formula.group_size(first.shape)
+    miss, variance = about(guess)
+    if (miss * miss > variance).any():  # the subtraction has cancelled
+        guess = (guess + miss).astype(first.dtype)
+        miss, variance = about(guess)
+    return guess + miss, variance
+
+
+class _Affine:
+    """``(x - mean) / sqrt(variance + eps) * scale + bias`` on one slab, in as few steps as pays."""
+
+    def __init__(
+        self,
+        slabs: Slabs,
+        formula: Formula,
+        x: Array,
+        statistics: tuple[Array, Array],
+        scale: Array | None,
+        bias: Array | None,
+    ) -> None:
+        mean, variance = statistics
+        self._x = x
+        self.inverse = 1 / np.sqrt(widen(variance) + formula.eps)
+        factors = [self.inverse] if scale is None else [self.inverse, widen(scale)]
+        if scale is not None and 2 * np.broadcast(*factors).size <= x.size and slabs.uniform:
+            factors = [factors[0] * factors[1]]
+        self._factors = [slabs.spread(factor, x) for factor in factors]
+        self._mean = slabs.spread(mean, x) if formula.centered else None
+        self._bias = None if bias is None else slabs.spread(bias, x)
+
+    def deviations(self, box: Box, out: Array | None = None) -> Array:
+        """In `out`, or else in an array of their own."""
+        mean = 0 if self._mean is None else part(self._mean, box)
+        deviations: Array = np.subtract(widen(self._x[box]), mean, out=out)
+        return deviations
+
+    def scaled(self, values: Array, box: Box, out: Array | None = None) -> Array:
+        for factor in self._factors:
+            values = out = np.multiply(values, part(factor, box), out=out)
+        return values
+
+    def of(self, deviations: Array, box: Box, out: Array | None = None) -> Array:
+        z = self.scaled(deviations, box, out)
+        if self._bias is not None:
+            z += part(self._bias, box)
+        return z
+
+
+def _cut(array: Array | None, slab: Box) -> Array | None:
+    return None if array is None else part(array, slab)
+
+
+def _window(output: Output, slab: Box) -> Output:
+    return output._replace(array=output.array[slab])
+
+
+def _forward(
+    affine: _Affine, formula: Formula, residual: Array | None, y: Output, boxes: list[Box]
+) -> None:
+    for box in reversed(boxes):
+        z = affine.deviations(box, y.direct(box) if residual is None else None)  # y may be it
+        finish(affine.of(z, box, z), (residual,), formula.activation, y, box, overwrite=True)
+
+
+@solves(Normalize, name="slabs")
+def normalize(problem: Normalize, target: Target) -> Kernel:
+    slabs, formula = Slabs.of(problem), problem.formula
+    count = formula.group_size(problem.x.shape)
+
+    def run(
+        x: Array,
+        y: Output,
+        scale: Array | None = None,
+        bias: Array | None = None,
+        residual: Array | None = None,
+        momentum: Array | None = None,
+        **kept: Output,
+    ) -> None:
+        for slab, boxes in slabs:
+            mean, variance = found = _statistics(slabs, formula, x[slab], boxes)
+            place = narrowed(slab, formula.statistics_shape(x.shape))
+            if "mean" in kept:
+                kept["mean"][place], kept["variance"][place] = found
+            if momentum is not None:
+                weight, unbiased = float(momentum[0]), variance * (count / (count - 1))
+                for old, new in (kept["running_mean"], mean), (kept["running_var"], unbiased):
+                    old[place] = (1 - weight) * widen(old.array[place]) + weight * new
+            # As the backward pass will see them.
+            found = mean, variance.astype(np.float64 if x.itemsize == 8 else np.float32)
+            affine = _Affine(slabs, formula, x[slab], found, _cut(scale, slab), _cut(bias, slab))
+            _forward(affine, formula, _cut(residual, slab), _window(y, slab), boxes)
+
+    return kernel(problem, run)
+
+
+@solves(NormalizeFixed, name="slabs")
+def normalize_fixed(problem: NormalizeFixed, target: Target) -> Kernel:
+    slabs, formula = Slabs.of(problem), problem.formula
+
+    def run(
+        x: Array,
+        y: Output,
+        mean: Array,
+        variance: Array,
+        scale: Array | None = None,
+        bias: Array | None = None,
+        residual: Array | None = None,
+    ) -> None:
+        for slab, boxes in slabs:
+            given = part(mean, slab), part(variance, slab)
+            affine = _Affine(slabs, formula, x[slab], given, _cut(scale, slab), _cut(bias, slab))
+            _forward(affine, formula, _cut(residual, slab), _window(y, slab), boxes)
+
+    return kernel(problem, run)
+
+
+class _Gradient:
+    """The backward pass on one slab."""
+
+    def __init__(
+        self, slabs: Slabs, problem: NormalizeBackward, slab: Box, inputs: dict[str, Array]
+    ) -> None:
+        self._slabs, self._problem, self._slab = slabs, problem, slab
+        cut = {name: part(array, slab) for name, array in inputs.items()}
+        self._x, self._dy, self._residual = cut["x"], cut["dy"], cut.get("residual")
+        scale, statistics = cut.get("scale"), (cut["mean"], cut["variance"])
+        self._affine = _Affine(slabs, problem.formula, self._x, statistics, scale, cut.get("bias"))
+        self._weights = [] if scale is None else [slabs.spread(scale, self._x)]
+        self._inverse = slabs.spread(self._affine.inverse, self._x)
+        self._sums = [Total(cut["mean"].shape) for _ in range(2)]
+
+    def terms(self, box: Box) -> tuple[Array, Array]:
+        """The deviations of x from the mean, and the gradient of z."""
+        activation = self._problem.formula.activation
+        deviations, dy = self._affine.deviations(box), widen(self._dy[box])
+        if not activation:
+            return deviations, dy
+        z = self._affine.of(deviations, box)
+        if self._residual is not None:
+            z += widen(self._residual[box])
+        if not activation.needs_input and activation.kind != "relu":  # relu keeps the sign
+            z = activate(activation, z)
+        return deviations, activate_backward(activation, dy, z)
+
+    def add(self, box: Box, deviations: Array, dz: Array, totals: dict[str, Total]) -> None:
+        """Add a box to the sums of its groups, and to the `totals` of the parameters."""
+        uniform = self._slabs.uniform
+        plain, product = contracted(uniform, dz), contracted(uniform, dz, deviations)
+        for total, terms in zip(self._sums, (plain, product), strict=True):
+            total.add(box, terms, *(part(weight, box) for weight in self._weights))
+        place = tuple(
+            slice(a.start + b.start, a.stop + b.start) for a, b in zip(box, self._slab, strict=True)
+        )
+        if "dbias" in totals:
+            totals["dbias"].add(place, plain)
+        if "dscale" in totals:
+            totals["dscale"].add(place, product, part(self._inverse, box))
+
+    def pull(self) -> tuple[Array, Array]:
+        """What the statistics add to dx, as ``offset + slope * deviations``."""
+        formula, inverse = self._problem.formula, self._affine.inverse.astype(np.float64)
+        plain, product = (t.value / -formula.group_size(self._x.shape) for t in self._sums)
+        offset, slope = plain * inverse * formula.centered, product * inverse**3
+        return self._slabs.spread(offset, self._x), self._slabs.spread(slope, self._x)
+
+    def run(
+        self,
+        boxes: list[Box],
+        dx: Output | None,
+        dresidual: Output | None,
+        totals: dict[str, Total],
+    ) -> None:
+        is_fixed, affine = self._problem.is_fixed, self._affine
+        for box in boxes:
+            deviations, dz = self.terms(box)
+            if totals or not is_fixed:
+                self.add(box, deviations, dz, totals)
+            if dresidual:
+                dresidual[box] = dz
+            if dx and (is_fixed or dx.is_direct):  # so that dz is not needed again
+                dx[box] = affine.scaled(dz, box, dx.direct(box))
+        if not dx or is_fixed:
+            return
+        offset, slope = self.pull()
+        for box in reversed(boxes):
+            if box is not boxes[-1]:
+                deviations, dz = (affine.deviations(box), dz) if dx.is_direct else self.terms(box)
+            deviations *= part(slope, box)
+            deviations += part(offset, box)
+            direct = dx.array[box] if dx.is_direct else affine.scaled(dz, box)
+            dx[box] = np.add(direct, deviations, out=direct)
+
+
+@solves(NormalizeBackward, name="slabs", blends=True)
+def backward(problem: NormalizeBackward, target: Target) -> Kernel:
+    slabs = Slabs.of(problem)
+
+    def run(**arrays: Array | Output) -> None:
+        inputs = {name: a for name, a in arrays.items() if not isinstance(a, Output)}
+        outputs = {name: a for name, a in arrays.items() if isinstance(a, Output)}
+        totals = {n: Total(problem.parameter_shape) for n in ("dscale", "dbias") if n in outputs}
+        for slab, boxes in slabs:
+            dx, dresidual = (
+                _window(outputs[name], slab) if name in outputs else None
+                for name in ("dx", "dresidual")
+            )
+            _Gradient(slabs, problem, slab, inputs).run(boxes, dx, dresidual, totals)
+        for name, total in totals.items():
+            outputs[name][...] = total.value
+
+    return kernel(problem, run)

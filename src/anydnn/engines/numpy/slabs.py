@@ -1,0 +1,87 @@
+"""Whole groups of a normalisation at a time, with arithmetic that keeps NumPy's loops long."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anydnn.arrays.view import Order, Shape
+from anydnn.engines.numpy.tiles import Box, Grid, Lanes, narrowed
+from anydnn.problems.norm import Norm
+
+_RUN = 256
+"""Elements in an inner loop, from which starting it no longer matters."""
+_REUSE = 4
+"""How often a repeated coefficient must be used, to be worth repeating."""
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """Cuts `x` into slabs of whole groups, and each slab into boxes that fit the cache.
+
+    NumPy's inner loop ends where a coefficient starts or stops changing: after every pixel, in
+    channels-last data. So coefficients are repeated along the innermost axes, called `wide`, and
+    sums leave those axes to the last.
+    """
+
+    grid: Grid
+    axes: tuple[int, ...]
+    order: Order
+    wide: tuple[int, ...]
+    uniform: tuple[int, ...]
+    """The other axes along which neither statistics nor parameters change."""
+
+    @classmethod
+    def of(cls, problem: Norm) -> "Slabs":
+        x, axes = problem.x, problem.formula.axes
+        grid = Lanes.over(x, axes, scale=2).grid
+        uniform = [axis for axis in axes if problem.parameter_shape[axis] == 1]
+        inward = [axis for axis in reversed(x.order) if grid.tile[axis] > 1]
+        wide: list[int] = []
+        while inward and math.prod(grid.tile[axis] for axis in wide) < _RUN:
+            wide.append(inward.pop(0))
+        is_broken = len({(axis in axes, axis in uniform) for axis in wide}) > 1
+        if not is_broken or math.prod(x.shape[a] for a in uniform if a not in wide) < _REUSE:
+            wide = []
+        return cls(grid, axes, x.order, tuple(wide), tuple(a for a in uniform if a not in wide))
+
+    def __iter__(self) -> Iterator[tuple[Box, list[Box]]]:
+        """Each slab, with its boxes. Those count from the slab's corner."""
+        for boxes in Lanes(self.grid, self.axes):
+            slab = tuple(slice(a.start, b.stop) for a, b in zip(boxes[0], boxes[-1], strict=True))
+            yield slab, [_within(box, slab) for box in boxes]
+
+    def spread(self, coefficient: np.ndarray, like: np.ndarray) -> np.ndarray:
+        """With the dtype of arithmetic on the slab `like`, and repeated along the wide axes."""
+        dtype = np.float64 if like.itemsize == 8 else np.float32
+        if not self.wide:
+            return coefficient.astype(dtype, copy=False)
+        shape = [(like if axis in self.wide else coefficient).shape[axis] for axis in self.order]
+        repeated = np.empty(shape, dtype).transpose(np.argsort(self.order))
+        repeated[...] = coefficient
+        return repeated
+
+
+class Total:
+    """A sum in float64, to which boxes add the products of their factors."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.value = np.zeros(shape)
+        self._axes = [axis for axis, n in enumerate(shape) if n == 1]
+
+    def add(self, box: Box, *factors: np.ndarray) -> None:
+        self.value[narrowed(box, self.value.shape)] += contracted(self._axes, *factors)
+
+
+def contracted(axes: Sequence[int], first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """The sum of a product over `axes`, with no temporary. It has the rank of the factors."""
+    every = list(range(first.ndim))
+    operands: list[Any] = [item for factor in (first, *others) for item in (factor, every)]
+    sums = np.einsum(*operands, [axis for axis in every if axis not in axes])
+    return np.asarray(sums).reshape([1 if a in axes else n for a, n in enumerate(first.shape)])
+
+
+def _within(box: Box, slab: Box) -> Box:
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, slab, strict=True))
