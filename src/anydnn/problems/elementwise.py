@@ -4,7 +4,9 @@ Inputs have the rank of the output, and broadcast along their axes of size 1.
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
+from anydnn.arrays.dtypes import FLOAT32, FLOAT64, DType
 from anydnn.errors import ArgumentError
 from anydnn.problems import checks
 from anydnn.problems.problem import Problem, Tensor
@@ -58,7 +60,7 @@ IDENTITY = Activation()
 
 @dataclass(frozen=True)
 class Copy(Problem):
-    """``y = x``. The dtypes are both floating-point, or any two that are equal."""
+    """``y = x``. The dtypes are equal, or `y`'s is floating-point and `x`'s is real."""
 
     x: Tensor
     y: Tensor
@@ -78,10 +80,64 @@ class Upload(Problem):
 
 @dataclass(frozen=True)
 class Fill(Problem):
+    """A tensor as `value` is a number on the host: float64, or int64 if `y` holds integers."""
+
     y: Tensor
-    value: float = 0.0
+    value: float | Tensor = 0.0
 
     outputs = ("y",)
+
+
+class Formula(Enum):
+    """The functions that `Apply` and `Reduce` can take of elements."""
+
+    IDENTITY = auto()
+    ABS = auto()
+    ADD = auto()
+    MULTIPLY = auto()
+    MINIMUM = auto()
+    """NaN if either is, as is `MAXIMUM`."""
+    MAXIMUM = auto()
+    IS_ZERO = auto()
+    ONE_FOR_ZERO = auto()
+    """``x or 1``."""
+    EQUALS = auto()
+    ABS_EQUALS = auto()
+    """``abs(x) == y``."""
+    MINIMUM_BACKWARD = auto()
+    """Of (dy, a, b), the gradient of `a`: 0 if it lost, half of `dy` in a tie, and else `dy`."""
+    MAXIMUM_BACKWARD = auto()
+    EXTREME_BACKWARD = auto()
+    """Of (dy, x, y, ties): ``dy / ties * (x == y)``."""
+    MAX_ABS_BACKWARD = auto()
+    """Of (dy, x, y, ties): ``dy / ties * (abs(x) == y) * sign(x)``."""
+    NORM1_BACKWARD = auto()
+    """Of (dy, x): ``dy * sign(x)``."""
+    NORM2_BACKWARD = auto()
+    """Of (dy, x, y): ``dy * x / y``, and 0 where `y` is."""
+    PROD_BACKWARD = auto()
+    """Of (dy, x, the product without zeros, the number of zeros): `dy` times the other factors."""
+
+
+@dataclass(frozen=True)
+class Apply(Problem):
+    """``y = factor * formula(*inputs)``. `y` may be one of the inputs.
+
+    The dtypes are floating-point and may differ; arithmetic is in the widest of their
+    accumulators. An input on the host is one float64, and has no say in that.
+    """
+
+    formula: Formula
+    inputs: tuple[Tensor, ...]
+    y: Tensor
+    factor: float = 1.0
+
+    outputs = ("y",)
+
+    @property
+    def arithmetic(self) -> DType:
+        is_double = any(t.dtype == FLOAT64 and not t.on_host for t in self.tensors.values())
+        return FLOAT64 if is_double else FLOAT32
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,53 @@
 """Reductions."""
 
+import math
 from dataclasses import dataclass
+from enum import Enum, auto
 
+from anydnn.arrays import dtypes
+from anydnn.problems.elementwise import Fill, Formula
 from anydnn.problems.problem import Problem, Tensor
+
+
+class Fold(Enum):
+    """How terms become one value. A NaN among them always gives NaN."""
+
+    SUM = auto()
+    PROD = auto()
+    MIN = auto()
+    MAX = auto()
+    NORM2 = auto()
+
+
+_OF_NOTHING = {Fold.PROD: 1.0, Fold.MIN: math.inf, Fold.MAX: -math.inf}
 
 
 @dataclass(frozen=True)
 class Reduce(Problem):
-    """Sums `x` over the axes on which `y`, of the same rank, has size 1."""
+    """Sums `x` over the axes on which `y`, of the same rank, has size 1.
+
+    In general, ``y = factor * fold(formula(x, *others))``, where `others` broadcast to `x`.
+    """
 
     x: Tensor
     y: Tensor
+    fold: Fold = Fold.SUM
+    formula: Formula = Formula.IDENTITY
+    others: tuple[Tensor, ...] = ()
+    factor: float = 1.0
 
     outputs = ("y",)
 
     @property
     def axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, n in enumerate(self.y.shape) if n == 1)
+
+    @property
+    def arithmetic(self) -> dtypes.DType:
+        """Products and squares can leave float32's range on the way to a result within it."""
+        if self.fold is Fold.PROD or (self.fold is Fold.NORM2 and self.x.dtype != dtypes.FLOAT16):
+            return dtypes.FLOAT64
+        return dtypes.accumulator(self.x.dtype)
+
+    def when_empty(self) -> list[Problem]:
+        return [Fill(self.y, self.factor * _OF_NOTHING.get(self.fold, 0.0))]

@@ -1,13 +1,14 @@
-"""Copies, fills and activations."""
+"""Copies, fills, formulas and activations."""
 
 import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.activations import activate_backward, finish
+from anydnn.engines.numpy.formulas import FORMULAS
 from anydnn.engines.numpy.host import Output, kernel, widen
 from anydnn.engines.numpy.tiles import Grid, part
-from anydnn.problems.elementwise import Activate, ActivateBackward, Copy, Fill
+from anydnn.problems.elementwise import Activate, ActivateBackward, Apply, Copy, Fill
 
 
 @solves(Copy, name="tiled", blends=True)
@@ -26,10 +27,28 @@ def copy(problem: Copy, target: Target) -> Kernel:
 def fill(problem: Fill, target: Target) -> Kernel:
     grid = Grid.over(problem.y)
 
-    def run(y: Output) -> None:
-        value = np.array(problem.value, dtypes.FLOAT64 if y.blend else y.array.dtype)
+    def run(y: Output, value: object = problem.value) -> None:
+        element = np.asarray(value).astype(dtypes.FLOAT64 if y.blend else y.array.dtype)
         for box in grid:
-            y[box] = value
+            y[box] = element
+
+    return kernel(problem, run)
+
+
+@solves(Apply, name="tiled", blends=True)
+def apply(problem: Apply, target: Target) -> Kernel:
+    grid = Grid.over(problem.y)
+    formula, dtype, factor = FORMULAS[problem.formula], problem.arithmetic, problem.factor
+
+    def run(y: Output, **inputs: np.ndarray) -> None:
+        for box in grid:
+            parts = [part(x, box).astype(dtype, copy=False) for x in inputs.values()]
+            if factor != 1:
+                y[box] = formula(*parts) * factor
+            elif isinstance(formula, np.ufunc):
+                y[box] = formula(*parts, out=y.direct(box))
+            else:
+                y[box] = formula(*parts)
 
     return kernel(problem, run)
 

@@ -1,21 +1,42 @@
 """Reductions."""
 
+import functools
+from collections.abc import Iterable
+
 import numpy as np
 
 from anydnn.engines.engine import Kernel, Target, solves
-from anydnn.engines.numpy.host import Output, kernel, widen
+from anydnn.engines.numpy.formulas import FORMULAS
+from anydnn.engines.numpy.host import Output, kernel
 from anydnn.engines.numpy.sums import sum_over, total
-from anydnn.engines.numpy.tiles import Lanes, narrowed
-from anydnn.problems.reduce import Reduce
+from anydnn.engines.numpy.tiles import Box, Lanes, narrowed, part
+from anydnn.problems.reduce import Fold, Reduce
+
+_UFUNCS: dict[Fold, np.ufunc] = {Fold.PROD: np.multiply, Fold.MIN: np.minimum, Fold.MAX: np.maximum}
+
+
+def _folded(fold: Fold, tiles: Iterable[np.ndarray], axes: tuple[int, ...]) -> np.ndarray:
+    if fold is Fold.SUM:
+        return total(sum_over(tile, axes) for tile in tiles)
+    if fold is Fold.NORM2:
+        squares = _folded(Fold.SUM, map(np.square, tiles), axes)
+        return np.sqrt(squares, out=squares)
+    ufunc = _UFUNCS[fold]
+    results: Iterable[np.ndarray] = (ufunc.reduce(tile, axes, keepdims=True) for tile in tiles)
+    return functools.reduce(ufunc, results)
 
 
 @solves(Reduce, name="tiled", blends=True)
 def reduce(problem: Reduce, target: Target) -> Kernel:
     lanes = Lanes.over(problem.x, problem.axes, scale=4)
+    formula, dtype, factor = FORMULAS[problem.formula], problem.arithmetic, problem.factor
 
-    def run(x: np.ndarray, y: Output) -> None:
+    def run(y: Output, **inputs: np.ndarray) -> None:
+        def terms(box: Box) -> np.ndarray:
+            return formula(*(part(x, box).astype(dtype, copy=False) for x in inputs.values()))
+
         for boxes in lanes:
-            sums = (sum_over(widen(x[box]), lanes.axes) for box in boxes)
-            y[narrowed(boxes[0], y.array.shape)] = total(sums)
+            result = _folded(problem.fold, map(terms, boxes), lanes.axes)
+            y[narrowed(boxes[0], y.array.shape)] = result if factor == 1 else result * factor
 
     return kernel(problem, run)

@@ -1,0 +1,69 @@
+"""Filling an array."""
+
+import math
+import struct
+from dataclasses import replace
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.host import HostData
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.ops.arguments import A
+from anydnn.ops.scalars import as_float, is_number, is_real
+from anydnn.planning.op import Arguments, op
+from anydnn.planning.trace import Trace
+from anydnn.problems.elementwise import Fill
+from anydnn.problems.problem import Tensor
+
+_BOTH = struct.Struct("dQ")
+"""A value as a float64, and as the low bits of an integer, which a float64 would round off."""
+_INT64 = np.dtype(np.int64)
+
+
+def _value(arguments: Arguments) -> Arguments:
+    value = arguments["value"]
+    if not is_number(value):
+        raise DTypeError(f"value must be a real number; got {type(value).__name__}")
+    real = as_float("value", value)
+    whole = int(value) % (1 << 64) if math.isfinite(real) else 0
+    return {"value": HostData(np.frombuffer(_BOTH.pack(real, whole), _INT64), _INT64)}
+
+
+@op(prepare=_value)
+def _fill(t: Trace, value: Tensor) -> None:
+    out = t.operands["out"]
+    if not is_real(out.dtype):
+        raise DTypeError(f"out must hold real numbers; got {out.dtype}")
+
+    def fits(both: np.ndarray) -> None:
+        real, _ = _BOTH.unpack(both.tobytes())
+        if float(both.astype(out.dtype)[1]) != real:
+            raise ArgumentError(f"value must be one that {out.dtype} can hold; got {real:.17g}")
+
+    if out.dtype in dtypes.FLOATS:
+        number = replace(value.select(0, 0), dtype=dtypes.FLOAT64)
+    else:
+        number = value.select(0, 1)
+        t.check(value, fits)
+    t.emit(Fill(t.result(out.shape, out.dtype, None), number))
+
+
+@_fill.public
+def fill(out: A, value: float) -> A:
+    """Set every element of `out` to `value`, and return `out`.
+
+    Parameters
+    ----------
+    out : array, of any shape
+        Of floating-point numbers, integers or booleans.
+    value : number
+        It is rounded for a floating-point array, and may be NaN or infinite; any other array has
+        to hold it exactly. It can change from call to call without a new plan.
+
+    Examples
+    --------
+    >>> dnn.fill(np.empty(2), -np.inf)
+    array([-inf, -inf])
+    """
+    return _fill.call(out, locals())

@@ -1,0 +1,130 @@
+"""Reductions."""
+
+import math
+from typing import Any, Literal
+
+from anydnn.arrays import dtypes
+from anydnn.errors import ArgumentError
+from anydnn.ops.arguments import A, Ints
+from anydnn.planning.op import op
+from anydnn.planning.trace import Rule, Trace
+from anydnn.problems import checks
+from anydnn.problems.elementwise import Apply, Copy, Formula
+from anydnn.problems.problem import Tensor
+from anydnn.problems.reduce import Fold, Reduce
+
+ReductionName = Literal["sum", "mean", "min", "max", "prod", "max_abs", "norm1", "norm2"]
+
+_KINDS = {
+    "sum": (Fold.SUM, Formula.IDENTITY),
+    "mean": (Fold.SUM, Formula.IDENTITY),
+    "min": (Fold.MIN, Formula.IDENTITY),
+    "max": (Fold.MAX, Formula.IDENTITY),
+    "prod": (Fold.PROD, Formula.IDENTITY),
+    "max_abs": (Fold.MAX, Formula.ABS),
+    "norm1": (Fold.SUM, Formula.ABS),
+    "norm2": (Fold.NORM2, Formula.IDENTITY),
+}
+
+
+@op()
+def _reduce(t: Trace, x: Tensor, *, kind: Any, axis: Any, keepdims: Any) -> Rule:
+    checks.floats(x=x)
+    fold, formula = _KINDS[checks.choice("kind", kind, _KINDS)]
+    axes = tuple(range(x.ndim)) if axis is None else checks.axes("axis", axis, x.ndim)
+    dropped = () if checks.flag("keepdims", keepdims) else axes
+    count = math.prod(x.shape[a] for a in axes)
+    if not count and fold in (Fold.MIN, Fold.MAX):
+        raise ArgumentError(
+            f"there is no {kind} of no elements; x has shape {x.shape}, and axis is {axis}"
+        )
+    factor = 1.0 if kind != "mean" else 1 / count if count else math.nan
+
+    def ranked(tensor: Tensor) -> Tensor:
+        for a in dropped:
+            tensor = tensor.unsqueeze(a)
+        return tensor
+
+    left = [a for a in range(x.ndim) if a not in dropped]
+    shape = tuple(1 if a in axes else x.shape[a] for a in left)
+    y = ranked(t.result(shape, x.dtype, tuple(left.index(a) for a in x.order if a in left)))
+    exact = y
+    if fold is Fold.NORM2 and t.wants() and x.dtype.itemsize == 2:
+        # The gradient divides by the norm, which may be too large for the result.
+        exact = t.saved(y.shape, dtypes.FLOAT32, x.order)
+    t.emit(Reduce(x, exact, fold, formula, factor=factor))
+    if exact is not y:
+        t.assist(Copy(exact, y))
+    return lambda t, dy: t.emit(_gradient(t, kind, ranked(dy), x, exact, factor))
+
+
+def _gradient(t: Trace, kind: str, dy: Tensor, x: Tensor, y: Tensor, factor: float) -> Apply:
+    dx, wide = t.gradient("x"), dtypes.accumulator(x.dtype)
+
+    def reduced(fold: Fold, formula: Formula, *others: Tensor) -> Tensor:
+        result = x.like(y.shape, dtypes.FLOAT64 if fold is Fold.PROD else wide)
+        t.assist(Reduce(x, result, fold, formula, others))
+        return result
+
+    match kind:
+        case "min" | "max":
+            ties = reduced(Fold.SUM, Formula.EQUALS, y)
+            return Apply(Formula.EXTREME_BACKWARD, (dy, x, y, ties), dx)
+        case "max_abs":
+            ties = reduced(Fold.SUM, Formula.ABS_EQUALS, y)
+            return Apply(Formula.MAX_ABS_BACKWARD, (dy, x, y, ties), dx)
+        case "prod":
+            product = reduced(Fold.PROD, Formula.ONE_FOR_ZERO)
+            zeros = reduced(Fold.SUM, Formula.IS_ZERO)
+            return Apply(Formula.PROD_BACKWARD, (dy, x, product, zeros), dx)
+        case "norm1":
+            return Apply(Formula.NORM1_BACKWARD, (dy, x), dx)
+        case "norm2":
+            return Apply(Formula.NORM2_BACKWARD, (dy, x, y), dx)
+    return Apply(Formula.IDENTITY, (dy,), dx, factor)
+
+
+@_reduce.public
+def reduce(
+    x: A,
+    kind: ReductionName,
+    *,
+    axis: Ints | None = None,
+    keepdims: bool = False,
+    out: A | None = None,
+) -> A:
+    """Reduce `x` over some axes. A NaN among the elements gives NaN.
+
+    =======  =====================  ==============
+    kind     formula                of no elements
+    =======  =====================  ==============
+    sum      ``sum(x)``             0
+    mean     ``sum(x) / n``         NaN
+    min      ``min(x)``             an error
+    max      ``max(x)``             an error
+    prod     ``prod(x)``            1
+    max_abs  ``max(abs(x))``        an error
+    norm1    ``sum(abs(x))``        0
+    norm2    ``sqrt(sum(x ** 2))``  0
+    =======  =====================  ==============
+
+    Elements that tie for a minimum or maximum share its gradient equally. At 0, the gradients of
+    ``abs`` and of norm2 are 0.
+
+    Parameters
+    ----------
+    x : array, of any shape
+    kind : str
+    axis : int or ints, optional
+        By default all of them, which gives an array with no axes.
+    keepdims : bool
+        Keep the reduced axes, with size 1.
+    out : array, optional
+        Takes the result.
+
+    Examples
+    --------
+    >>> dnn.reduce(np.array([[3.0, 4.0], [5.0, 12.0]]), "norm2", axis=1)
+    array([ 5., 13.])
+    """
+    return _reduce.call(x, locals())
