@@ -1,6 +1,7 @@
 """The CPU and the GPUs."""
 
 import json
+import mmap
 import platform
 import re
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ class Device:
     """The compute capability, as in 90 for 9.0."""
     multiprocessors: int = 0
     l2_size: int = 0
+    memory: int = 0
     profile: str | None = None
     """cuDNN's JSON description of a GPU that is not here: plans are built for it but not run."""
 
@@ -41,6 +43,16 @@ class Device:
     def context(self) -> int:
         """The primary context, which every array library shares."""
         return int(driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", self.index)))
+
+    def could_hold(self, size: int) -> bool:
+        """False if an allocation of `size` bytes has no chance."""
+        if self.is_gpu:
+            return size <= self.memory
+        try:
+            mmap.mmap(-1, max(size, 1)).close()  # reserves addresses, and touches nothing
+        except (OSError, OverflowError):
+            return False
+        return True
 
     def enter(self) -> bool:
         """Make this the thread's device. True if it was not, and `leave` has to be called."""
@@ -75,6 +87,7 @@ class Device:
             facts["deviceVer"] // 10,
             facts["multiProcessorCount"],
             facts["l2CacheSize"],
+            facts["totalGlobalMem"],
             profile,
         )
 
@@ -104,6 +117,7 @@ def _query(index: int) -> Device:
         10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         attribute("MULTIPROCESSOR_COUNT"),
         attribute("L2_CACHE_SIZE"),
+        driver.call("cuDeviceTotalMem", handle),
     )
 
 

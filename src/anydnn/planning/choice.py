@@ -1,14 +1,18 @@
 """Choosing the route for a problem: the forced one, the tuned one, or the first that builds."""
 
+import os
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, compress
 from typing import NamedTuple
 
-from anydnn.engines.engine import Rank, Target
+from anydnn.engines.engine import Kernel, Rank, Target
 from anydnn.planning import adapters, tuning
 from anydnn.planning.routes import Route, Search
 from anydnn.planning.schedule import Step
 from anydnn.problems.problem import Problem
+
+_BUILDERS = 8
 
 
 class Choice(NamedTuple):
@@ -34,11 +38,10 @@ def choose(problem: Problem, target: Target, prefer: str | None = None) -> Choic
         if choice:
             return choice
         if options.tune:
-            rivals = dict(_viable(search, (r for r in routes if r.rank < Rank.LAST)))
+            rivals = _rivals(search)
             winner = tuning.run(search, rivals) if len(rivals) > 1 else None
             if winner:
                 return Choice(winner, rivals[winner])
-            routes = search.routes()
     choice = next(_viable(search, routes), None)
     if choice is None:
         raise search.failure()
@@ -57,6 +60,20 @@ def candidates(problem: Problem, target: Target) -> list[str]:
         return []
     search = Search(problem, Target(target.device, target.options._replace(engine=None)))
     return [route.name for route in search.routes() if search.build(route)]
+
+
+def _rivals(search: Search) -> dict[str, list[Step]]:
+    """What tuning times. Routes of the second rank may compile, so they are built side by side."""
+
+    def build(route: Route) -> Kernel | None:
+        with search.target.device.active():
+            return search.build(route)
+
+    rivals = dict(_viable(search, search.routes(Rank.FIRST, Rank.USUAL)))
+    slow = list(search.routes(Rank.SECOND))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _BUILDERS)) as pool:
+        kernels = list(pool.map(build, slow))
+    return rivals | dict(_viable(search, compress(slow, kernels)))
 
 
 def _viable(search: Search, routes: Iterable[Route]) -> Iterator[Choice]:

@@ -62,6 +62,9 @@ class Program:
         ]
         self._lead = operands.lead
         self._is_guarded = bool(self.guard.slots or self._checks or operands.live)
+        for view in self.made:
+            if not device.could_hold(view.nbytes):
+                raise OutOfMemoryError(view.nbytes, str(device))
         self._choose(trace.target.options)
 
     def _choose(self, options: Options) -> None:

@@ -45,8 +45,10 @@ class Search:
         self._served: dict[Engine, adapters.Form] = {}
         self._reasons: dict[str, str] = {}
 
-    def routes(self) -> Iterator[Route]:
-        for rank, (index, form), engine in product(Rank, enumerate(self._forms), self.engines):
+    def routes(self, *ranks: Rank) -> Iterator[Route]:
+        """Those of these ranks, or of all."""
+        forms = enumerate(self._forms)
+        for rank, (index, form), engine in product(ranks or Rank, forms, self.engines):
             is_served = not engine.tries_forms and self._served.get(engine, form) is not form
             if max(engine.rank, form.rank) <= rank and not is_served:
                 for candidate in self._offered(index, engine):

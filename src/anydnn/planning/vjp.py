@@ -56,6 +56,10 @@ class Backward:
         self.inputs = inputs
         self._op, self._planned, self._alpha = op, planned, alpha
         self._stream = stream if planned.program.library.stream_per_array else None
+        # A candidate's name stands for one pass, so only its family carries over.
+        self._family = planned.program.target.options.family
+        if op.traits.get("one_family") and ":" in planned.program.engine:
+            self._family = planned.program.engine.partition(":")[0]
         self._borrowed = _borrowed.get(planned) or _borrowed.setdefault(planned, _probe(planned))
         self._kept = [holders[borrowed.slot] for borrowed in self._borrowed]
 
@@ -100,7 +104,7 @@ class Backward:
         reading = Reading([*dys.values(), *self._kept, *targets.values()], names)
         if not wrt:
             return {}
-        key = (self._planned, reading.key, blend)
+        key = (self._planned, reading.key, blend, self._family)
         program: Program | None = cache._find(key)
         if program is None:
             program = self._plan(Operands.describe(reading), list(dys), blend)
@@ -164,18 +168,21 @@ class Backward:
             checks.shaped(name, dy, y.shape, "the result's")
             if dy is not None and dy.dtype != y.dtype:
                 raise DTypeError(f"{name} must have dtype {y.dtype}, the result's; got {dy.dtype}")
-        trace = _trace(self._planned, tensors, dys, blend)
+        trace = _trace(self._planned, tensors, dys, blend, self._family)
         return Program(trace, replace(operands, tensors=tensors), forward.library)
 
 
 def _trace(
-    planned: Planned, tensors: Mapping[str, Tensor], dys: list[Tensor | None], blend: Blend
+    planned: Planned,
+    tensors: Mapping[str, Tensor],
+    dys: list[Tensor | None],
+    blend: Blend,
+    family: str | None,
 ) -> Trace:
     forward = planned.program
     wrt = {part: forward.operands.tensors[part] for ps in planned.wrt.values() for part in ps}
     device, options = forward.target
-    # A candidate's name stands for one pass, so only its family carries over.
-    target = Target(device, options._replace(engine=options.family))
+    target = Target(device, options._replace(engine=family))
     trace = Trace(tensors, target, blend, forward.library.row_major, wrt, is_backward=True)
     for index, y in enumerate(forward.trace.results.values()):
         if dys[index] is None:
@@ -189,7 +196,7 @@ def _trace(
 def _probe(planned: Planned) -> list[_Borrowed]:
     """Trace the rule to see what it reads, so that nothing else is kept alive."""
     forward = planned.program
-    trace = _trace(planned, {}, [None] * len(forward.result_slots), Blend.NONE)
+    trace = _trace(planned, {}, [None] * len(forward.result_slots), Blend.NONE, None)
     used = {t.storage for problem, _ in trace.problems for t in problem.tensors.values()}
     named = [*forward.operands.tensors.items()]
     named += [(f"result {index}", tensor) for index, tensor in enumerate(forward.trace.made)]

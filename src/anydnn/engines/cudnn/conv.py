@@ -1,6 +1,8 @@
 """Convolution's three passes, with the forward epilogue in the same graph."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from anydnn import cudnn
@@ -8,7 +10,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import Order, channels_last, packed_strides, row_major
 from anydnn.engines.cudnn import faults, graphs
-from anydnn.engines.engine import Candidate, Target, offers
+from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.elementwise import Activation
@@ -16,6 +18,7 @@ from anydnn.problems.problem import Tensor
 
 Pass = Conv | ConvBackwardData | ConvBackwardFilter
 
+_MOST_COMPILED = 4
 _ACTIVATIONS = {
     "relu": ("relu_fwd", None),
     "clipped_relu": ("relu_fwd", "relu_upper_clip"),
@@ -33,6 +36,23 @@ they are fused only where 16-bit rounding hides that."""
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, tries_forms=True)
 def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
+    return graphs.candidates(_graph(problem), problem.roles[0].dtype, target)
+
+
+@offers(Conv, rank=Rank.SECOND)
+def _compiled(problem: Conv, target: Target) -> Iterator[Candidate]:
+    """cuDNN keeps quiet about the kernels that it could compile where a precompiled one fits.
+
+    They are sometimes faster, and take no workspace. A needless node brings them out.
+    """
+    if problem.x.dtype.itemsize > 2 or problem.activation.kind not in ("identity", "relu"):
+        raise UnsupportedError("has offered all that it could compile")
+    offered = graphs.candidates(_graph(problem, disguised=True), problem.x.dtype, target)
+    for candidate in islice((c for c in offered if c.rank is Rank.SECOND), _MOST_COMPILED):
+        yield replace(candidate, name=f"compiled_{candidate.name}")
+
+
+def _graph(problem: Pass, disguised: bool = False) -> cudnn.Graph:
     faults.refuse_known(problem)
     _refuse_geometry(problem)
     order_of = _memory_order(problem)
@@ -66,8 +86,10 @@ def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
             result = graph.pointwise("add", result, given[name])
     if not isinstance(problem, ConvBackwardFilter) and problem.activation:
         result = _activate(graph, result, problem.activation, x.dtype)
+    if disguised:
+        result = graph.pointwise("identity", result)
     graph.output(result, dtype, strides(out))
-    return graphs.candidates(graph, x.dtype, target)
+    return graph
 
 
 def _activate(

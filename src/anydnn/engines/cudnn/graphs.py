@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Literal
 
 from anydnn import cudnn
@@ -20,7 +21,7 @@ def candidates(graph: cudnn.Graph, dtype: dtypes.DType, target: Target) -> Itera
     names: set[str] = set()
     for mode, most in _MODES.items():
         configs = graph.configs(mode, device.index, device.profile)
-        for config in [config for config in configs if not config.notes & banned][:most]:
+        for config in islice((config for config in configs if not config.notes & banned), most):
             if config.name not in names:
                 names.add(config.name)
                 yield Candidate(config.name, partial(_build, config), _rank(config, mode))
@@ -40,9 +41,10 @@ def _banned_notes(dtype: dtypes.DType, target: Target) -> set[str]:
 
 
 def _rank(config: cudnn.Config, mode: str) -> Rank:
-    """Compiling at run time would stall every new shape."""
-    is_usual = mode == "a" and not config.notes & {"runtime_compilation", "fft"}
-    return Rank.USUAL if is_usual else Rank.SECOND
+    """Compiling would stall every new shape, and an FFT spreads one NaN over a whole image."""
+    if mode == "fallback":
+        return Rank.LAST
+    return Rank.SECOND if config.notes & {"runtime_compilation", "fft"} else Rank.USUAL
 
 
 def _build(config: cudnn.Config) -> Kernel:
