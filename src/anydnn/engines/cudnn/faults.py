@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from anydnn import cudnn
 from anydnn.errors import UnsupportedError
+from anydnn.problems.attention import Attention, AttentionBackward
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Problem
 
@@ -21,6 +22,8 @@ def _is_16_bit_volume(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> 
     return len(size) == 3 and max(size) > 1 and problem.roles[0].dtype.itemsize == 2
 
 
+_UNFIXED = range(100000)
+
 FAULTS = (
     # Reported on 9.8 and 9.10 for large volumes; PyTorch avoids these versions at every size.
     Fault(
@@ -28,6 +31,22 @@ FAULTS = (
         (Conv, ConvBackwardData, ConvBackwardFilter),
         _is_16_bit_volume,
         "16-bit 3-D convolution",
+    ),
+    # Until 9.15.1 the gradient read outside its arrays, and earlier ones mishandled -inf.
+    Fault(range(91501), (Attention, AttentionBackward), lambda problem: True, "attention"),
+    # Listed among the known issues of 9.18, for fewer key heads.
+    Fault(
+        _UNFIXED,
+        (Attention,),
+        lambda problem: problem.q.shape[2] == 1 and problem.causal,
+        "causal attention of one query",
+    ),
+    # Reported on 9.25 and 9.26: NaN where the scores are all below about -88.
+    Fault(
+        _UNFIXED,
+        (AttentionBackward,),
+        lambda problem: problem.q.shape[2] == 1,
+        "the gradient of attention of one query",
     ),
 )
 

@@ -1,0 +1,99 @@
+"""Attention, on attention.cu. It uses no tensor cores, so it is for what cuDNN declines."""
+
+from typing import Any
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.engines.engine import Kernel, Rank, Target, solves
+from anydnn.engines.kernels.dropout import encoded
+from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
+from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.problems.attention import AdditiveMask, Attention, AttentionBackward, AttentionPass
+from anydnn.problems.problem import Tensor
+
+_TILE, _LANES = 64, 16
+
+
+@solves(Attention, name="tiled", rank=Rank.LAST)
+def _attention(problem: Attention, target: Target) -> Kernel:
+    return assemble(problem, target, _writing(problem, "attend", problem.y))
+
+
+@solves(AttentionBackward, name="tiled", rank=Rank.LAST)
+def _attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
+    height = BLOCK // _LANES
+    launches = [
+        Launch(
+            "attention.sum_rows",
+            (problem.q.dtype,),
+            (_inputs(problem), problem.y),
+            (_geometry(problem), _strides(problem.y)),
+            (blocks(problem.sums.size, height),),
+            (_LANES, height),
+        )
+    ]
+    if problem.dq:
+        launches.append(_writing(problem, "query_gradient", problem.dq))
+    if problem.dk:
+        launches.append(_writing(problem, "key_gradient", problem.dk, False))
+    if problem.dv:
+        launches.append(_writing(problem, "key_gradient", problem.dv, True))
+    if problem.dmask:
+        launches.append(_tiled(problem, "mask_gradient", problem.dmask, _TILE, problem.dmask.dtype))
+    return assemble(problem, target, *launches)
+
+
+@solves(AdditiveMask, name="map")
+def _additive_mask(problem: AdditiveMask, target: Target) -> Kernel:
+    x, y = problem.x, problem.y
+    walk = Walk.of([x, y], y.order)
+    width = pack_width([x, y], *walk.axes[-1])
+    walk = walk.in_packs(width)
+    template = (y.dtype, width, walk.rank, index_type(x, y))
+    launch = Launch(
+        "attention.additive_mask", template, (x, y), (walk.encoded(),), (blocks(walk.size),)
+    )
+    return assemble(problem, target, launch)
+
+
+def _writing(problem: AttentionPass, name: str, out: Tensor, *template: object) -> Launch:
+    """Each strip of columns computes the scores again, so strips are as wide as registers allow."""
+    width = _TILE if out.shape[3] <= _TILE else 2 * _TILE
+    return _tiled(problem, name, out, width, width, *template)
+
+
+def _tiled(problem: AttentionPass, name: str, out: Tensor, width: int, *template: object) -> Launch:
+    batch, heads, rows, columns = out.shape
+    dtype = problem.q.dtype
+    return Launch(
+        f"attention.{name}",
+        (dtype, *template),
+        (_inputs(problem), out),
+        (_geometry(problem), (out.shape, _strides(out))),
+        (batch * heads * blocks(rows, _TILE) * blocks(columns, width),),
+        (_LANES, 2 * dtypes.accumulator(dtype).itemsize),
+    )
+
+
+def _inputs(problem: AttentionPass) -> list[Any]:
+    """An ``Inputs``, with null pointers for what is absent."""
+    names = ("q", "k", "v", "mask", "key", "dy", "statistics", "sums")
+    return [problem.tensors.get(name) for name in names]
+
+
+def _geometry(problem: AttentionPass) -> list[object]:
+    q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
+    batch, heads, queries, keys = problem.scores_shape
+    sizes = (batch, heads, heads // k.shape[1], queries, keys, q.shape[3], v.shape[3])
+    mask_type = 1 + [np.bool_, q.dtype, dtypes.FLOAT32].index(mask.dtype) if mask else 0
+    mask = mask and mask.broadcast(problem.scores_shape)
+    strides = [_strides(tensor or q) for tensor in (q, k, v, mask, problem.tensors.get("dy"))]
+    return [sizes, problem.causal, mask_type, problem.scale, encoded(problem.rate), strides]
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    *outer, step = tensor.strides
+    is_aligned = tensor.alignment >= min(4 * tensor.dtype.itemsize, 16)
+    in_fours = all(n % 4 == 0 for n in (*outer, tensor.shape[3]))
+    return (*tensor.strides, step == 1 and is_aligned and in_fours)

@@ -1,0 +1,290 @@
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import anydnn as dnn
+from anydnn.engines.numpy import attention as numpy_engine
+from tests.cases import draws
+from tests.reference import check, torch
+from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
+
+FLOAT16, BFLOAT16 = DTYPES[:2]
+QKV = ("q", "k", "v")
+
+
+def formula(q, k, v, mask=None, causal=False, scale=None):
+    if causal and mask is not None:  # PyTorch takes one or the other
+        past = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+        mask = mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal and mask is None, scale=scale, enable_gqa=True
+        )
+
+
+def operands(dtype, batch=2, heads=(2, 2), lengths=(40, 72), widths=(16, 16)):
+    return {
+        "q": random((batch, heads[0], lengths[0], widths[0]), dtype),
+        "k": random((batch, heads[1], lengths[1], widths[0]), dtype),
+        "v": random((batch, heads[1], lengths[1], widths[1]), dtype),
+    }
+
+
+def masking(shape, dtype):
+    """Hides about a third of the keys."""
+    hidden = random(shape) < -0.5
+    return ~hidden if dtype is bool else np.where(hidden, -np.inf, random(shape)).astype(dtype)
+
+
+def heads_inside(a):
+    """As a projection leaves it: (B, L, H, D) in memory."""
+    return a.swapaxes(1, 2).copy().swapaxes(1, 2)
+
+
+@pytest.fixture
+def fused(gpu):
+    """For `check`: cuDNN has to take both passes."""
+    try:
+        with dnn.options(engine="cudnn"):
+            dnn.plan(dnn.attention, *on(gpu, *operands(FLOAT16).values()))
+    except dnn.UnsupportedError as error:
+        if "compute capability" not in str(error):
+            raise
+        pytest.skip("needs a GPU with fused attention")
+    return [(gpu, "cudnn")]
+
+
+def ours(device):
+    return [(device, "numpy" if device == "cpu" else "kernels")]
+
+
+@settings(max_examples=10)
+@given(draw=draws())
+def test_any_shape_mask_and_form(dtype, device, draw):
+    batch, heads = draw.between(1, 2), draw.one_of((1, 1), (2, 2), (3, 1), (4, 2))
+    lengths, widths = draw.each(2, 1, 7, 64, 70, 131), draw.each(2, 3, 8, 20, 36)
+    arrays = operands(dtype, batch, heads, lengths, widths)
+    if kind := draw.one_of(None, "bool", "own", "own"):
+        shape = [draw.one_of(1, n, n) for n in (batch, heads[0], *lengths)][draw.between(0, 3) :]
+        arrays["mask"] = masking(shape, bool if kind == "bool" else dtype)
+    arrays, keywords = draw.placed(arrays, has_layout=False)
+    keywords.pop("blend")
+    keywords |= {"causal": draw.one_of(False, True), "scale": draw.one_of(None, 0.2, -0.1)}
+    # Where these are zero in exact arithmetic, their rounding has no scale to be judged by.
+    is_flat = lengths[1] == 1 or (lengths[0] == 1 and keywords["causal"])
+    is_shift = "mask" in arrays and arrays["mask"].shape[-1] == 1
+    wrt = ("v",) if is_flat else QKV if is_shift else None
+    check(dnn.attention, formula, arrays, wrt=wrt, on=ours(device), **keywords)
+
+
+@pytest.mark.parametrize("widths", [(72, 128), (200, 130)], ids=str)
+def test_wide_heads(widths, device):
+    arrays = operands(np.float32, 1, (2, 1), (70, 66), widths)
+    check(dnn.attention, formula, arrays, causal=True, on=ours(device))
+
+
+@pytest.mark.parametrize("mask", [(5, 1, 1, 90), (4, 70, 90), (70, 90)], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+def test_many_tiles_on_the_cpu(mask, causal, monkeypatch):
+    monkeypatch.setattr(numpy_engine, "budget", lambda scale: 1500)
+    monkeypatch.setattr(numpy_engine, "_LEAST", (1, 1, 1, 16, 32))
+    arrays = operands(np.float64, 5, (4, 2), (70, 90), (5, 3)) | {"mask": masking(mask, float)}
+    check(dnn.attention, formula, arrays, causal=causal, on=ours("cpu"))
+
+
+FUSED = {
+    "plain": (FLOAT16, {"lengths": (128, 256), "widths": (64, 64)}, None, False),
+    "causal": (BFLOAT16, {"lengths": (200, 200), "widths": (128, 128)}, None, True),
+    "more-queries": (FLOAT16, {"lengths": (150, 64), "heads": (6, 2)}, None, True),
+    "more-keys": (BFLOAT16, {"lengths": (33, 77), "widths": (72, 40)}, None, True),
+    "padding-mask": (
+        BFLOAT16,
+        {"lengths": (50, 77), "heads": (4, 1)},
+        ((2, 1, 1, 77), bool),
+        False,
+    ),
+    "causal-mask": (FLOAT16, {"lengths": (77, 77)}, ((77, 77), bool), True),
+    "additive": (FLOAT16, {"batch": 1}, ((2, 40, 72), FLOAT16), False),
+    "float32-mask": (BFLOAT16, {}, ((2, 1, 40, 72), np.float32), False),
+}
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_the_fused_kernel(case, fused):
+    dtype, sizes, mask, causal = FUSED[case]
+    arrays = operands(dtype, **sizes) | ({"mask": masking(*mask)} if mask else {})
+    check(dnn.attention, formula, arrays, causal=causal, wrt=QKV, on=fused)
+
+
+def test_the_fused_kernel_reads_the_slices_of_one_projection_in_place(fused):
+    q, k, v = random((2, 72, 3, 4, 32), FLOAT16).transpose(2, 0, 3, 1, 4)
+    check(dnn.attention, formula, {"q": q, "k": k, "v": v}, on=fused, form=np.ascontiguousarray)
+    assert "+" not in dnn.plan(dnn.attention, *on(fused[0][0], q, k, v)).engine
+
+
+def test_what_cudnn_declines_still_runs(gpu):
+    arrays, unforced = operands(FLOAT16), [(gpu, None)]
+    check(dnn.attention, formula, arrays | {"mask": random((40, 72), FLOAT16)}, on=unforced)
+    check(dnn.attention, formula, operands(FLOAT16, lengths=(1, 72)), on=unforced)
+    with dnn.options(workspace_limit=0):
+        check(dnn.attention, formula, arrays, on=unforced)
+
+
+def test_deterministic_gradients_repeat_their_bits(gpu):
+    q, k, v = on(gpu, *operands(FLOAT16, 1, lengths=(70, 400)).values())
+    with dnn.options(deterministic=True):
+        runs = [dnn.vjp(dnn.attention, q, k, v)[1](q) for _ in range(4)]
+    assert len({b"".join(dnn.to_numpy(d).tobytes() for d in run.values()) for run in runs}) == 1
+
+
+@pytest.mark.parametrize("kind", [bool, FLOAT16])
+def test_a_query_that_sees_nothing_gives_zeros(kind, anywhere):
+    arrays = operands(FLOAT16) | {"mask": masking((2, 1, 40, 72), kind)}
+    arrays["mask"][0, :, 3] = arrays["mask"][1] = False if kind is bool else -np.inf
+    engine = dnn.settings.current().engine
+    check(dnn.attention, formula, arrays, wrt=QKV, on=[(anywhere, engine)])
+    q, k, v, mask = on(anywhere, *arrays.values())
+    assert not values(dnn.attention(q, k, v, mask=mask))[1].any()
+
+
+def test_a_row_of_huge_negative_numbers_has_the_true_gradient(device):
+    arrays = operands(np.float32) | {"mask": np.zeros((40, 72), np.float32)}
+    arrays["mask"][:, 50:] = arrays["mask"][3] = np.finfo(np.float32).min
+    check(dnn.attention, formula, arrays, on=ours(device))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "has_mask", "causal"),
+    [((704, 704), True, False), ((192, 64), False, True), ((1, 128), False, False)],
+    ids=str,
+)
+def test_scores_far_below_zero_do_not_overflow_the_gradient(lengths, has_mask, causal, device):
+    q, k, v = operands(BFLOAT16, 1, (1, 1), lengths, (64, 64)).values()
+    q, k = q * BFLOAT16.type(0.1), k * BFLOAT16.type(0.1)
+    q[..., 0], k[..., 0] = 1, -960
+    mask = on(device, np.ones(lengths, bool)) if has_mask else None
+    dy = random(q.shape, BFLOAT16)
+    tensors = [torch.tensor(values(a), requires_grad=True) for a in (q, k, v)]
+    expected = torch.autograd.grad(
+        formula(*tensors, causal=causal), tensors, torch.tensor(values(dy))
+    )
+    _, backward = dnn.vjp(dnn.attention, *on(device, q, k, v), mask=mask, causal=causal)
+    dq, dk, dv = map(dnn.to_numpy, backward(on(device, dy)).values())
+    assert np.isfinite(values(dq)).all()
+    assert_close(dq[..., 1:], expected[0][..., 1:])  # the first column is 960 times a sum to zero
+    assert_close(dk, expected[1])
+    assert_close(dv, expected[2])
+
+
+def test_nan_reaches_only_its_own_query(anywhere):
+    q, k, v = operands(FLOAT16).values()
+    q[1, 0, 5, 2] = np.nan
+    y = values(dnn.attention(*on(anywhere, q, k, v)))
+    assert_equal(np.isnan(y), np.broadcast_to(np.isnan(q).any(3, keepdims=True), y.shape))
+
+
+@pytest.mark.parametrize("sizes", [{"batch": 0}, {"lengths": (0, 5)}, {"lengths": (5, 0)}], ids=str)
+def test_empty(sizes, device):
+    arrays = on(device, *operands(np.float32, **sizes).values())
+    y, backward = dnn.vjp(dnn.attention, *arrays, causal=True)
+    assert_equal(y, np.zeros(arrays[0].shape))
+    for array, gradient in zip(arrays, backward(y).values(), strict=True):
+        assert_equal(gradient, np.zeros(array.shape))
+
+
+def test_the_result_keeps_the_memory_order_of_the_queries():
+    q, k, v = operands(np.float32).values()
+    assert dnn.attention(heads_inside(q), k, v).strides == heads_inside(q).strides
+
+
+def test_gradients_blend(anywhere):
+    q, k, v = on(anywhere, *operands(FLOAT16).values())
+    _, backward = dnn.vjp(dnn.attention, q, k, v, wrt=("k", "v"))
+    plain, old = backward(q), random(k.shape, FLOAT16)
+    blended = backward(q, out={"k": on(anywhere, old)}, alpha=2, beta=-1)
+    assert_close(blended["k"], 2 * values(plain["k"]) - old)
+    assert_close(blended["v"], 2 * values(plain["v"]))
+
+
+def test_memory_does_not_grow_with_the_square_of_the_length():
+    q = random((1, 1, 6000, 4))
+    mask = np.broadcast_to(random((1, 1, 1, 6000)) > -1, (1, 1, 6000, 6000))
+    tracemalloc.start()
+    try:
+        dnn.vjp(dnn.attention, q, q, q, mask=mask, causal=True)[1](q)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 6000 * 6000 // 2
+
+
+def revealing(device, keys=72):
+    """Operands whose result is the weights themselves."""
+    q, k, v = operands(FLOAT16, heads=(4, 2), lengths=(70, keys), widths=(16, keys)).values()
+    return on(device, q / 2, k / 2, np.broadcast_to(np.eye(keys, dtype=FLOAT16), v.shape).copy())
+
+
+@pytest.mark.parametrize(
+    ("options", "causal"), [({}, False), ({}, True), ({"workspace_limit": 0}, False)], ids=str
+)
+def test_both_passes_drop_the_same_weights(options, causal, anywhere):
+    arrays = revealing(anywhere)
+    with dnn.options(**options):
+        y, backward = dnn.vjp(dnn.attention, *arrays, causal=causal, dropout=0.3, rng=5)
+    q, k, v = (torch.tensor(values(a), requires_grad=True) for a in arrays)
+    weights = formula(q, k, v.detach(), causal=causal)
+    kept = torch.tensor(values(y) != 0)
+    assert abs(kept.sum() / (weights > 0).sum() - 0.7) < 0.015
+    expected = (weights * kept / 0.7) @ v.repeat_interleave(2, 1)
+    assert_close(y, expected.detach())
+    dy = random(y.shape, FLOAT16)
+    references = torch.autograd.grad(expected, (q, k, v), torch.tensor(values(dy)))
+    for actual, reference in zip(backward(on(anywhere, dy)).values(), references, strict=True):
+        assert_close(actual, reference)
+
+
+def test_each_replay_drops_other_weights(anywhere):
+    arrays, rng = revealing(anywhere), dnn.Generator(5)
+    replay = dnn.capture(lambda *arrays: dnn.attention(*arrays, dropout=0.3, rng=rng), *arrays)
+    first, second = (np.where(values(replay(*arrays)) == 0, -0.7, 0.3) for _ in range(2))
+    assert_equal(first < 0, values(dnn.attention(*arrays, dropout=0.3, rng=5)) == 0)
+    # At every shift, since streams that overlap would give the same mask in another place.
+    overlap = np.fft.irfftn(np.fft.rfftn(first) * np.fft.rfftn(second).conj())
+    assert np.abs(overlap).max() < 6 * 0.21 * math.sqrt(first.size)
+
+
+def test_dropout_of_0_draws_nothing_and_of_1_drops_all(anywhere):
+    arrays, rng = on(anywhere, *operands(FLOAT16).values()), dnn.Generator(0)
+    assert_equal(dnn.attention(*arrays, rng=rng), values(dnn.attention(*arrays)))
+    assert rng.state[1] == 0
+    assert not values(dnn.attention(*arrays, dropout=1)).any()
+
+
+def test_a_plan_takes_other_arrays(device):
+    run = dnn.plan(dnn.attention, *on(device, *operands(np.float32).values()), causal=True)
+    others = on(device, *operands(np.float32).values())
+    assert_equal(run(*others), values(dnn.attention(*others, causal=True)))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": np.ones((2, 40, 16))}, dnn.ArgumentError, r"q must have shape \(batch, heads"),
+        ({"q": np.ones((2, 3, 40, 16))}, dnn.ArgumentError, "2 heads must divide q's 3"),
+        ({"k": np.ones((2, 2, 72, 8))}, dnn.ArgumentError, "k must have shape"),
+        ({"v": np.ones((2, 2, 71, 16))}, dnn.ArgumentError, "v must have shape"),
+        ({"v": np.ones((2, 2, 72, 16), np.float32)}, dnn.DTypeError, "v has dtype float32"),
+        ({"mask": np.ones((2, 72), bool)}, dnn.ArgumentError, "mask must broadcast"),
+        ({"mask": np.ones((40, 72), int)}, dnn.DTypeError, "convert it to bool"),
+        ({"dropout": 1.5}, dnn.ArgumentError, "dropout must be a probability"),
+        ({"scale": np.inf}, dnn.ArgumentError, "scale must be a finite number"),
+        ({"causal": "yes"}, dnn.ArgumentError, "causal must be True or False"),
+        ({"rng": -1}, dnn.ArgumentError, "rng must be"),
+    ],
+)
+def test_bad_input_is_refused(change, error, message):
+    with pytest.raises(error, match=f"attention: .*{message}"):
+        dnn.attention(**operands(np.float64) | change)
