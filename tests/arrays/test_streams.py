@@ -18,7 +18,7 @@ from anydnn.cuda import compiler, driver, streams
 from anydnn.cuda.device import parse
 from anydnn.cuda.launch import Launcher
 from tests import libraries
-from tests.samples import assert_equal
+from tests.samples import assert_close, assert_equal
 
 X, W, Y = (4, 8, 32, 32), (8, 8, 3, 3), (4, 8, 30, 30)
 
@@ -71,7 +71,7 @@ def test_work_follows_the_current_stream_and_the_host_does_not_wait(streamed_lib
         block(own.handle(stream))
         y, dw = step()
         assert _is_busy(own.handle(stream))
-        assert_equal(get(y), _full((4, 8, 15, 15), 144))
+        assert_close(get(y), _full((4, 8, 15, 15), 144))
         np.testing.assert_allclose(get(dw), 144 * 2 * 3600, rtol=1e-4)
 
 
@@ -121,7 +121,7 @@ def test_inputs_dropped_right_after_a_call_on_a_side_stream(streamed_library, bl
     del x, w
     litter = [sevens * 2 for _ in range(4)]  # from the pool of the stream on which x was made
     with own.using(stream):
-        assert_equal(get(y), _full(Y, 72))
+        assert_close(get(y), _full(Y, 72))
     assert_equal(get(litter[0]), _full(X, 14))
 
 

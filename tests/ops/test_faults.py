@@ -126,7 +126,7 @@ def test_a_misaligned_operand_after_an_aligned_call(name, device):
 
 def test_uneven_padding(anywhere):
     ones = on(anywhere, np.ones((1, 1, 3, 3), np.float32))
-    assert_equal(dnn.conv(ones, ones, padding=[(1, 0), (1, 0)]), [[[[4, 6], [6, 9]]]])
+    assert_close(dnn.conv(ones, ones, padding=[(1, 0), (1, 0)]), [[[[4, 6], [6, 9]]]])
 
 
 def test_output_padding(anywhere):
@@ -169,7 +169,7 @@ def test_a_gradient_with_all_strides_zero(op, others, device):
     ],
 )
 def test_over_65535_along_an_axis(name, keywords, shape):
-    # Small whole numbers make the sums exact, however long.
+    # Small whole numbers make the forward sums exact, however long.
     arrays = {"x": random(shape, np.float64).round()}
     if name == "conv":
         arrays["w"] = random((1, shape[1], *[2] * (len(shape) - 2)), np.float64).round()

@@ -52,11 +52,12 @@ def test_one_image(gpu):
 def test_a_batch_is_split(gpu):
     x = _ones((33, 1024, 1024, 64), gpu).transpose(0, 3, 1, 2)
     dnn.activation(x[-1], "identity", out=x[-1], alpha=2)
-    w = on(gpu, channels_last(np.full((8, 64, 1, 1), 2.0**-20, np.float16)))
+    w = on(gpu, channels_last(np.full((8, 64, 1, 1), 1 / 64, np.float16)))
     y, backward = dnn.vjp(dnn.conv, x, w, wrt="w")
-    assert_equal(y[0, :, 0, 0], np.full(8, 2.0**-14))
-    assert_equal(y[-1, :, -1, -1], np.full(8, 2.0**-13))
-    assert_close(backward(y)["w"], np.full(w.shape, 64 * (32 + 4)))
+    assert_equal(y[0, :, 0, 0], np.full(8, 1))
+    assert_equal(y[-1, :, -1, -1], np.full(8, 2))
+    dy = dnn.activation(y, "identity", alpha=2.0**-14)
+    assert_close(backward(dy)["w"], np.full(w.shape, 64 * (32 + 4)))
 
 
 def test_the_volume_that_some_cudnn_versions_get_wrong(gpu):

@@ -1,0 +1,33 @@
+import pickle
+
+import pytest
+
+import anydnn as dnn
+
+ERRORS = [
+    (dnn.ArgumentError("conv: stride"), ValueError),
+    (dnn.DTypeError("conv: x"), TypeError),
+    (dnn.UnsupportedError("why"), Exception),
+    (dnn.LibraryError("where"), Exception),
+    (dnn.CudaError("what"), Exception),
+    (dnn.OutOfMemoryError(3 << 30, "cuda:0"), MemoryError),
+    (dnn.CudnnError("cudnnCreate", 1001, "its message"), Exception),
+]
+
+
+@pytest.mark.parametrize(("error", "builtin"), ERRORS, ids=lambda item: type(item).__name__)
+def test_errors_survive_pickling(error, builtin):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+    assert isinstance(copy, dnn.Error)
+    assert isinstance(copy, builtin)
+
+
+def test_every_kind_of_error_is_among_them():
+    assert {type(error) for error, _ in ERRORS} == set(dnn.Error.__subclasses__())
+
+
+def test_running_out_of_memory_gives_the_size():
+    assert "3,221,225,472 bytes (3.00 GiB) on cuda:0" in str(
+        dnn.OutOfMemoryError(3 << 30, "cuda:0")
+    )
