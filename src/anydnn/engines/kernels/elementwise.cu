@@ -5,7 +5,9 @@
 // `transpose`: a block moves one tile through shared memory, so that it reads along the input's
 // fastest axis and writes along the output's.
 #include "activations.cuh"
+#include "formulas.cuh"
 #include "indexing.cuh"
+#include "inputs.cuh"
 
 struct Identity {
   int64 unused;
@@ -13,6 +15,16 @@ struct Identity {
   template <class A>
   A operator()(const Values<A, 1>& x) const {
     return x[0];
+  }
+};
+
+template <Formula formula>
+struct Scaled {
+  Real factor;
+
+  template <class A, int N>
+  A operator()(const Values<A, N>& arguments) const {
+    return evaluate<formula>(arguments) * factor.as<A>();
   }
 };
 
@@ -38,46 +50,25 @@ struct ActivateBackward {
   }
 };
 
-// Arithmetic is in double if either end is.
-template <class In, class Out>
-using Common = decltype(true ? Wide<In>() : Wide<Out>());
-
-// Bit i of `Repeated` says that input i has one value for a whole pack.
-template <class Function, class In, int N, int Repeated, class Out, Blend blend, int V, int Unroll,
-          int Rank, class Index>
-__global__ void map(Values<const In*, N> inputs, Out* out, Scale scale, Function function,
+template <class Function, class A, class Sources, class Out, Blend blend, int V, int Unroll,
+          int Rank, class Index, int N = Sources::count>
+__global__ void map(Sources inputs, Out* out, Scale scale, Function function,
                     Walk<Rank, N + 1> walk) {
-  using A = Common<In, Out>;
   Index first = Index(blockIdx.x) * Index(blockDim.x) * Unroll + Index(threadIdx.x);
-  Pack<In, V> packs[Unroll][N];
-  Index targets[Unroll];
+  Index last = walk.size - 1, targets[Unroll];
+  Values<Values<A, N>, V> arguments[Unroll];
 #pragma unroll
   for (int u = 0; u < Unroll; ++u) {
-    Index position = first + u * Index(blockDim.x);
-    if (position >= Index(walk.size)) break;
-    auto offsets = walk.offsets(position);
-    targets[u] = offsets[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (Repeated >> i & 1) {
-        In value = inputs[i][offsets[i]];
-        for (int v = 0; v < V; ++v) packs[u][i].at[v] = value;
-      } else {
-        packs[u][i] = load_pack<V>(inputs[i] + offsets[i]);
-      }
-    }
+    // Past the end it reads the last pack again, so that no branch holds the other loads up.
+    auto offsets = walk.offsets(min(first + u * Index(blockDim.x), last));
+    targets[u] = offsets[N], arguments[u] = inputs.template read<A, V>(offsets);
   }
 #pragma unroll
   for (int u = 0; u < Unroll; ++u) {
-    if (first + u * Index(blockDim.x) >= Index(walk.size)) break;
     Values<A, V> results;
 #pragma unroll
-    for (int v = 0; v < V; ++v) {
-      Values<A, N> arguments;
-      for (int i = 0; i < N; ++i) arguments[i] = widen(packs[u][i].at[v]);
-      results[v] = function(arguments);
-    }
-    scale.store<blend>(out + targets[u], results);
+    for (int v = 0; v < V; ++v) results[v] = function(arguments[u][v]);
+    if (first + u * Index(blockDim.x) <= last) scale.store<blend>(out + targets[u], results);
   }
 }
 
@@ -88,6 +79,10 @@ __global__ void fill(T* out, Scale scale, Real value, Walk<Rank, 1> walk) {
   auto values = Values<Wide<T>, V>::all(value.as<Wide<T>>());
   scale.store<blend>(out + walk.offsets(position)[0], values);
 }
+
+// Arithmetic is in double if either end is.
+template <class In, class Out>
+using Common = decltype(true ? Wide<In>() : Wide<Out>());
 
 // An axis that is cut into tiles.
 struct Side {

@@ -9,8 +9,17 @@ from anydnn.arrays import dtypes
 from anydnn.cuda import memory
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
+from anydnn.engines.kernels.inputs import sources, with_immediates
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance
-from anydnn.problems.elementwise import Activate, ActivateBackward, Activation, Copy, Fill, Upload
+from anydnn.problems.elementwise import (
+    Activate,
+    ActivateBackward,
+    Activation,
+    Apply,
+    Copy,
+    Fill,
+    Upload,
+)
 from anydnn.problems.problem import Tensor
 
 _TILE, _TILE_ROWS = 64, 4
@@ -26,12 +35,17 @@ def mapping(function: str, constant: object, inputs: Sequence[Tensor], out: Tens
     inputs = [tensor.broadcast(out.shape) for tensor in inputs]
     walk = Walk.of([*inputs, out], out.order)
     size, strides = walk.axes[-1]
-    moving = [(t, s) for t, s in zip([*inputs, out], strides, strict=True) if s or t is out]
-    width = pack_width([t for t, _ in moving], size, [s for _, s in moving])
-    repeated = sum(1 << index for index, stride in enumerate(strides[:-1]) if not stride)
+    width = pack_width([*inputs, out], size, strides, repeats=True)
     walk = walk.in_packs(width)
     unroll = 2 if width * out.dtype.itemsize >= 8 else 4
-    operands = (inputs[0].dtype, len(inputs), repeated, out.dtype, out.blend)
+    is_double = any(t.dtype == dtypes.FLOAT64 and not t.on_host for t in (*inputs, out))
+    wide = dtypes.FLOAT32 if out.dtype in dtypes.FLOATS else out.dtype
+    operands = (
+        dtypes.FLOAT64 if is_double else wide,
+        sources(inputs, strides),
+        out.dtype,
+        out.blend,
+    )
     return Launch(
         "elementwise.map",
         (function, *operands, width, unroll, walk.rank, index_type(*inputs, out)),
@@ -39,6 +53,11 @@ def mapping(function: str, constant: object, inputs: Sequence[Tensor], out: Tens
         (constant, walk.encoded()),
         (blocks(walk.size, BLOCK * unroll),),
     )
+
+
+def applying(work: Apply) -> Launch:
+    function = instance("Scaled", f"Formula::{work.formula.name.lower()}")
+    return mapping(function, work.factor, work.inputs, work.y)
 
 
 def copying(x: Tensor, y: Tensor) -> Launch:
@@ -93,7 +112,16 @@ def _upload(problem: Upload, target: Target) -> Kernel:
 
 @solves(Fill, name="fill", blends=True)
 def _fill(problem: Fill, target: Target) -> Kernel:
-    return assemble(problem, target, filling(problem.y, problem.value))
+    y, value = problem.y, problem.value
+    if not isinstance(value, Tensor):
+        return assemble(problem, target, filling(y, value))
+    launch = mapping("Identity", 0, [value], y if y.dtype in dtypes.FLOATS else _as_bits(y))
+    return with_immediates(problem, assemble(problem, target, launch))
+
+
+@solves(Apply, name="map", blends=True)
+def _apply(problem: Apply, target: Target) -> Kernel:
+    return with_immediates(problem, assemble(problem, target, applying(problem)))
 
 
 @solves(Activate, name="map", blends=True)

@@ -58,9 +58,17 @@ class Walk:
         return [self.size, [(divisor(n), strides) for n, strides in self.axes]]
 
 
-def pack_width(tensors: Sequence[Tensor], size: int, strides: Sequence[int]) -> int:
+def pack_width(
+    tensors: Sequence[Tensor], size: int, strides: Sequence[int], repeats: bool = False
+) -> int:
     """How many elements one instruction can move along an axis of `size`, where each tensor has
-    its stride out of `strides`. That is 1 unless they are all 1."""
+    its stride out of `strides`. That is 1 unless they are all 1.
+
+    `repeats` says that the kernel reads just one element for a pack where a stride is 0.
+    """
+    if repeats and any(strides):
+        tensors = [tensor for tensor, stride in zip(tensors, strides, strict=True) if stride]
+        strides = [stride for stride in strides if stride]
     if any(stride != 1 for stride in strides):
         return 1
     width = math.gcd(size, _PACK_BYTES // max(t.dtype.itemsize for t in tensors))

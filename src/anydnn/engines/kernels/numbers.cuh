@@ -2,6 +2,8 @@
 #pragma once
 #include "ptx.cuh"
 
+using int8 = signed char;
+using int16 = short;
 using int64 = long long;
 using uint8 = unsigned char;
 using uint16 = unsigned short;

@@ -1,42 +1,68 @@
-// y = factor * sum of x over the reduced axes.
+// y = factor * fold of formula(inputs) over the reduced axes.
 //
 // Teams as in teams.cuh. Where there are few items, the rows of the grid share the reduced axes
-// and write partial sums, `part_stride` apart, for a second launch to add up.
+// and write partial results, `part_stride` apart, for a second launch to fold.
+#include "formulas.cuh"
+#include "inputs.cuh"
 #include "teams.cuh"
 
-template <class In, class Out, Blend blend, bool Across, int V, int KeptRank, int ReducedRank,
-          class Index>
+enum class Fold { sum, prod, min, max, norm2 };
+
+template <Fold fold, class A>
+struct Folder {
+  static constexpr bool adds = fold == Fold::sum || fold == Fold::norm2;
+
+  static A nothing() {
+    return adds ? 0 : fold == Fold::prod ? 1 : fold == Fold::min ? infinity<A>() : -infinity<A>();
+  }
+
+  A operator()(A a, A b) const {
+    if (adds) return a + b;
+    return fold == Fold::prod ? a * b : fold == Fold::min ? least(a, b) : greatest(a, b);
+  }
+};
+
+template <Fold fold, Formula formula, class A, class Sources, class Out, Blend blend, bool Across,
+          int V, int KeptRank, int ReducedRank, class Index, int N = Sources::count>
 __global__ void __launch_bounds__(kBlock)
-    sum(const In* x, Out* y, Scale scale, Real factor, Walk<KeptRank, 2> kept,
-        Walk<ReducedRank, 1> reduced, int64 part_stride, int64 pack_stride) {
-  using A = Wide<In>;
+    reduce(Sources inputs, Out* y, Scale scale, Real factor, Walk<KeptRank, N + 1> kept,
+           Walk<ReducedRank, N> reduced, int64 part_stride, int64 pack_stride) {
   using Mine = Team<Across>;
-  constexpr int kUnroll = 4;
+  constexpr int kUnroll = N == 1 ? 4 : 2, kItems = Across ? V : 1;
+  Folder<fold, A> combine;
   Index item = Mine::template item<Index>(), count = reduced.size;
   bool live = item < Index(kept.size);
   auto base = kept.offsets(live ? item : 0);
   Index step = Mine::lanes() * gridDim.y;
-  Sum<A> sums[V];
+  Sum<A> sums[kItems];
+  auto totals = Values<A, kItems>::all(combine.nothing());
   for (Index r = blockIdx.y * Mine::lanes() + Mine::lane(); live && r < count;
        r += kUnroll * step) {
-    Pack<In, V> packs[kUnroll] = {};
+    auto batch = Values<A, kItems>::all(combine.nothing());
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      Index position = r + u * step;
-      if (position < count) packs[u] = load_pack<V>(x + (base[0] + reduced.offsets(position)[0]));
+      // Past the end it reads a pack again, so that no branch holds the other loads up.
+      bool is_inside = r + u * step < count;
+      auto offsets = reduced.offsets(is_inside ? r + u * step : r);
+      for (int i = 0; i < N; ++i) offsets[i] += base[i];
+      auto arguments = inputs.template read<A, V>(offsets);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        A term = evaluate<formula>(arguments[v]);
+        if (fold == Fold::norm2) term *= term;
+        batch[v % kItems] = combine(batch[v % kItems], is_inside ? term : combine.nothing());
+      }
     }
-    for (int v = 0; v < V; ++v) {
-      A terms = 0;
-      for (int u = 0; u < kUnroll; ++u) terms += widen(packs[u].at[v]);
-      sums[v].add(terms);
+    for (int i = 0; i < kItems; ++i) {
+      if (combine.adds) sums[i].add(batch[i]);
+      totals[i] = combine.adds ? sums[i].total : combine(totals[i], batch[i]);
     }
   }
-  Values<A, V> totals;
-  for (int v = 0; v < V; ++v) totals[v] = sums[v].total;
-  totals = Mine::reduce_packs(totals, Add());
+  totals = Mine::reduce_packs(totals, combine);
   if (!live || Mine::lane()) return;
-  for (int v = 0; v < (Across ? V : 1); ++v) {
-    Out* target = y + (base[1] + blockIdx.y * part_stride + v * pack_stride);
-    scale.store<blend>(target, Values<A, 1>::all(totals[v] * factor.as<A>()));
+  for (int i = 0; i < kItems; ++i) {
+    A result = fold == Fold::norm2 ? sqrt(totals[i]) : totals[i];
+    Out* target = y + (base[N] + blockIdx.y * part_stride + i * pack_stride);
+    scale.store<blend>(target, Values<A, 1>::all(result * factor.as<A>()));
   }
 }

@@ -1,11 +1,13 @@
 """Reductions, on reduce.cu."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from anydnn.arrays import dtypes
+from anydnn.arrays.dtypes import DType
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Target, offers
+from anydnn.engines.kernels.inputs import sources
 from anydnn.engines.kernels.launches import Launch, assemble
 from anydnn.engines.kernels.teams import Teams
 from anydnn.problems.problem import Problem, Tensor
@@ -20,34 +22,45 @@ def summing(
     problem: Problem, target: Target, x: Tensor, y: Tensor, factor: float = 1.0
 ) -> Iterator[Candidate]:
     """Candidates that write `factor` times the sum of `x` over the axes where `y` has size 1."""
-    device = target.device
-    teams = _teams(x, y, device)
+    return reducing(problem, target, Reduce(x, y, factor=factor))
+
+
+def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candidate]:
+    """Candidates for `problem`, which amounts to `work` on views of its tensors."""
+    device, y, wide = target.device, work.y, work.arithmetic
+    teams = _teams(work, device)
     parts = min(
         _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors // teams.blocks,
         teams.reduced.size // (teams.lanes * _PACKS_PER_LANE),
     )
     if parts > 1:
-        order = (0, *(axis + 1 for axis in y.order))
-        partials = Tensor.empty((parts, *y.shape), dtypes.accumulator(x.dtype), order)
-        first = _sum(x, partials.select(0, 0), 1.0, device, parts, partials.strides[0])
-        second = _sum(partials, y.unsqueeze(0), factor, device)
-        yield Candidate("two_pass", partial(assemble, problem, target, first, second))
-    yield Candidate("one_pass", partial(assemble, problem, target, _sum(x, y, factor, device)))
+        partials = Tensor.empty((parts, *y.shape), wide, (0, *(axis + 1 for axis in y.order)))
+        first = replace(work, y=partials.select(0, 0), factor=1.0)
+        second = Reduce(partials, y.unsqueeze(0), work.fold, factor=work.factor)
+        launches = (
+            _launch(first, wide, device, parts, partials.strides[0]),
+            _launch(second, wide, device),
+        )
+        yield Candidate("two_pass", partial(assemble, problem, target, *launches))
+    yield Candidate("one_pass", partial(assemble, problem, target, _launch(work, wide, device)))
 
 
-def _teams(x: Tensor, y: Tensor, device: Device) -> Teams:
-    return Teams.of([x], [axis for axis, n in enumerate(y.shape) if n == 1], device, [y])
+def _teams(work: Reduce, device: Device) -> Teams:
+    inputs = [work.x, *(other.broadcast(work.x.shape) for other in work.others)]
+    return Teams.of(inputs, work.axes, device, [work.y], repeats=True)
 
 
-def _sum(
-    x: Tensor, y: Tensor, factor: float, device: Device, parts: int = 1, part_stride: int = 0
+def _launch(
+    work: Reduce, wide: DType, device: Device, parts: int = 1, part_stride: int = 0
 ) -> Launch:
-    teams = _teams(x, y, device)
+    teams, inputs, y = _teams(work, device), [work.x, *work.others], work.y
+    function = (f"Fold::{work.fold.name.lower()}", f"Formula::{work.formula.name.lower()}", wide)
+    strides = (teams.kept if teams.across else teams.reduced).inner_strides
     return Launch(
-        "reduce.sum",
-        (x.dtype, y.dtype, y.blend, *teams.template),
-        (x, y),
-        (factor, *teams.walks, part_stride, teams.kept.inner_strides[1] // teams.width),
+        "reduce.reduce",
+        (*function, sources(inputs, strides), y.dtype, y.blend, *teams.template),
+        (inputs, y),
+        (work.factor, *teams.walks, part_stride, teams.kept.inner_strides[-1] // teams.width),
         (teams.blocks, parts),
         teams.block,
     )
@@ -55,4 +68,4 @@ def _sum(
 
 @offers(Reduce, blends=True)
 def _reduce(problem: Reduce, target: Target) -> Iterator[Candidate]:
-    return summing(problem, target, problem.x, problem.y)
+    return reducing(problem, target, problem)

@@ -14,10 +14,12 @@ inline T shuffle_xor(T value, int mask) {
   return value;
 }
 
-// Blocks have kBlock threads, and threadIdx.x always follows the fastest axis in memory.
+// Blocks have `Threads` threads, and threadIdx.x always follows the fastest axis in memory.
 // Across: that axis is kept, so a pack holds V items. Otherwise it holds V terms of one item.
-template <bool Across>
+template <bool Across, int Threads = kBlock>
 struct Team {
+  static constexpr bool across = Across;
+
   static int lane() { return Across ? threadIdx.y : threadIdx.x; }
   static int lanes() { return Across ? blockDim.y : blockDim.x; }
 
@@ -31,13 +33,13 @@ struct Team {
   template <class T, class Combine>
   static T reduce(T value, Combine combine) {
     // The lanes of a team differ in the bits of their thread number from `low` up to `high`.
-    int low = Across ? blockDim.x : 1, high = Across ? kBlock : blockDim.x;
+    int low = Across ? blockDim.x : 1, high = Across ? Threads : blockDim.x;
     for (int mask = low; mask < high && mask < 32; mask *= 2) {
       value = combine(value, shuffle_xor(value, mask));
     }
     int step = low < 32 ? 32 : low;
     if (step < high) {
-      __shared__ T shared[kBlock];
+      __shared__ T shared[Threads];
       int thread = threadIdx.y * blockDim.x + threadIdx.x, first = thread & ~(high - step);
       __syncthreads();
       shared[thread] = value;

@@ -18,6 +18,7 @@ class Teams:
     width: int
     lanes: int
     index: str
+    threads: int = BLOCK
 
     @classmethod
     def of(
@@ -26,17 +27,20 @@ class Teams:
         axes: Collection[int],
         device: Device,
         results: Sequence[Tensor] = (),
+        repeats: bool = False,
+        widest: int = 16,
     ) -> "Teams":
         """For `tensors` of one shape, in the memory order of the first, reduced over `axes`.
 
         `results` have size 1 on those axes, follow `tensors` in `kept`, and are not read in packs.
+        `repeats` is as for `pack_width`, and no pack has more than `widest` elements.
         """
         order = [axis for axis in tensors[0].order if tensors[0].shape[axis] > 1]
         kept = Walk.of([*tensors, *results], (axis for axis in order if axis not in axes))
         reduced = Walk.of(tensors, (axis for axis in order if axis in axes))
         across = not order or order[-1] not in axes
         size, strides = (kept if across else reduced).axes[-1]
-        width = pack_width(tensors, size, strides[: len(tensors)])
+        width = min(pack_width(tensors, size, strides[: len(tensors)], repeats), widest)
         if across:
             kept = kept.in_packs(width)
             # A warp reads one run; more lanes are added only to fill the GPU.
@@ -59,12 +63,12 @@ class Teams:
 
     @property
     def block(self) -> tuple[int, int]:
-        items = BLOCK // self.lanes
+        items = self.threads // self.lanes
         return (items, self.lanes) if self.across else (self.lanes, items)
 
     @property
     def blocks(self) -> int:
-        return blocks(self.kept.size, BLOCK // self.lanes)
+        return blocks(self.kept.size, self.threads // self.lanes)
 
 
 def _power_of_two(n: int) -> int:

@@ -19,8 +19,8 @@ def _folded(fold: Fold, tiles: Iterable[np.ndarray], axes: tuple[int, ...]) -> n
     if fold is Fold.SUM:
         return total(sum_over(tile, axes) for tile in tiles)
     if fold is Fold.NORM2:
-        squares = _folded(Fold.SUM, map(np.square, tiles), axes)
-        return np.sqrt(squares, out=squares)
+        norms: np.ndarray = np.sqrt(_folded(Fold.SUM, map(np.square, tiles), axes))
+        return norms
     ufunc = _UFUNCS[fold]
     results: Iterable[np.ndarray] = (ufunc.reduce(tile, axes, keepdims=True) for tile in tiles)
     return functools.reduce(ufunc, results)
