@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from anydnn.arrays.operands import Reading, prefixed
@@ -210,12 +210,12 @@ def _probe(planned: Planned) -> list[_Borrowed]:
 def vjp(
     f: Callable[..., R], /, *args: Any, wrt: str | Iterable[str] | None = None, **kwargs: Any
 ) -> tuple[R, Backward]:
-    """Run an op, and return its result with the function that gives its gradients.
+    """Run an op or a layer, and return its result with the function that gives its gradients.
 
     Parameters
     ----------
-    f : op
-        Such as `conv`.
+    f : op or layer
+        Such as `conv`, or a model made with `anydnn.nn`.
     *args, **kwargs
         Its arguments.
     wrt : name or names, optional
@@ -235,6 +235,8 @@ def vjp(
     >>> backward(np.ones_like(y))
     {'x': array([[[ 1., 11., 10.]]]), 'w': array([[[3., 5.]]])}
     """
+    if hasattr(f, "_differentiate"):  # a layer, which is built on this function
+        return cast(tuple[R, Backward], f._differentiate(*args, wrt=wrt, **kwargs))
     op = of("vjp", f)
     try:
         arguments = op.bind(args, kwargs)
