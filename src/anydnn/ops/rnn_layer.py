@@ -1,0 +1,148 @@
+"""One recurrent layer as a recurrence between matrix products that take all steps at once."""
+
+import math
+from collections.abc import Callable
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.view import Shape
+from anydnn.planning.trace import Trace
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
+from anydnn.problems.elementwise import IDENTITY, Activate
+from anydnn.problems.problem import Tensor
+from anydnn.problems.recurrence import NOTES, Recurrence, RecurrenceBackward, Trim
+from anydnn.problems.reduce import Reduce
+from anydnn.problems.rnn import Gradients, Rnn
+from anydnn.problems.window import Window
+
+Adjoint = Callable[[Trace, Gradients], None]
+"""States a backward pass."""
+
+_PRODUCT = Geometry(Window((1,), (1,), (1,), ((0, 0),)))
+
+
+def kept(t: Trace, shape: Shape, dtype: dtypes.DType) -> Tensor:
+    """A tensor that the backward pass, if there is one, may read."""
+    return t.saved(shape, dtype) if t.wants() else Tensor.empty(shape, dtype)
+
+
+def step_by_step(t: Trace, p: Rnn, whole: Rnn, index: int) -> Adjoint:
+    """State `p`, which is layer `index` of `whole`. It uses the flat weights of `whole`."""
+    network, dtype, wide = p.network, p.x.dtype, dtypes.accumulator(p.x.dtype)
+    w = whole.network.views(whole.w, index)
+    steps, batch, _ = p.x.shape
+    directions, gates, hidden = network.directions, network.gates, network.hidden_size
+    each = (directions, steps, batch)
+    by_direction = (steps, batch, directions, network.state_size)
+
+    def scratch() -> Tensor:
+        return Tensor.empty((directions, batch, gates + 3, hidden), wide)
+
+    if network.skip_input:
+        z = p.x.unsqueeze(2).broadcast((*each, gates, hidden))
+    else:
+        z, x = Tensor.empty((*each, gates, hidden), dtype), _rows(t, p.x)
+        for d in range(directions):
+            out = _rows(t, z.select(0, d))
+            t.assist(Conv(x, _matrix(w["weight_ih"], d), None, None, out, _PRODUCT))
+    notes = t.saved((*each, NOTES[network.cell], hidden), wide) if t.wants() else None
+    previous = t.saved((*each, network.state_size), dtype) if t.wants("weights") else None
+    unprojected = t.saved((*each, hidden), dtype) if previous and network.projection else None
+    t.emit(
+        Recurrence(
+            network.cell,
+            z,
+            w["weight_hh"],
+            w.get("weight_hr"),
+            w.get("bias_ih"),
+            w.get("bias_hh"),
+            p.h0,
+            p.c0,
+            p.lengths and t.on_device(p.lengths),
+            t.writing(p.y, by_direction),
+            p.h,
+            p.c,
+            scratch(),
+            notes,
+            previous,
+            unprojected,
+        )
+    )
+
+    def adjoint(t: Trace, g: Gradients) -> None:
+        assert notes
+        lengths = p.lengths and t.on_device(p.lengths)
+        dz = Tensor.empty((*each, gates, hidden), dtype)
+        dr = dz.like() if previous and network.cell == "gru" else None
+        dprojected = previous.like() if previous and unprojected else None
+        t.emit(
+            RecurrenceBackward(
+                network.cell,
+                w["weight_hh"].moveaxis(1, 2),
+                w["weight_hr"].moveaxis(1, 2) if network.projection else None,
+                lengths,
+                notes,
+                t.reading(g.dy, by_direction),
+                g.dh,
+                g.dc,
+                dz,
+                g.dh0,
+                g.dc0,
+                scratch(),
+                dr,
+                dprojected,
+            )
+        )
+        if g.dx:
+            _input_gradient(t, dz, w.get("weight_ih"), g.dx)
+        if g.dw:
+            x = p.x
+            if lengths and not index and not network.skip_input:
+                t.assist(Trim(p.x, lengths, x := Tensor.empty(x.shape, dtype)))
+            factors = {
+                "ih": (dz, x.broadcast((directions, *x.shape))),
+                "hh": (dr or dz, previous),
+                "hr": (dprojected, unprojected),
+            }
+            for name, dw in whole.network.views(g.dw, index).items():
+                _weight_gradient(t, *factors[name[-2:]], dw)
+
+    return adjoint
+
+
+def _input_gradient(t: Trace, dz: Tensor, weight_ih: Tensor | None, dx: Tensor) -> None:
+    if weight_ih is None:
+        t.assist(Reduce(dz, dx.unsqueeze(2).unsqueeze(0)))
+        return
+    directions = dz.shape[0]
+    terms = [dx] if directions == 1 else [Tensor.empty(dx.shape, dx.dtype) for _ in range(2)]
+    for d, term in enumerate(terms):
+        out = t.writing(term, _as_rows(term.shape))
+        slopes = _rows(t, dz.select(0, d))
+        t.assist(ConvBackwardData(slopes, _matrix(weight_ih, d), None, out, _PRODUCT))
+    if directions > 1:
+        t.assist(Activate(terms[0], None, terms[1], dx, IDENTITY))
+
+
+def _weight_gradient(t: Trace, slopes: Tensor | None, inputs: Tensor | None, dw: Tensor) -> None:
+    """Of a matrix that `inputs` were multiplied by, or of a bias."""
+    assert slopes
+    assert inputs
+    for d in range(dw.shape[0]):
+        left, out = _rows(t, slopes.select(0, d)), _matrix(dw, d)
+        if dw.ndim == 2:
+            t.assist(Reduce(left, out.unsqueeze(0)))
+        else:
+            t.assist(ConvBackwardFilter(left, _rows(t, inputs.select(0, d)), out, _PRODUCT))
+
+
+def _as_rows(shape: Shape) -> Shape:
+    return (shape[0] * shape[1], math.prod(shape[2:]), 1)
+
+
+def _rows(t: Trace, tensor: Tensor) -> Tensor:
+    """From (steps, batch, ...) to a row for each step of each sequence, as a product takes them."""
+    return t.reading(tensor, _as_rows(tensor.shape))
+
+
+def _matrix(weights: Tensor, direction: int) -> Tensor:
+    return weights.select(0, direction).unsqueeze(weights.ndim - 1)
