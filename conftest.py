@@ -11,6 +11,8 @@ pytest.register_assert_rewrite("tests.reference", "tests.samples")
 collect_ignore = [
     f"src/anydnn/arrays/{name}.py" for name in ("cupy", "jax", "torch") if not find_spec(name)
 ]
+# Without PyTorch these skip the tests that import them; collecting them would leave them half made.
+collect_ignore += ["tests/formulas.py", "tests/reference.py"]
 
 
 def pytest_configure(config):

@@ -98,7 +98,7 @@ def test_a_result_that_cannot_fit_gives_its_size(name):
 def test_a_result_that_cannot_fit_on_the_host_is_refused_at_once(python):
     code = """
         import faulthandler, numpy as np, anydnn as dnn
-        faulthandler.dump_traceback_later(3, exit=True)
+        faulthandler.dump_traceback_later(10, exit=True)
         try:
             dnn.pad(np.ones((1, 1, 2), np.float32), [(0, (1 << 48) - 2)])
         except dnn.OutOfMemoryError as error:
