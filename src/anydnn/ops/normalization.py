@@ -7,7 +7,6 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from anydnn.arrays import dtypes
-from anydnn.arrays.view import channels_last, row_major
 from anydnn.errors import DTypeError
 from anydnn.planning.trace import Rule, Trace
 from anydnn.problems import checks
@@ -45,7 +44,7 @@ class Normalization:
         x, residual = data(x), residual and data(residual)
         shared: dict[str, Any] = {"x": x, "formula": self.formula}
         shared |= {"scale": scale and parameter(scale), "bias": bias and parameter(bias)}
-        if residual and t.wants() and t.device.is_gpu and self._can_keep_signs(x):
+        if residual and t.wants() and t.device.is_gpu and self._can_keep_signs(x, residual, y):
             signs = t.saved((x.nbytes // SIGN_SPAN,), dtypes.UINT8)
             shared |= {"signs": signs, "sign_order": x.order}
         is_fixed = running is not None and running.momentum is None
@@ -72,7 +71,7 @@ class Normalization:
 
         def rule(t: Trace, dy: Tensor) -> None:
             views = {"x": data, "scale": parameter, "bias": parameter, "residual": data}
-            gradients = {
+            gradients: dict[str, Any] = {
                 f"d{name}": view(t.gradient(name)) if t.wants(name) else None
                 for name, view in views.items()
             }
@@ -80,14 +79,14 @@ class Normalization:
 
         return rule
 
-    def _can_keep_signs(self, x: Tensor) -> bool:
-        """Whether the activation is relu, and a packed `x` falls into whole spans."""
-        usual = x.order in (row_major(x.ndim), channels_last(x.ndim))
+    def _can_keep_signs(self, x: Tensor, *others: Tensor) -> bool:
+        """Whether the activation is relu, and the tensors all fall into the same whole spans."""
+        alike = all(t.is_packed(x.order) and t.alignment >= SIGN_SPAN for t in (x, *others))
         inward = [axis for axis in reversed(x.order) if x.shape[axis] > 1]
         axes = self.formula.axes
         run = takewhile(lambda axis: (axis in axes) == (inward[0] in axes), inward)
         length = math.prod(x.shape[axis] for axis in run) * x.dtype.itemsize
-        return self.formula.activation.kind == "relu" and usual and length % SIGN_SPAN == 0
+        return self.formula.activation.kind == "relu" and alike and length % SIGN_SPAN == 0
 
 
 def check_parameters(

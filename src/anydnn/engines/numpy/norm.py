@@ -233,7 +233,7 @@ def backward(problem: NormalizeBackward, target: Target) -> Kernel:
     def run(**arrays: Array | Output) -> None:
         inputs = {name: a for name, a in arrays.items() if not isinstance(a, Output)}
         outputs = {name: a for name, a in arrays.items() if isinstance(a, Output)}
-        totals = {n: Total(problem.parameter_shape) for n in ("dscale", "dbias") if n in outputs}
+        totals = {n: Total(problem.parameter_shape) for n in outputs.keys() & {"dscale", "dbias"}}
         for slab, boxes in slabs:
             dx, dresidual = (
                 _window(outputs[name], slab) if name in outputs else None

@@ -1,0 +1,310 @@
+// Normalisation over any axes, and its gradients, in sweeps as in sweeps.cuh.
+//
+// Each pass needs sums over a group before it can write the group. With `Whole`, one team does
+// both. Otherwise there are three launches: `partial_*` sums parts of the items, `finish_*` adds
+// those up, and the last writes. Writing goes backwards, to meet what the cache still holds.
+#include "activations.cuh"
+#include "norm.cuh"
+#include "sweeps.cuh"
+
+// What changes along an item's terms, and so is loaded with each pack.
+enum class Varying { nothing, parameters, statistics };
+
+// What follows the scale and bias.
+template <Kind kind_, bool Residual, bool Signs>
+struct Ending {
+  static constexpr Kind kind = kind_;
+  static constexpr bool has_residual = Residual, has_signs = Signs;
+};
+
+template <class A, class T, class Index>
+inline A fetch(const T* tensor, Index offset, A otherwise) {
+  return tensor ? A(widen(tensor[offset])) : otherwise;
+}
+
+// The coefficients of each place in a thread's packs.
+template <class A, int V, Varying varying>
+struct Affine {
+  Values<A, V> mean, inverse, scale, bias, gain;
+
+  template <class O, class S>
+  Affine(const O& p, const S& sweep, A own_mean, A own_inverse) {
+    if constexpr (varying != Varying::statistics) {
+      mean = sweep.spread(own_mean);
+      inverse = sweep.spread(own_inverse);
+    }
+    if constexpr (varying != Varying::parameters) {
+      auto own = sweep.own();
+      A own_scale = fetch(p.scale, own[of::scale], A(1));
+      A own_bias = fetch(p.bias, own[of::bias], A(0));
+      scale = sweep.spread(own_scale);
+      bias = sweep.spread(own_bias);
+    }
+    if constexpr (varying == Varying::nothing) multiply();
+  }
+
+  template <class O, class S>
+  void follow(const O& p, const S& sweep, const typename S::At& at, const Constants& k) {
+    auto fetch_all = [&](auto* tensor, int column, A otherwise) {
+      auto values = Values<A, V>::all(fetch(tensor, at[column], otherwise));
+      if (auto pitch = sweep.pitch(column)) {
+        for (int v = 1; v < V; ++v) values[v] = widen(tensor[at[column] + v * pitch]);
+      }
+      return values;
+    };
+    if constexpr (varying == Varying::parameters) {
+      scale = fetch_all(p.scale, of::scale, 1);
+      bias = fetch_all(p.bias, of::bias, 0);
+    }
+    if constexpr (varying == Varying::statistics) {
+      mean = fetch_all(p.mean, of::mean, 0);
+      inverse = fetch_all(p.variance, of::variance, 0);
+      for (int v = 0; v < V; ++v) inverse[v] = inverse_deviation(inverse[v], k);
+    }
+    if constexpr (varying != Varying::nothing) multiply();
+  }
+
+  // Both passes must find the same bits here, or they would disagree about relu.
+  A operator()(int v, A deviation) const { return fma(deviation, gain[v], bias[v]); }
+
+ private:
+  void multiply() {
+    for (int v = 0; v < V; ++v) gain[v] = inverse[v] * scale[v];
+  }
+};
+
+// The moments of this block's terms of the thread's item. Each round takes deviations from the
+// mean of the rounds before it, as Welford's method does for each value.
+template <int U, class O, class S>
+inline Moments<typename O::A> moments(const O& p, const S& sweep) {
+  using A = typename O::A;
+  constexpr int V = S::V, K = S::kItems;
+  A count = 0;
+  Values<A, K> mean = {}, squares = {};
+  sweep.template run<U>(false, [&](auto each) {
+    Pack<typename O::T, V> x[U];
+    each([&](int u, auto at) { x[u] = load_pack<V>(p.x + at[of::x]); });
+    Values<A, K> sums = {}, added = {};
+    each([&](int u, auto) {
+      auto values = x[u].widened();
+      if (u == 0 && count == 0) {
+        for (int i = 0; i < K; ++i) mean[i] = values[i];
+      }
+      for (int v = 0; v < V; ++v) {
+        A deviation = values[v] - mean[v % K];
+        sums[v % K] += deviation;
+        added[v % K] += deviation * deviation;
+      }
+      count += V / K;
+    });
+    A share = 1 / fmax(count, A(1));
+    for (int i = 0; i < K; ++i) {
+      A move = sums[i] * share;
+      mean[i] += move;
+      squares[i] += added[i] - sums[i] * move;
+    }
+  });
+  auto counts = sweep.collect(Values<A, K>::all(count));
+  mean = sweep.collect(mean);
+  squares = sweep.collect(squares);
+  Moments<A> found = {counts[0], mean[0], squares[0]};
+  for (int i = 1; i < K; ++i) found = found + Moments<A>{counts[i], mean[i], squares[i]};
+  return sweep.total(found);
+}
+
+template <class A>
+struct Statistics {
+  A mean, variance;
+
+  static Statistics of(Moments<A> moments, const Constants& k) {
+    A variance = moments.squares * k.share.as<A>();
+    if (k.centered) return {moments.mean, variance};
+    return {0, variance + moments.mean * moments.mean};
+  }
+};
+
+// The sum of this lane's partial results, and of the same times the scale if `Weighted`.
+template <class Partial, bool Weighted, class O, class S>
+inline Values<Partial, 1 + Weighted> add_up(const O& p, const S& sweep) {
+  using A = typename O::A;
+  constexpr int U = 4;
+  Values<Partial, 1 + Weighted> totals = {};
+  sweep.template run<U>(false, [&](auto each) {
+    Partial partials[U];
+    [[maybe_unused]] A weights[U];
+    each([&](int u, auto at) {
+      partials[u] = static_cast<const Partial*>(p.partials)[at[of::partials]];
+      if constexpr (Weighted) weights[u] = fetch(p.scale, at[of::scale], A(1));
+    });
+    each([&](int u, auto) {
+      totals[0] = totals[0] + partials[u];
+      if constexpr (Weighted) totals[1] = totals[1] + partials[u] * weights[u];
+    });
+  });
+  return totals;
+}
+
+template <class O, class S, int U, int Blocks>
+__global__ void __launch_bounds__(kBlock, Blocks) partial_moments(O p, Scale, Constants, S sweep) {
+  auto found = moments<U>(p, sweep);
+  auto* partials = static_cast<decltype(found)*>(p.partials);
+  if (sweep.is_writer()) partials[sweep.own()[of::partials] + blockIdx.y] = found;
+}
+
+template <class O, class S>
+__global__ void __launch_bounds__(kBlock) finish_moments(O p, Scale call, Constants k, S sweep) {
+  using A = typename O::A;
+  auto found = Statistics<A>::of(sweep.total(add_up<Moments<A>, false>(p, sweep)[0]), k);
+  if (sweep.is_writer()) p.record(sweep.own(), found.mean, found.variance, call, k);
+}
+
+template <class O, class S, int U, int Blocks, Varying varying, class End, bool Whole>
+__global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Constants k, S sweep) {
+  using A = typename O::A;
+  constexpr int V = S::V;
+  Statistics<A> own;
+  if constexpr (Whole) {
+    own = Statistics<A>::of(moments<U>(p, sweep), k);
+    if (sweep.is_writer()) p.record(sweep.own(), own.mean, own.variance, call, k);
+  } else {
+    own = {widen(p.mean[sweep.own()[of::mean]]), widen(p.variance[sweep.own()[of::variance]])};
+  }
+  Affine<A, V, varying> affine(p, sweep, own.mean, inverse_deviation(own.variance, k));
+  sweep.template run<U>(Whole || sweep.backwards, [&](auto each) {
+    [[maybe_unused]] Pack<typename O::T, V> x[U], residual[U];
+    each([&](int u, auto at) {
+      x[u] = load_pack<V>(p.x + at[of::x]);
+      if constexpr (End::has_residual) residual[u] = load_pack<V>(p.residual + at[of::residual]);
+    });
+    each([&](int u, auto at) {
+      affine.follow(p, sweep, at, k);
+      auto values = x[u].widened();
+      unsigned signs = 0;
+      for (int v = 0; v < V; ++v) {
+        A z = affine(v, values[v] - affine.mean[v]);
+        if constexpr (End::has_residual) z += widen(residual[u].at[v]);
+        if (!(z <= 0)) signs |= 1 << v;
+        values[v] = Activation<End::kind>{k.coef}(z);
+      }
+      store(p.out + at[of::out], values);
+      if constexpr (End::has_signs) p.signs[uint64(at[of::signs]) / V] = signs;
+    });
+  });
+}
+
+// Calls use(offsets, x - mean, dz) for each of the thread's packs.
+template <int U, class End, class O, class S, class Coefficients, class Use>
+inline void gradients(const O& p, const Constants& k, const S& sweep, bool reversed,
+                      Coefficients& affine, Use use) {
+  using A = typename O::A;
+  constexpr int V = S::V;
+  constexpr int kSpan = 16 / sizeof(typename O::T);
+  constexpr Kind kind = End::kind;
+  Activation<kind> activation{k.coef};
+  sweep.template run<U>(reversed, [&](auto each) {
+    [[maybe_unused]] Pack<typename O::T, V> x[U], dy[U], residual[U];
+    [[maybe_unused]] unsigned signs[U];
+    each([&](int u, auto at) {
+      x[u] = load_pack<V>(p.x + at[of::x]);
+      dy[u] = load_pack<V>(p.dy + at[of::dy]);
+      if constexpr (End::has_residual) residual[u] = load_pack<V>(p.residual + at[of::residual]);
+      if constexpr (End::has_signs) signs[u] = p.signs[uint64(at[of::signs]) / kSpan];
+    });
+    each([&](int u, auto at) {
+      affine.follow(p, sweep, at, k);
+      auto deviations = x[u].widened(), dz = dy[u].widened();
+      if constexpr (End::has_signs && V < kSpan) signs[u] >>= uint64(at[of::signs]) % kSpan;
+      for (int v = 0; v < V; ++v) {
+        deviations[v] -= affine.mean[v];
+        A z = affine(v, deviations[v]);
+        if constexpr (End::has_residual) z += widen(residual[u].at[v]);
+        if constexpr (kind == Kind::sigmoid || kind == Kind::tanh) z = activation(z);
+        if constexpr (End::has_signs) {
+          dz[v] = signs[u] >> v & 1 ? dz[v] : 0;
+        } else {
+          dz[v] = activation.backward(dz[v], z);
+        }
+      }
+      use(at, deviations, dz);
+    });
+  });
+}
+
+// The sums over this block's terms of the thread's item; times the scale, if that varies.
+template <int U, class End, class O, class S, class A, int V, Varying varying>
+inline Sums<A> sums(const O& p, const Constants& k, const S& sweep, Affine<A, V, varying>& affine,
+                    A own_inverse) {
+  constexpr int K = S::kItems;
+  Values<A, K> plain = {}, product = {};
+  gradients<U, End>(p, k, sweep, false, affine, [&](auto, auto deviations, auto dz) {
+    for (int v = 0; v < V; ++v) {
+      if constexpr (varying == Varying::parameters) dz[v] *= affine.scale[v];
+      if constexpr (varying == Varying::statistics) deviations[v] *= affine.inverse[v];
+      plain[v % K] += dz[v];
+      product[v % K] += dz[v] * deviations[v];
+    }
+  });
+  plain = sweep.collect(plain);
+  product = sweep.collect(product);
+  Sums<A> found = {};
+  for (int i = 0; i < K; ++i) found = found + Sums<A>{plain[i], product[i]};
+  if constexpr (varying != Varying::statistics) found.product *= own_inverse;
+  return sweep.total(found);
+}
+
+// With no place for partial sums, the items are the parameters, and these are their gradients.
+template <class O, class S, int U, int Blocks, Varying varying, class End>
+__global__ void __launch_bounds__(kBlock, Blocks)
+    partial_sums(O p, Scale call, Constants k, S sweep) {
+  using A = typename O::A;
+  auto own = sweep.own();
+  A inverse = inverse_deviation<A>(widen(p.variance[own[of::variance]]), k);
+  Affine<A, S::V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
+  Sums<A> found = sums<U, End>(p, k, sweep, affine, inverse);
+  if (!sweep.is_writer()) return;
+  if (p.partials) {
+    static_cast<Sums<A>*>(p.partials)[sweep.own()[of::partials] + blockIdx.y] = found;
+  } else {
+    p.record(sweep.own(), found, call, k);
+  }
+}
+
+// Writes the gradients of the parameters, the sums of the groups, or both if those are the same.
+template <class O, class S>
+__global__ void __launch_bounds__(kBlock) finish_sums(O p, Scale call, Constants k, S sweep) {
+  using Pair = Values<Sums<typename O::A>, 2>;
+  auto add = [](Pair a, Pair b) { return Pair{a[0] + b[0], a[1] + b[1]}; };
+  Pair totals = sweep.total(add_up<Sums<typename O::A>, true>(p, sweep), add);
+  if (!sweep.is_writer()) return;
+  p.record(sweep.own(), totals[0], call, k);
+  if (p.sums) p.sums[sweep.own()[of::sums]] = totals[1];
+}
+
+// Where the sums of a group come from. Statistics that were constants need none.
+enum class Summed { never, before, here };
+
+template <class O, class S, int U, int Blocks, Varying varying, class End, Summed summed>
+__global__ void __launch_bounds__(kBlock, Blocks) backward(O p, Scale call, Constants k, S sweep) {
+  using A = typename O::A;
+  constexpr int V = S::V;
+  auto own = sweep.own();
+  Sums<A> found = summed == Summed::before ? p.sums[own[of::sums]] : Sums<A>{};
+  A inverse = inverse_deviation<A>(widen(p.variance[own[of::variance]]), k);
+  Affine<A, V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
+  if constexpr (summed == Summed::here) {
+    found = sums<U, End>(p, k, sweep, affine, inverse);
+    if (sweep.is_writer()) p.record(own, found, call, k);
+    if constexpr (varying == Varying::nothing) found = found * fetch(p.scale, own[of::scale], A(1));
+  }
+  Pull<A> pull(found, inverse, k);
+  auto offset = sweep.spread(pull.offset), slope = sweep.spread(pull.slope);
+  bool reversed = summed == Summed::here || sweep.backwards;
+  gradients<U, End>(p, k, sweep, reversed, affine, [&](auto at, auto deviations, auto dz) {
+    if (p.dresidual) put(call, k.blend_dresidual, p.dresidual + at[of::dresidual], dz);
+    for (int v = 0; v < V; ++v) {
+      dz[v] *= affine.gain[v];
+      if constexpr (summed != Summed::never) dz[v] += offset[v] + slope[v] * deviations[v];
+    }
+    if (p.out) put(call, k.blend_dx, p.out + at[of::out], dz);
+  });
+}
