@@ -5,7 +5,7 @@ from hypothesis import given
 import anydnn as dnn
 from tests.cases import draws
 from tests.reference import check, torch
-from tests.samples import assert_close, channels_last, on, random, row_major, values
+from tests.samples import DTYPES, assert_close, channels_last, on, random, row_major, values
 
 
 def reference(x, size, layout=None, **constants):
@@ -17,7 +17,8 @@ def reference(x, size, layout=None, **constants):
 
 
 @given(draw=draws())
-def test_any_window_and_form(dtype, draw):
+def test_any_window_and_form(draw):
+    dtype = draw.one_of(*DTYPES)
     shape = (draw.between(1, 3), draw.one_of(1, 3, 8, 20, 32), *draw.each(draw.between(0, 3), 3, 4))
     arrays, keywords = draw.placed({"x": random(shape, dtype)}, has_blend=False)
     constants = {"alpha": draw.one_of(0.5, 2), "beta": draw.one_of(0.75, 1.3), "k": 1.5}

@@ -11,6 +11,7 @@ from tests import formulas
 from tests.cases import BLENDS, draws
 from tests.reference import Kinked, check, torch
 from tests.samples import (
+    DTYPES,
     FORMS,
     assert_close,
     assert_equal,
@@ -131,7 +132,8 @@ def wider(draw, dtype):
 
 
 @given(draw=draws())
-def test_batch_norm_in_any_form(dtype, draw):
+def test_batch_norm_in_any_form(draw):
+    dtype = draw.one_of(*DTYPES)
     shape = image(draw, draw.one_of(1, 3, 8, 20))
     training, per_activation = draw.one_of(True, True, False), draw.one_of(False, False, True)
     small = shape[1:] if per_activation else shape[1:2]
@@ -144,7 +146,8 @@ def test_batch_norm_in_any_form(dtype, draw):
 
 
 @given(draw=draws())
-def test_group_and_instance_norm_in_any_form(dtype, draw):
+def test_group_and_instance_norm_in_any_form(draw):
+    dtype = draw.one_of(*DTYPES)
     groups, size = draw.one_of(1, 2, 3, 8), draw.one_of(None, 4, 5, 8)
     shape = image(draw, groups * (size or 1), least_rank=not size)
     arrays = {"x": random(shape, dtype)}
@@ -156,7 +159,8 @@ def test_group_and_instance_norm_in_any_form(dtype, draw):
 
 
 @given(draw=draws())
-def test_layer_and_rms_norm_in_any_form(dtype, draw):
+def test_layer_and_rms_norm_in_any_form(draw):
+    dtype = draw.one_of(*DTYPES)
     shape = draw.each(draw.between(1, 4), 4, 5, 8, 12)
     some_axes = tuple(a for a in range(len(shape)) if draw.one_of(False, True))
     axes = draw.one_of((len(shape) - 1,), some_axes or (0,))
