@@ -58,7 +58,11 @@ def test_any_axes_and_form(kind, draw):
 @each
 @pytest.mark.parametrize(("shape", "axis"), [((300_001,), None), ((40_000, 8), 0)])
 def test_few_results_of_many_terms(kind, shape, axis):
-    check(dnn.reduce, reference, {"x": sample(kind, shape, np.float64)}, kind=kind, axis=axis)
+    def exact(x, kind, axis):
+        """PyTorch's own norm drifts with this many terms, and its sum does not."""
+        return x.square().sum(axis).sqrt() if kind == "norm2" else reference(x, kind, axis)
+
+    check(dnn.reduce, exact, {"x": sample(kind, shape, np.float64)}, kind=kind, axis=axis)
 
 
 @each

@@ -68,7 +68,7 @@ def test_scaling_comes_before_rounding_and_out_gives_the_dtype(device):
 def test_in_place_plan_and_capture(device):
     x = on(device, [1, 2])
     dnn.plan(dnn.transform, x)(x, out=x, alpha=3)
-    assert_equal(dnn.capture(dnn.transform, x, dtype="half")(x), [3, 6])
+    assert_equal(dnn.capture(lambda x: dnn.transform(x, dtype="half"), x)(x), [3, 6])
 
 
 def test_bad_arguments():

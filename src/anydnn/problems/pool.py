@@ -41,7 +41,7 @@ class MaxPool(Problem):
     """Padding takes no part. A window that dilation keeps off the input altogether gives -inf.
 
     `taps`, shaped as `y`, records which tap won, counted in row-major order: the last NaN, or
-    else the first of the largest. For a window with no input it is 0.
+    else the first of the largest. For a window with no input it may be any tap.
     """
 
     x: Tensor
@@ -85,3 +85,13 @@ class AvgPoolBackward(Problem):
     count_padding: bool
 
     outputs = ("dx",)
+
+
+Pool = MaxPool | MaxPoolBackward | AvgPool | AvgPoolBackward
+
+
+def ends(problem: Pool) -> tuple[Tensor, Tensor]:
+    """The pool's input and output, or in a backward pass their gradients."""
+    if isinstance(problem, MaxPool | AvgPool):
+        return problem.x, problem.y
+    return problem.dx, problem.dy

@@ -133,6 +133,18 @@ inline Pack<T, V> load_pack(const T* address) {
   return pack;
 }
 
+// A load with no branch around it, so that several are in flight together.
+template <int V, class T>
+inline Pack<T, V> load_pack_if(bool is_wanted, const T* address, T otherwise) {
+  Pack<T, V> pack;
+  for (int i = 0; i < V; ++i) pack.at[i] = otherwise;
+  Word<sizeof(T) * V> word;
+  memcpy(&word, &pack, sizeof(pack));
+  if (is_wanted) word = *reinterpret_cast<const decltype(word)*>(address);
+  memcpy(&pack, &word, sizeof(pack));
+  return pack;
+}
+
 template <int V, class T>
 inline void store_pack(T* address, const Pack<T, V>& pack) {
   Word<sizeof(T) * V> word;

@@ -1,31 +1,29 @@
-"""Pooling, on pool.cu."""
+"""Pooling, on pool_tiles.cu for small windows, and otherwise on pool.cu."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
 
 from anydnn.arrays import dtypes
-from anydnn.engines.engine import Candidate, Kernel, Target, offers, solves
+from anydnn.engines.engine import Candidate, Target, offers
+from anydnn.engines.kernels import pool_tiles
+from anydnn.engines.kernels.elementwise import applying
 from anydnn.engines.kernels.images import Cells, Slide
 from anydnn.engines.kernels.launches import Launch, assemble
-from anydnn.engines.kernels.reduce import summing
-from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
+from anydnn.engines.kernels.reduce import reducing, summing
+from anydnn.engines.kernels.teams import Teams
+from anydnn.problems.elementwise import Apply, Formula
+from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool, ends
 from anydnn.problems.problem import Tensor
+from anydnn.problems.reduce import Fold, Reduce
 from anydnn.problems.window import Window
 
 
-def _launch(
-    name: str,
-    options: tuple[object, ...],
-    window: Window,
-    operands: list[Tensor | None],
-    out: Tensor,
-) -> Launch:
-    """The first operand is read and `out` is written; one is the pool's input, one its output."""
-    tensors = [tensor for tensor in operands if tensor]
-    ends = (out, tensors[0]) if name.endswith("backward") else (tensors[0], out)
-    slide = Slide.of(window, *ends)
-    cells = Cells.over(out, tensors, slide.reach)
+def _gather(p: Pool, name: str, *options: object) -> Launch:
+    operands = [p.x, p.y, p.taps] if isinstance(p, MaxPool) else [*p.tensors.values()]
+    out = next(iter(p.written.values()))
+    slide = Slide.of(p.window, *ends(p), unroll=False)
+    cells = Cells.over(out, [*p.tensors.values()], slide.reach)
     return Launch(
         f"pool.{name}",
         (out.dtype, *options, out.blend, cells.type, slide.type),
@@ -35,30 +33,57 @@ def _launch(
     )
 
 
-@solves(MaxPool, name="gather", blends=True)
-def _max_pool(p: MaxPool, target: Target) -> Kernel:
-    options = (p.taps.dtype if p.taps else dtypes.UINT8, p.taps is not None)
-    return assemble(p, target, _launch("max_pool", options, p.window, [p.x, p.y, p.taps], p.y))
+def _sliding(p: Pool, target: Target, gather: Launch) -> Iterator[Candidate]:
+    if pool_tiles.suits(p.window):
+        yield Candidate("tiles", partial(assemble, p, target, pool_tiles.launch(p)))
+    yield Candidate("gather", partial(assemble, p, target, gather))
 
 
-@solves(MaxPoolBackward, name="gather", blends=True)
-def _max_pool_backward(p: MaxPoolBackward, target: Target) -> Kernel:
-    options = (p.taps.dtype, max(p.window.dilation) > 1)
-    launch = _launch("max_pool_backward", options, p.window, [p.dy, p.taps, p.dx], p.dx)
-    return assemble(p, target, launch)
+def _is_global(window: Window, x: Tensor) -> bool:
+    """Whether one window holds the whole image, so that a thread for each would be too few."""
+    return window == window.unpadded() and window.size == window.extent == x.shape[2:]
+
+
+@offers(MaxPool, blends=True)
+def _max_pool(p: MaxPool, target: Target) -> Iterator[Candidate]:
+    x, y, taps = p.x, p.y, p.taps
+    if _is_global(p.window, x):
+        spatial = [axis for axis in x.order if axis > 1 and x.shape[axis] > 1]
+        if taps is None:
+            yield from reducing(p, target, Reduce(x, y, Fold.MAX))
+        elif spatial == sorted(spatial):
+            teams = Teams.of([x], spatial, target.device, [y, taps])
+            template = (x.dtype, taps.dtype, y.blend, *teams.template)
+            launch = Launch(
+                "pool.global_max_pool",
+                template,
+                (x, y, taps),
+                teams.walks,
+                (teams.blocks,),
+                teams.block,
+            )
+            yield Candidate("teams", partial(assemble, p, target, launch))
+    gather = _gather(p, "max_pool", taps.dtype if taps else dtypes.UINT8, taps is not None)
+    yield from _sliding(p, target, gather)
+
+
+@offers(MaxPoolBackward, blends=True)
+def _max_pool_backward(p: MaxPoolBackward, target: Target) -> Iterator[Candidate]:
+    gather = _gather(p, "max_pool_backward", p.taps.dtype, max(p.window.dilation) > 1)
+    return _sliding(p, target, gather)
 
 
 @offers(AvgPool, blends=True)
 def _avg_pool(p: AvgPool, target: Target) -> Iterator[Candidate]:
-    if p.window == p.window.unpadded() and p.window.size == p.x.shape[2:]:
-        # One window holds the whole image, and a thread for each would leave the GPU idle.
-        yield from summing(p, target, p.x, p.y, 1 / math.prod(p.window.size))
+    if _is_global(p.window, p.x):
+        return summing(p, target, p.x, p.y, 1 / math.prod(p.window.size))
+    return _sliding(p, target, _gather(p, "avg_pool", p.count_padding))
+
+
+@offers(AvgPoolBackward, blends=True)
+def _avg_pool_backward(p: AvgPoolBackward, target: Target) -> Iterator[Candidate]:
+    if _is_global(p.window, p.dx):
+        spread = Apply(Formula.IDENTITY, (p.dy,), p.dx, 1 / math.prod(p.window.size))
+        yield Candidate("map", partial(assemble, p, target, applying(spread)))
     else:
-        launch = _launch("avg_pool", (p.count_padding,), p.window, [p.x, p.y], p.y)
-        yield Candidate("gather", partial(assemble, p, target, launch))
-
-
-@solves(AvgPoolBackward, name="gather", blends=True)
-def _avg_pool_backward(p: AvgPoolBackward, target: Target) -> Kernel:
-    launch = _launch("avg_pool_backward", (p.count_padding,), p.window, [p.dy, p.dx], p.dx)
-    return assemble(p, target, launch)
+        yield from _sliding(p, target, _gather(p, "avg_pool_backward", p.count_padding))

@@ -45,11 +45,11 @@ class Teams:
             kept = kept.in_packs(width)
             # A warp reads one run; more lanes are added only to fill the GPU.
             wanted = 8 * BLOCK * device.multiprocessors // kept.size
-            lanes = min(_power_of_two(min(wanted, reduced.size // 4)), BLOCK // 32)
-            lanes = max(lanes, min(BLOCK // _power_of_two(kept.size), _power_of_two(reduced.size)))
+            lanes = min(power_of_two(min(wanted, reduced.size // 4)), BLOCK // 32)
+            lanes = max(lanes, min(BLOCK // power_of_two(kept.size), power_of_two(reduced.size)))
         else:
             reduced = reduced.in_packs(width)
-            lanes = min(_power_of_two(max(reduced.size // 4, min(reduced.size, 8))), BLOCK)
+            lanes = min(power_of_two(max(reduced.size // 4, min(reduced.size, 8))), BLOCK)
         return cls(kept, reduced, across, width, lanes, index_type(*tensors, *results))
 
     @property
@@ -71,6 +71,6 @@ class Teams:
         return blocks(self.kept.size, self.threads // self.lanes)
 
 
-def _power_of_two(n: int) -> int:
+def power_of_two(n: int) -> int:
     """The smallest that is not below `n`."""
     return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,42 @@
+"""Sizes at which softmax on a GPU changes its kernel or the way that threads share a row."""
+
+import numpy as np
+import pytest
+
+import anydnn as dnn
+from tests import formulas
+from tests.reference import check
+from tests.samples import Placed, assert_close, channels_last, on, random, values
+
+
+@pytest.mark.parametrize("shape", [(5001, 3), (300, 31), (70, 63), (9, 197), (9, 991)], ids=str)
+def test_short_unaligned_rows(shape):
+    check(dnn.softmax, formulas.softmax, {"x": random(shape, np.float16, 2)}, axis=1)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_classes_in_channels_last_order(name, dtype):
+    x = channels_last(random((3, 21, 11, 13), dtype, 2))
+    check(getattr(dnn, name), getattr(formulas, name), {"x": x}, axis=1)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 40_000), 1), ((20_000, 24), 0)], ids=str)
+def test_long_rows_whose_peak_keeps_rising(shape, axis):
+    rise = np.expand_dims(np.linspace(-30, 0, shape[axis], dtype=np.float32), 1 - axis)
+    x = random(shape) + rise
+    x[x < -15] = -np.inf
+    check(dnn.softmax, formulas.softmax, {"x": x}, axis=axis)
+
+
+def test_the_largest_values_do_not_overflow(dtype, device):
+    top = 60_000 if dtype == np.float16 else 3e38
+    x = on(device, [[top, top, -top], [-top, -top, -np.inf]], dtype=dtype)
+    assert_close(dnn.softmax(x), [[0.5, 0.5, 0]] * 2)
+
+
+@pytest.mark.parametrize("shape", [(700, 21), (2, 40_000)], ids=str)
+def test_in_place(shape, device):
+    x = random(shape)
+    placed = Placed(x, device)
+    dnn.softmax(placed.array, out=placed.array)
+    assert_close(placed.read(), np.exp(values(x)) / np.exp(values(x)).sum(1, keepdims=True))
