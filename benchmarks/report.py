@@ -62,6 +62,8 @@ def markdown(results: Results) -> str:
             "Times are in microseconds. The ratio is the fastest peer's time over ours. "
             "The floor is an H100's."
         )
+        if any(row.get("graphed") for row in results["rows"].values()):
+            parts.append("Graphed is PyTorch in a hand-made CUDA graph; ours must be within 10%.")
         if not results["compiled"]:
             parts.append("torch.compile was left out, so ratios may be too high.")
 
@@ -78,14 +80,16 @@ def markdown(results: Results) -> str:
 
 def _cells(name: str, row: dict[str, Any], failures: dict[str, Any]) -> list[str]:
     ratio = min(row["peers"].values()) / row["ours"] if row["peers"] else None
-    if ratio is not None and ratio < row["target"]:
+    graphed = row.get("graphed")
+    peers = ", ".join(f"{peer} {_time(time)}" for peer, time in row["peers"].items())
+    if (ratio is not None and ratio < row["target"]) or (graphed and row["ours"] > 1.1 * graphed):
         met = "no"
     else:  # a peer that failed might have been the fastest
         met = "?" if name in failures else "yes"
     return [
         name,
         _time(row["ours"]),
-        ", ".join(f"{peer} {_time(time)}" for peer, time in row["peers"].items()),
+        f"{peers} (graphed {_time(graphed)})" if graphed else peers,
         "" if ratio is None else f"{ratio:.2f}",
         f"{row['target']:.2f}",
         met,

@@ -16,6 +16,7 @@ class Timing:
     engine: str  # for a training row, the forward pass's
     floor: float | None = None
     cases: dict[str, dict[str, float]] = field(default_factory=dict)  # the terms of a mean
+    graphed: float | None = None  # PyTorch in a hand-made CUDA graph, where the peer is eager
 
 
 @dataclass

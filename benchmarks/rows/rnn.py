@@ -1,0 +1,113 @@
+"""Recurrent networks: the wall time of one call, until the GPU has finished it.
+
+The peer is eager PyTorch, as its users run it. Beside it stands PyTorch in a hand-made CUDA graph.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import anydnn as dnn
+from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, check
+from benchmarks.row import Outcome, Row, Timing
+from benchmarks.timing import Step, medians, queued
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    cell: Any
+    dtype: torch.dtype
+    steps: int
+    batch: int
+    size: int
+    """Of the input and of the state."""
+    layers: int
+    train: bool = False
+    tf32: bool = False
+
+    def operands(self, device: str) -> tuple[torch.nn.Module, dnn.RNNWeights, Tensor, Tensor]:
+        """PyTorch's module, the same weights for us, x and dy."""
+        torch.manual_seed(0)
+        kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}[self.cell]
+        module = kind(self.size, self.size, self.layers, device=device, dtype=self.dtype)
+        shape = (self.steps, self.batch, self.size)
+        x, dy = (torch.randn(shape, device=device, dtype=self.dtype) for _ in range(2))
+        weights = dnn.RNNWeights.from_state_dict(self.cell, module.state_dict())
+        return module.train(self.train), weights, x, dy
+
+    def ours(self, weights: dnn.RNNWeights, x: Tensor, dy: Tensor) -> Sequence[Any]:
+        """The result, then in training the gradients of x and of the weights."""
+        if not self.train:
+            return dnn.rnn(x, weights)[:1]
+        (y, _, _), backward = dnn.vjp(dnn.rnn, x, weights)
+        return y, *backward((dy, None, None)).values()
+
+    def theirs(self, module: torch.nn.Module, x: Tensor, dy: Tensor) -> Sequence[Tensor]:
+        if not self.train:
+            with torch.no_grad():
+                return [module(x)[0]]
+        x = x.detach().requires_grad_()
+        y = module(x)[0]
+        return [y.detach(), *torch.autograd.grad(y, [x, *module.parameters()], dy)]
+
+    def check(
+        self, module: torch.nn.Module, weights: dnn.RNNWeights, x: Tensor, dy: Tensor
+    ) -> float:
+        """Our largest error against float64 without cuDNN."""
+        with torch.backends.cudnn.flags(enabled=False):
+            expected = self.theirs(copy.deepcopy(module).double(), x.double(), dy.double())
+        results = self.ours(weights, x, dy)
+        named = dict(zip(("y", "dx"), results, strict=False))
+        if self.train:
+            named |= {f"d{name}": part for name, part in results[2].state_dict().items()}
+        tolerance = TOLERANCE[torch.float16 if self.tf32 else self.dtype]  # they round alike
+        pairs = zip(named.items(), expected, strict=True)
+        return max(check(name, result, exact, tolerance) for (name, result), exact in pairs)
+
+    def measure(self, outcome: Outcome, compiled: bool) -> Timing:
+        module, weights, x, dy = self.operands("cuda")
+        ours, eager = partial(self.ours, weights, x, dy), partial(self.theirs, module, x, dy)
+        theirs = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=self.tf32)
+        with dnn.options(tf32=self.tf32), theirs:
+            error = self.check(module, weights, x, dy)
+            samplers = {"ours": queued(ours, 1)}
+            with outcome.attempt("eager"):
+                check("eager's y", eager()[0], ours()[0], SAME_FUNCTION)
+                samplers["eager"] = queued(eager, 1)
+            with outcome.attempt("graphed"):
+                samplers["graphed"] = queued(_graphed(eager), 1)
+            times = medians(samplers, rounds=30, warm_up=10)
+            # Training chooses for both passes at once, which a plan for the forward one would miss.
+            planned = dnn.vjp(dnn.rnn, x, weights)[1]._planned.program if self.train else None
+            engine = (planned or dnn.plan(dnn.rnn, x, weights)).engine
+        mine, graphed = times.pop("ours"), times.pop("graphed", None)
+        return Timing(mine, times, error, engine, graphed=graphed)
+
+
+def _graphed(step: Step) -> Callable[[], object]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        expected = step()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+            results = step()
+    torch.cuda.synchronize()
+    graph.replay()
+    for result, direct in zip(results, expected, strict=True):
+        check("the graph's result", result, direct, SAME_FUNCTION)
+    return graph.replay
+
+
+ROWS = [
+    Row("lstm-small", 1.05, Recurrent("lstm", torch.float16, 256, 16, 512, 1).measure),
+    Row("lstm-train", 3.5, Recurrent("lstm", torch.float16, 100, 64, 512, 2, True).measure),
+    Row(
+        "lstm-f32-train", 2.7, Recurrent("lstm", torch.float32, 100, 64, 512, 2, True, True).measure
+    ),
+    Row("gru", 3.0, Recurrent("gru", torch.bfloat16, 256, 16, 256, 1).measure),
+]
