@@ -25,6 +25,8 @@ from anydnn.problems.reduce import Reduce
 
 Reduction = Literal["mean", "sum", "none"]
 
+_LABELS_PER_PART, _MOST_PARTS = 4096, 1024
+
 
 def total(t: Trace, terms: Tensor, y: Tensor, reduction: str) -> None:
     """Add up losses that are already weighted. As in PyTorch, the mean of none is NaN."""
@@ -32,6 +34,17 @@ def total(t: Trace, terms: Tensor, y: Tensor, reduction: str) -> None:
         t.assist(Fill(y, math.nan))
     else:
         t.assist(Reduce(terms, y.unsqueeze(0, terms.ndim)))
+
+
+def _count(t: Trace, labels: Tensor, ignored: int, dtype: dtypes.DType) -> Tensor:
+    """The number of labels that count towards the mean."""
+    count = t.saved((1,), dtype) if t.wants() else Tensor.empty((1,), dtype)
+    parts = min(labels.size // _LABELS_PER_PART, _MOST_PARTS)
+    counts = Tensor.empty((parts,), dtype) if parts > 1 else count
+    t.assist(CountLabels(labels, counts, ignored))
+    if parts > 1:
+        t.assist(Reduce(counts, count))
+    return count
 
 
 @op()
@@ -53,11 +66,10 @@ def _cross_entropy(
 
     wide = dtypes.accumulator(logits.dtype)
     count, factor = None, 1.0
-    if reduction == "mean" and ignored is None:
-        factor = 1 / max(items.size, 1)
+    if reduction == "mean" and ignored is not None:
+        count = _count(t, labels, ignored, wide)
     elif reduction == "mean":
-        count = t.saved((), wide) if t.wants() else Tensor.empty((), wide)
-        t.assist(CountLabels(labels, count, ignored or 0))
+        factor = 1 / max(items.size, 1)
     is_reduced = reduction != "none"
     y = t.result(
         () if is_reduced else items.shape, logits.dtype, None if is_reduced else items.order

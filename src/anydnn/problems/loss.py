@@ -12,20 +12,20 @@ def parse_reduction(reduction: object) -> str:
 
 @dataclass(frozen=True)
 class CountLabels(Problem):
-    """`count`, a floating-point scalar, is the number of labels that are not `ignored`."""
+    """`counts`, floating-point and on one axis, add up to the number of labels not `ignored`."""
 
     labels: Tensor
-    count: Tensor
+    counts: Tensor
     ignored: int
 
-    outputs = ("count",)
+    outputs = ("counts",)
 
 
 @dataclass(frozen=True)
 class CrossEntropy(Problem):
     """``losses = factor / count * (log_sum + peak - logits[label])``, or 0 / count if `ignored`.
 
-    `count` is a scalar, and 1 if absent. The other tensors are shaped as `logits` with size 1 on
+    `count` is one number, 1 if absent. The other tensors are shaped as `logits` with size 1 on
     `axis`. `peak` is the largest logit and `log_sum` is ``log(sum(exp(logits - peak)))``; they are
     kept apart because their sum would round the smaller away. A label out of range gives NaN.
     """

@@ -22,8 +22,9 @@ from anydnn.problems.loss import (
 def count_labels(problem: CountLabels, target: Target) -> Kernel:
     grid = Grid.over(problem.labels)
 
-    def run(labels: np.ndarray, count: Output) -> None:
-        count[0] = sum(np.count_nonzero(labels[box] != problem.ignored) for box in grid)
+    def run(labels: np.ndarray, counts: Output) -> None:
+        counts[1:] = 0
+        counts[0] = sum(np.count_nonzero(labels[box] != problem.ignored) for box in grid)
 
     return kernel(problem, run)
 
