@@ -1,0 +1,106 @@
+"""Resizing, one axis after another. In both passes each cell is a weighted sum of a few others."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.arrays.view import Shape
+from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.numpy.host import Output, kernel, widen
+from anydnn.engines.numpy.sums import sum_over
+from anydnn.engines.numpy.tiles import Grid, budget, fit
+from anydnn.problems.resize import Resize, ResizeBackward, Stretch
+
+
+class _Taps(NamedTuple):
+    """For each cell, in a column, the places that it reads. No weights stands for all 1."""
+
+    places: np.ndarray
+    weights: np.ndarray | None
+
+
+def _nearest(s: Stretch, outputs: np.ndarray) -> np.ndarray:
+    if not s.is_rounded:
+        return outputs * s.step // s.unit
+    places = outputs.astype(np.float32) * (np.float32(s.step) / np.float32(s.unit))
+    return np.asarray(np.minimum(places.astype(np.int64), s.inputs - 1))
+
+
+def _numerator(s: Stretch, outputs: np.ndarray) -> np.ndarray:
+    return np.asarray(np.clip(outputs * s.step + s.start, 0, (s.inputs - 1) * s.unit))
+
+
+def _sources(s: Stretch, linear: bool, outputs: np.ndarray) -> _Taps:
+    if not linear:
+        return _Taps(_nearest(s, outputs)[None], None)
+    low, rest = np.divmod(_numerator(s, outputs), s.unit)
+    return _Taps(np.stack([low, low + (rest > 0)]), np.stack([s.unit - rest, rest]) / s.unit)
+
+
+def _readers(s: Stretch, linear: bool, inputs: np.ndarray) -> _Taps:
+    def first(places: np.ndarray) -> np.ndarray:
+        """The first output that lies at or past each of `places`."""
+        found: np.ndarray = np.clip(-((s.start - places * s.unit) // s.step), 0, s.outputs)
+        if not linear:
+            found -= (found > 0) & (_nearest(s, found - 1) >= places)
+            found += (found < s.outputs) & (_nearest(s, found) < places)
+        return found
+
+    if s.step:
+        low, high = first(inputs - linear), first(inputs + 1)
+    else:
+        low, high = np.zeros_like(inputs), np.full_like(inputs, s.outputs)
+    places = low + np.arange(max((high - low).max(), 1))[:, None]
+    weights = (places < high).astype(np.float64)
+    places = np.minimum(places, s.outputs - 1)
+    if linear:
+        weights *= (s.unit - abs(_numerator(s, places) - inputs * s.unit)) / s.unit
+    return _Taps(places, None if (weights == 1).all() else weights)
+
+
+def _mixed(values: np.ndarray, axis: int, taps: _Taps) -> np.ndarray:
+    terms = values.take(taps.places, axis)
+    if taps.weights is not None:
+        terms = widen(terms)
+        weights = taps.weights.astype(terms.dtype)
+        terms[(*[slice(None)] * axis, weights == 0)] = 0  # or an infinity there would give NaN
+        terms *= weights.reshape(weights.shape + (1,) * (values.ndim - axis - 1))
+    return (sum_over(widen(terms), (axis,)) if len(taps.places) > 1 else terms).squeeze(axis)
+
+
+@solves(Resize, ResizeBackward, name="separable", blends=True)
+def resize(problem: Resize | ResizeBackward, target: Target) -> Kernel:
+    read, written = problem.tensors.values()
+    taps_of: Callable[..., _Taps] = _sources if isinstance(problem, Resize) else _readers
+    order = written.order
+    # Axes that shrink go first, and leave the others less to do.
+    axes = sorted(range(2, read.ndim), key=lambda a: (written.shape[a] / read.shape[a], -a))
+    axes = [axis for axis in axes if written.shape[axis] != read.shape[axis]]
+
+    def cost(tile: Shape) -> int:
+        sizes = zip(tile, read.shape, written.shape, strict=True)
+        return math.prod(max(n, -(-n * before // after)) for n, before, after in sizes)
+
+    grid = Grid(written.shape, fit(written.shape, order, budget(4), cost))
+
+    def run(**operands: np.ndarray | Output) -> None:
+        source, result = operands.values()
+        assert isinstance(source, np.ndarray)
+        for box in grid:
+            window, steps = list(box), []
+            for axis in axes:
+                cells = np.arange(box[axis].start, box[axis].stop)
+                places, weights = taps_of(problem.stretches[axis - 2], problem.linear, cells)
+                window[axis] = slice(places.min(), places.max() + 1)
+                steps.append((order.index(axis), _Taps(places - window[axis].start, weights)))
+            values = source[tuple(window)].transpose(order)
+            if problem.linear or written.blend:
+                values = values.astype(dtypes.accumulator(values.dtype), copy=False)
+            for axis, taps in steps:
+                values = _mixed(values, axis, taps)
+            result[box] = values.transpose(np.argsort(order))
+
+    return kernel(problem, run)
