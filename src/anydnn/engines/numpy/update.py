@@ -1,0 +1,75 @@
+"""An optimizer's step, tile by tile, so that each array passes through the cache once."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.numpy.host import kernel, widen
+from anydnn.engines.numpy.tiles import Grid
+from anydnn.problems.update import Method, SumSquares, Update
+
+
+@solves(SumSquares, name="tiled")
+def sum_squares(problem: SumSquares, target: Target) -> Kernel:
+    grids = {name: Grid.over(t) for name, t in problem.among(("gradients",)).items()}
+
+    def run(sums: Any, **gradients: np.ndarray) -> None:
+        tiles = (widen(gradients[name][box]).ravel("K") for name in grids for box in grids[name])
+        sums[1:] = 0
+        sums[0] = sum(float(tile @ tile) for tile in tiles)
+
+    return kernel(problem, run)
+
+
+@solves(Update, name="tiled")
+def update(problem: Update, target: Target) -> Kernel:
+    method, grids = problem.method, [Grid.over(t) for t in problem.parameters]
+
+    def run(rates: np.ndarray, squares: np.ndarray | None = None, **arrays: Any) -> None:
+        gain = 1.0
+        if squares is not None and method.clip_norm is not None:
+            gain = float(np.minimum(method.clip_norm / (np.sqrt(squares[0]) + 1e-6), 1))
+        for index, (grid, own) in enumerate(zip(grids, rates.tolist(), strict=True)):
+            outputs = [_writable(arrays.get(f"{field}[{index}]")) for field in Update.outputs]
+            for box in grid:
+                parameter, master, first, second = (a if a is None else a[box] for a in outputs)
+                gradient = widen(arrays[f"gradients[{index}]"][box])
+                if master is not None:
+                    np.copyto(master, parameter, where=master.astype(parameter.dtype) != parameter)
+                exact = parameter if master is None else master
+                _step(
+                    method, exact, gradient if gain == 1 else gradient * gain, first, second, *own
+                )
+                if master is not None:
+                    parameter[...] = master
+
+    return kernel(problem, run)
+
+
+def _step(
+    method: Method, p: Any, g: Any, m: Any, v: Any, lr: float, first_part: float, second_part: float
+) -> None:
+    if method.weight_decay and method.kind == "AdamW":
+        p *= 1 - lr * method.weight_decay
+    elif method.weight_decay:
+        g = g + method.weight_decay * p
+    if method.kind != "SGD":
+        m += (1 - method.momentum) * (g - m)
+        v *= method.beta2
+        v += (1 - method.beta2) * g * g
+        g = m / (np.sqrt(v) / math.sqrt(second_part) + method.eps)
+        lr /= first_part
+    elif m is not None:
+        m *= method.momentum
+        m += g
+        g = g + method.momentum * m if method.nesterov else m
+    p -= lr * g
+
+
+def _writable(operand: Any) -> Any:
+    array = getattr(operand, "array", operand)
+    if array is not None:
+        array.setflags(write=True)
+    return array

@@ -1,0 +1,60 @@
+"""Layers, optimizers and checkpoints: enough to train and serve a network with no framework.
+
+Examples
+--------
+>>> from anydnn import nn
+>>> model = nn.Sequential(nn.Dense(2, 8, activation="tanh", rng=0), nn.Dense(8, 2, rng=1))
+>>> optimizer = nn.Adam(model, lr=0.1)
+>>> x, labels = np.float32([[0, 0], [0, 1], [1, 0], [1, 1]]), np.array([0, 1, 1, 0])
+>>> for _ in range(50):
+...     logits, backward = dnn.vjp(model, x, training=True, wrt=model.parameters())
+...     loss, loss_backward = dnn.vjp(dnn.cross_entropy, logits, labels)
+...     optimizer.step(backward(loss_backward()["logits"]))
+>>> model(x).argmax(axis=1)
+array([0, 1, 1, 0])
+"""
+
+from anydnn.nn.checkpoint import load, save
+from anydnn.nn.containers import Concat, Residual, Sequential
+from anydnn.nn.fusion import fuse
+from anydnn.nn.layer import Layer
+from anydnn.nn.linear import Conv, ConvTranspose, Dense, Embedding
+from anydnn.nn.norm import BatchNorm, GroupNorm, LayerNorm
+from anydnn.nn.optimizers import SGD, Adam, AdamW
+from anydnn.nn.pointwise import Activation, Dropout, Identity
+from anydnn.nn.recurrent import GRU, LSTM, RNN
+from anydnn.nn.shapes import Flatten, Permute, Unflatten
+from anydnn.nn.spatial import AvgPool, GlobalAvgPool, MaxPool, Upsample
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "SGD",
+    "Activation",
+    "Adam",
+    "AdamW",
+    "AvgPool",
+    "BatchNorm",
+    "Concat",
+    "Conv",
+    "ConvTranspose",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GlobalAvgPool",
+    "GroupNorm",
+    "Identity",
+    "Layer",
+    "LayerNorm",
+    "MaxPool",
+    "Permute",
+    "Residual",
+    "Sequential",
+    "Unflatten",
+    "Upsample",
+    "fuse",
+    "load",
+    "save",
+]

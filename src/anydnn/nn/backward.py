@@ -1,0 +1,111 @@
+"""Backward passes of layers: the bare functions that they compose, and the one that users get."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anydnn as dnn
+from anydnn import settings
+from anydnn.arrays.operands import prefixed
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.nn.storage import describe
+from anydnn.planning.op import NAMED_ERRORS
+from anydnn.planning.trace import gradient_name, parse_blend
+
+Names = frozenset[str]
+Gradients = dict[str, Any]
+Pullback = Callable[[Any], Gradients]
+"""From the gradient of a layer's result to those of its input and its parameters, by name."""
+Pass = tuple[Any, Pullback]
+
+RESIDUAL = "<residual>"
+"""The name of the gradient of a shortcut that a layer adds. No parameter can have it."""
+
+
+def through(op: Any, wrt: Names, *args: Any, weight: str = "w", **keywords: Any) -> Pass:
+    """Run an op for a layer. `weight` is what the op calls the parameter of that name."""
+    if not wrt:
+        return op(*args, **keywords), lambda dy: {}
+    names = {name: {"weight": weight, RESIDUAL: "residual"}.get(name, name) for name in wrt}
+    y, backward = dnn.vjp(op, *args, wrt=sorted(names.values()), **keywords)
+    for name in ("x", "residual"):
+        backward.inputs.pop(name, None)  # they stay alive only if the gradient reads them
+
+    def pullback(dy: Any) -> Gradients:
+        gradients = backward(dy)
+        return {name: gradients[theirs] for name, theirs in names.items()}
+
+    return y, pullback
+
+
+class LayerBackward(dnn.Backward):
+    """`uses` gives the names under which the layer reaches each input: several for a shared one."""
+
+    def __init__(
+        self,
+        layer: str,
+        pullback: Pullback,
+        inputs: dict[str, Any],
+        uses: dict[str, list[str]],
+        y: Any,
+    ) -> None:
+        self.inputs = inputs
+        self._layer, self._pullback, self._uses = layer, pullback, uses
+        self._result, _ = describe(y, "the result")
+        self._options = settings.current()
+
+    def __repr__(self) -> str:
+        return f"<Backward of {self._layer} for {len(self.inputs)} inputs>"
+
+    def __call__(
+        self,
+        dy: Any = None,
+        *,
+        out: Mapping[str, Any] | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+    ) -> Gradients:
+        try:
+            with dnn.options(**self._options._asdict()):
+                return self._run(dy, {} if out is None else out, alpha, beta)
+        except NAMED_ERRORS as error:
+            raise prefixed(error, f"{self._layer} backward: ") from None
+
+    def _run(self, dy: Any, out: Mapping[str, Any], alpha: float, beta: float) -> Gradients:
+        self._check(dy, out)
+        _, alpha, beta = parse_blend(alpha, beta, any(t is not None for t in out.values()))
+        found = self._pullback(dy) if self.inputs else {}
+        if missing := [use for uses in self._uses.values() for use in uses if use not in found]:
+            raise ArgumentError(f"the layer's vjp gave no gradient for {', '.join(missing)}")
+        gradients = {}
+        for name, (first, *others) in self._uses.items():
+            gradient = found[first]
+            for other in others:
+                gradient = dnn.add(gradient, found[other])
+            if out.get(name) is not None:
+                gradient = dnn.transform(gradient, out=out[name], alpha=alpha, beta=beta)
+            elif alpha != 1:
+                gradient = dnn.transform(gradient, alpha=alpha)
+            gradients[name] = gradient
+        return gradients
+
+    def _check(self, dy: Any, out: Mapping[str, Any]) -> None:
+        if not isinstance(out, Mapping) or not out.keys() <= self.inputs.keys():
+            came = list(out) if isinstance(out, Mapping) else type(out).__name__
+            raise ArgumentError(
+                f"out must be a dict with names out of {list(self.inputs)}; got {came}"
+            )
+        pairs = [
+            (gradient_name(name), array, describe(self.inputs[name])[0])
+            for name, array in out.items()
+            if array is not None
+        ]
+        if self._result.ndim:  # a scalar's is left to the op that made it
+            if dy is None:
+                raise ArgumentError(f"dy is needed, with the result's shape {self._result.shape}")
+            pairs.append(("dy", dy, self._result))
+        for name, array, like in pairs:
+            view, _ = describe(array, name)
+            if view.shape != like.shape:
+                raise ArgumentError(f"{name} must have shape {like.shape}; got {view.shape}")
+            if view.dtype != like.dtype:
+                raise DTypeError(f"{name} must have dtype {like.dtype}; got {view.dtype}")

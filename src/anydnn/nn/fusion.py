@@ -1,0 +1,96 @@
+"""`fuse`: a model rewritten for inference."""
+
+import copy
+from typing import Any, TypeVar
+
+import numpy as np
+
+import anydnn as dnn
+from anydnn.errors import DTypeError
+from anydnn.nn.containers import Sequential, behaves_as, with_activations_merged
+from anydnn.nn.layer import Layer
+from anydnn.nn.linear import Conv, ConvTranspose
+from anydnn.nn.norm import BatchNorm
+from anydnn.nn.pointwise import Dropout, Identity
+from anydnn.nn.storage import describe, placed
+
+L = TypeVar("L", bound=Layer)
+
+
+def fuse(model: L) -> L:
+    """A copy of `model` that gives the same results outside training, in fewer passes.
+
+    In each `Sequential`, dropout is left out, a `BatchNorm` is folded into the convolution before
+    it, and an `Activation` is merged into the layer before it. A block of a ResNet then runs as
+    convolutions alone, each with its bias, shortcut and activation. The layers that are left keep
+    their names. Fuse before going to 16 bits, so that the weights are rounded only once.
+
+    Examples
+    --------
+    >>> from anydnn import nn
+    >>> conv = nn.Conv(3, 8, (3, 3), bias=False)
+    >>> nn.fuse(nn.Sequential(conv, nn.BatchNorm(8), nn.Activation("relu")))
+    Sequential()  # 224 parameters
+      0: Conv(weight (8, 3, 3, 3), bias (8,), activation='relu')  # 224 parameters
+    """
+    if not isinstance(model, Layer):
+        raise DTypeError(f"fuse: model must be a layer; got {type(model).__name__}")
+    arrays = {
+        id(array): _like(prefix + name, array, array)
+        for prefix, layer in model._layers()
+        for name, array in layer._stored().items()
+    }
+    fused = copy.deepcopy(model, arrays)
+    for _, layer in reversed(list(fused._layers())):
+        before = layer._children()
+        if behaves_as(layer, Sequential) and before.keys() <= vars(layer).keys():
+            for name in before:
+                delattr(layer, name)
+            vars(layer).update(with_activations_merged(_with_norms_folded(before)))
+    return fused
+
+
+def _with_norms_folded(layers: dict[str, Layer]) -> dict[str, Layer]:
+    kept: dict[str, Layer] = {}
+    for name, layer in layers.items():
+        last = next(reversed(kept), "")
+        if last and _can_fold(kept[last], layer):
+            kept[last] = _folded(last, kept[last], layer)
+        elif not behaves_as(layer, Dropout, Identity):
+            kept[name] = layer
+    return kept
+
+
+def _can_fold(conv: Any, norm: Any) -> bool:
+    if not (behaves_as(conv, Conv, ConvTranspose) and behaves_as(norm, BatchNorm)):
+        return False
+    shape, keywords = conv.weight.shape, conv._keywords
+    channels = shape[0] if behaves_as(conv, Conv) else shape[1] * keywords["groups"]
+    agrees = (channels, keywords["layout"]) == (len(norm.running_mean), norm._keywords["layout"])
+    return agrees and not keywords["activation"]
+
+
+def _folded(name: str, conv: Any, norm: Any) -> Layer:
+    scale = _exact(norm.weight, 1) / np.sqrt(_exact(norm.running_var) + norm._keywords["eps"])
+    bias = (_exact(conv.bias) - _exact(norm.running_mean)) * scale + _exact(norm.bias)
+    weight = _exact(conv.weight)
+    if behaves_as(conv, ConvTranspose):  # an input's row holds the outputs of its own group
+        groups = conv._keywords["groups"]
+        scale = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
+    weight *= scale.reshape(*scale.shape, *[1] * (weight.ndim - scale.ndim))
+    twin: Any = copy.copy(conv)  # the model may use this convolution elsewhere too
+    twin.weight = _like(f"{name}.weight", weight, conv.weight)
+    twin.bias = _like(f"{name}.bias", bias, conv.weight)
+    twin._keywords = conv._keywords | {key: norm._keywords[key] for key in ("activation", "coef")}
+    folded: Layer = twin
+    return folded
+
+
+def _exact(array: Any, absent: float = 0) -> Any:
+    return absent if array is None else dnn.to_numpy(array).astype(np.float64)
+
+
+def _like(name: str, values: Any, array: Any) -> Any:
+    view, device = describe(array, name)
+    order = view.order if values.ndim == view.ndim else None
+    return placed(f"fuse: {name}", values, device, view.dtype, order)

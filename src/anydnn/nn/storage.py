@@ -1,0 +1,82 @@
+"""The arrays that layers and optimizers own: placing them, and writing other values into them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import anydnn as dnn
+from anydnn.arrays import dtypes
+from anydnn.arrays.operands import LIBRARIES, is_array, prefixed
+from anydnn.arrays.view import Order, View, row_major
+from anydnn.cuda.device import Device
+from anydnn.errors import ArgumentError, DTypeError
+
+
+def describe(array: Any, name: str = "x") -> tuple[View, Device]:
+    library = LIBRARIES[type(array)]
+    try:
+        return library.describe(library.read(array)[0])
+    except (ArgumentError, DTypeError) as error:
+        raise prefixed(error, f"{name} ") from None
+
+
+def placed(
+    name: str, array: Any, device: Device, dtype: dtypes.DType, order: Order | None = None
+) -> Any:
+    """A packed copy of `array`, as a NumPy array or an `Array`."""
+    # PyTorch's parameters are only read here, so no gradient is cut off.
+    values = dnn.to_numpy(array.detach() if hasattr(array, "detach") else array)
+    order = order or row_major(values.ndim)
+    with np.errstate(over="ignore", invalid="ignore"):
+        copy = values.transpose(order).astype(dtype, order="C").transpose(np.argsort(order))
+        if dtype != values.dtype and (np.isinf(copy) & np.isfinite(values)).any():
+            raise ArgumentError(f"{name} has values that are too large for {dtype}")
+    return dnn.to_device(copy, device)
+
+
+def mismatches(
+    targets: Mapping[str, Any], sources: Mapping[str, Any], strict: bool = True
+) -> list[str]:
+    """Every reason why `sources` cannot be written into the `targets` of the same names."""
+    found = []
+    if strict:
+        found += _listed("missing", (name for name in targets if name not in sources))
+        found += _listed("unexpected", (name for name in sources if name not in targets))
+    for name, target in targets.items():
+        if name not in sources:
+            continue
+        source = sources[name]
+        if not is_array(source) and not isinstance(source, np.generic):
+            found.append(f"{name} must be an array; got {type(source).__name__}")
+            continue
+        came, _ = describe(source.detach() if hasattr(source, "detach") else source, name)
+        own, _ = describe(target, name)
+        if came.shape != own.shape:
+            found.append(f"{name} must have shape {own.shape}; got {came.shape}")
+        elif _kind(came.dtype) != _kind(own.dtype):
+            found.append(f"{name} must hold {_kind(own.dtype)}; got {came.dtype}")
+    return found
+
+
+def overwrite(targets: Mapping[str, Any], sources: Mapping[str, Any]) -> None:
+    """Write in place, once all that can fail has been done."""
+    staged = []
+    for name, target in targets.items():
+        if name in sources:
+            view, device = describe(target, name)
+            staged.append((placed(name, sources[name], device, view.dtype, view.order), target))
+    with dnn.options(engine=None, tune=False):
+        for source, target in staged:
+            dnn.transform(source, out=target)
+
+
+def _kind(dtype: dtypes.DType) -> str:
+    if dtype in dtypes.FLOATS:
+        return "floating-point numbers"
+    return "integers" if dtype.kind in "iu" else dtype.name
+
+
+def _listed(label: str, names: Iterable[object]) -> list[str]:
+    text = ", ".join(map(str, names))
+    return [f"{label}: {text}"] if text else []
