@@ -140,7 +140,7 @@ class Residual(_Container):
         self._adopt(body=body, **given)
         taken = {name.partition(".")[0] for name in (*body.state_dict(), *body._generators())}
         for name in given.keys() & taken:
-            raise ArgumentError(f"Residual: the body has a {name} too; rename the shortcut")
+            raise ArgumentError(f"Residual: the body uses the name {name!r}; rename the shortcut")
 
     body: Layer
 

@@ -35,11 +35,7 @@ def fuse(model: L) -> L:
     """
     if not isinstance(model, Layer):
         raise DTypeError(f"fuse: model must be a layer; got {type(model).__name__}")
-    arrays = {
-        id(array): _like(prefix + name, array, array)
-        for prefix, layer in model._layers()
-        for name, array in layer._stored().items()
-    }
+    arrays = {id(array): _like(path, array, array) for path, _, _, array in model._allocations()}
     fused = copy.deepcopy(model, arrays)
     for _, layer in reversed(list(fused._layers())):
         before = layer._children()

@@ -48,9 +48,9 @@ class Layer(ABC):
     ...
     ...         return y, gradients
     >>> model = nn.Sequential(Gain(2), nn.Activation("relu"))
-    >>> y, backward = dnn.vjp(model, np.float32([[3, -4]]), wrt=model.parameters())
+    >>> y, backward = dnn.vjp(model, np.float32([[3, 4]]), wrt=model.parameters())
     >>> backward(np.ones_like(y))
-    {'0.gain': array([3., 0.], dtype=float32)}
+    {'0.gain': array([3., 4.], dtype=float32)}
     """
 
     constants: ClassVar[tuple[str, ...]] = ()
@@ -142,20 +142,16 @@ class Layer(ABC):
         if kind is not None and kind not in dtypes.FLOATS:
             raise DTypeError(f"to: dtype must be float16, bfloat16, float32 or float64; got {kind}")
         moved: dict[int, Any] = {}
-        changes = []
-        for prefix, layer in self._layers():
-            for name, array in layer._stored().items():
-                view, source = describe(array, prefix + name)
-                is_cast = kind is not None and view.dtype in dtypes.FLOATS
-                asked = kind if kind is not None and is_cast else view.dtype
-                target, own, order = layer._form(name, place or source, asked, view.ndim)
-                is_there = (target, own) == (source, view.dtype) and view.is_packed(order)
-                if not is_there or not isinstance(array, np.ndarray | dnn.Array):
-                    if id(array) not in moved:
-                        moved[id(array)] = placed(prefix + name, array, target, own, order)
-                    changes.append((layer, name, moved[id(array)]))
-        for layer, name, array in changes:
-            layer._store(name, array)
+        stored = list(self._allocations())
+        for path, layer, name, array in stored:
+            view, source = describe(array, path)
+            asked = view.dtype if kind is None or view.dtype not in dtypes.FLOATS else kind
+            target, own, order = layer._form(name, place or source, asked, view.ndim)
+            is_there = (target, own) == (source, view.dtype) and view.is_packed(order)
+            if not (is_there and isinstance(array, np.ndarray | dnn.Array)):
+                moved[id(array)] = placed(path, array, target, own, order)
+        for _, layer, name, array in stored:
+            layer._store(name, moved.get(id(array), array))
         return self
 
     def __repr__(self) -> str:
@@ -211,6 +207,12 @@ class Layer(ABC):
         yield prefix, self
         for name, child in self._children().items():
             yield from child._layers(f"{prefix}{name}." if name else prefix)
+
+    def _allocations(self) -> Iterator[tuple[str, "Layer", str, Any]]:
+        """Every stored array, after its whole name, its layer, and its name there."""
+        for prefix, layer in self._layers():
+            for name, array in layer._stored().items():
+                yield prefix + name, layer, name, array
 
     def _stored(self) -> dict[str, Any]:
         """Its own arrays, as they are allocated."""

@@ -226,12 +226,7 @@ def _adam(kind: Any, betas: Any, eps: float, decay: float, clip_norm: float | No
 
 
 def _allocated(model: Layer) -> dict[str, Any]:
-    return {
-        prefix + name: array
-        for prefix, layer in model._layers()
-        for name, array in layer._stored().items()
-        if name not in layer.constants
-    }
+    return {path: a for path, layer, name, a in model._allocations() if name not in layer.constants}
 
 
 def _at_least_zero(name: str, value: object) -> float:
