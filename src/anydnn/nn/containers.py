@@ -100,7 +100,8 @@ class Concat(_Row):
         edges = [0, *accumulate(part.shape[axis] for part in parts)]
 
         def pullback(dy: Any) -> Gradients:
-            gradients, terms = {}, []
+            gradients: Gradients = {}
+            terms = []
             for (name, backward), ends in zip(steps, pairwise(edges), strict=True):
                 if backward:
                     gradients |= _under(name, backward(dy[(*[slice(None)] * axis, slice(*ends))]))

@@ -164,7 +164,7 @@ class Layer(ABC):
         return "\n".join([line, *(textwrap.indent(child, "  ") for child in children)])
 
     def _differentiate(
-        self, x: Any, *, wrt: object, training: bool = False, lengths: object = None
+        self, x: Any, *, wrt: Any, training: bool = False, lengths: object = None
     ) -> tuple[Any, LayerBackward]:
         """What `anydnn.vjp` does with a layer."""
         kind, mode = type(self).__name__, self._mode(x, training, lengths)

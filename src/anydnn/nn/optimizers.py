@@ -107,7 +107,7 @@ class Optimizer:
         """All its state, to be read or written in place, under the names of a checkpoint."""
         self._refuse_stale()
         first = "momentum_buffer" if self._method.kind == "SGD" else "exp_avg"
-        found = {"lr": self._lr}
+        found: dict[str, Any] = {"lr": self._lr}
         for place, (name, (_, *state)) in enumerate(self._state.items()):
             found[f"step/{name}"] = self._steps[place, ...]
             for role, array in zip(("master", first, "exp_avg_sq"), state, strict=True):

@@ -34,7 +34,8 @@ def update(problem: Update, target: Target) -> Kernel:
         for index, (grid, own) in enumerate(zip(grids, rates.tolist(), strict=True)):
             outputs = [_writable(arrays.get(f"{field}[{index}]")) for field in Update.outputs]
             for box in grid:
-                parameter, master, first, second = (a if a is None else a[box] for a in outputs)
+                tiles: list[Any] = [a if a is None else a[box] for a in outputs]
+                parameter, master, first, second = tiles
                 gradient = widen(arrays[f"gradients[{index}]"][box])
                 if master is not None:
                     np.copyto(master, parameter, where=master.astype(parameter.dtype) != parameter)
