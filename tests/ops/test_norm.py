@@ -420,3 +420,18 @@ def test_refused_training_writes_nothing(device):
     with pytest.raises(dnn.ArgumentError, match="running_mean overlaps running_var"):
         train(on(device, [[1, 2], [3, 4]]), mean, mean)
     assert_equal(mean, [3, 4])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and PyTorch for it")
+@pytest.mark.parametrize(
+    ("op", "keywords"), [CASES["batch"], CASES["layer"]], ids=["batch", "layer"]
+)
+def test_over_two_to_the_31_elements(op, keywords):
+    tile = torch.randn((1024, 64), dtype=torch.float16, device="cuda")
+    x = tile.repeat((1 << 15) + 1, 1)
+    y, backward = dnn.vjp(op, x, **keywords)
+    small, small_backward = dnn.vjp(op, tile, **keywords)
+    assert_close(y[-1024:], values(small))
+    dy = tile.flip(1).contiguous()
+    y.view(-1, *dy.shape).copy_(dy)
+    assert_close(backward(y)["x"][-1024:], values(small_backward(dy)["x"]))

@@ -51,6 +51,12 @@ class Norm(Problem):
     other in `sign_order`, from the low end of each byte. The backward pass then needs no residual.
     """
     sign_order: Order = ()
+    is_fixed: bool = False
+    """Whether `mean` and `variance` are constants, and not the statistics of `x`."""
+
+    @property
+    def statistics_shape(self) -> Shape:
+        return self.formula.statistics_shape(self.x.shape)
 
     @property
     def parameter_shape(self) -> Shape:
@@ -80,6 +86,7 @@ class NormalizeFixed(Norm):
     """With the statistics in `mean` and `variance`. `y` may be `x` or `residual` itself."""
 
     y: Tensor
+    is_fixed: bool = True
 
     outputs = ("y", "signs")
 
@@ -89,8 +96,6 @@ class NormalizeBackward(Norm):
     """The gradients that are present. `z` is computed again, so `y` is not needed."""
 
     dy: Tensor
-    is_fixed: bool
-    """Whether the statistics were constants."""
     dx: Tensor | None
     dscale: Tensor | None
     dbias: Tensor | None

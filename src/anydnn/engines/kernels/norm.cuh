@@ -19,9 +19,9 @@ enum {
   dbias,
   running_mean,
   running_var,
+  momentum,
   partials,
   sums,
-  momentum,
   count
 };
 }
@@ -79,9 +79,9 @@ struct Operands {
   const Parameter *scale, *bias;
   Parameter *dscale, *dbias;
   Running *running_mean, *running_var;
+  const Momentum* momentum;  // if null, the call's alpha
   void* partials;
   Sums<A>* sums;
-  const Momentum* momentum;  // if null, the call's alpha
 
   // Stores a group's statistics, and moves the running ones.
   template <class At>

@@ -1,6 +1,6 @@
 """The host's side of norm.cuh: a problem's tensors and constants, as its kernels take them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +14,10 @@ from anydnn.engines.kernels.sweeps import Sweep
 from anydnn.problems.norm import Norm
 from anydnn.problems.problem import Tensor
 
+GRADIENTS = ("dscale", "dbias")
+RUNNING = ("running_mean", "running_var", "momentum")
 _DATA = ("x", "residual", "dy", "out", "dresidual", "signs")
-_SMALL = ("mean", "variance", "scale", "bias", "dscale", "dbias", "running_mean", "running_var")
-_COLUMNS = (*_DATA, *_SMALL, "partials", "sums", "momentum")
-_SECTOR = 32
+_COLUMNS = (*_DATA, "mean", "variance", "scale", "bias", *GRADIENTS, *RUNNING, "partials", "sums")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Operands:
 
     def without(self, *names: str) -> "Operands":
         return self.having(**dict.fromkeys(names))
+
+    def only(self, *names: str) -> "Operands":
+        return self.without(*self.tensors.keys() - set(names))
 
     def has(self, *names: str) -> bool:
         """Whether any of these is present."""
@@ -81,16 +84,15 @@ class Operands:
             f"norm.{kernel}", (sweep.type, *template), (sweep.encoded(),), sweep.grid, sweep.block
         )
 
-    def finishing(self, kernel: str, kept: Shape) -> Launch:
-        """Adds up the partial results, whose last axis is the parts, to the shape `kept`."""
-        small = self.without(*_DATA, "partials", "momentum").tensors
-        views = {name: t.unsqueeze(t.ndim) for name, t in small.items()}
-        partials = views["partials"] = self.tensors["partials"]
+    def finishing(self, kernel: str, partials: Tensor, kept: Shape) -> Launch:
+        """Adds up `partials`, whose last axis is the parts, to the shape `kept`."""
+        views = {name: t.unsqueeze(t.ndim) for name, t in self.tensors.items()}
+        columns = list(map((views | {"partials": partials}).get, _COLUMNS))
         axes = [axis for axis, n in enumerate((*kept, 1)) if n == 1]
-        # The kernel takes one record at a time, however small.
+        # As wide as a pack, because the kernel takes one record at a time.
         records = replace(partials, dtype=np.dtype((np.void, 16)))
-        columns = list(map(views.get, _COLUMNS))
-        return self.sweeping(kernel, Sweep.of([records], columns, axes, unroll=4, run=4 * _SECTOR))
+        sweep = Sweep.of([records], columns, axes, unroll=4, run=128)
+        return self.having(partials=partials).sweeping(kernel, sweep)
 
     @property
     def _type(self) -> str:
@@ -110,7 +112,7 @@ class Operands:
         return [*reals, formula.centered, *blends]
 
 
-def assembled(problem: Norm, target: Target, launches: Sequence[Launch]) -> Kernel:
+def assembled(problem: Norm, target: Target, launches: Iterable[Launch]) -> Kernel:
     """A momentum on the host goes with the launch as its alpha, which saves a copy to the GPU."""
     kernel = assemble(problem, target, *launches)
     momentum = problem.tensors.get("momentum")

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from anydnn.arrays.view import Shape, View
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, blocks, instance
+from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.problem import Tensor
 
-RUN = 256
-"""The bytes that the packs side by side in a block should make up."""
 _MOST_ROWS = 65535
 _LONGEST = 1024
 """The most rounds that a lane sums one after another, if it has the choice."""
@@ -38,17 +37,16 @@ class Sweep:
         views: Sequence[View | None],
         axes: Collection[int],
         unroll: int,
-        run: int = RUN,
+        run: int,
         is_pitched: bool = False,
     ) -> "Sweep":
         """Terms lie along `axes` of the tensors that are `moved` in packs, in the first's order.
 
         `views` are the columns of the walks, and broadcast. If `is_pitched`, each of them has one
-        stride within a pack.
+        stride within a pack. Items side by side in a block make up `run` bytes.
         """
         lead = moved[0]
-        absent = View(lead.shape, (0,) * lead.ndim, lead.dtype)
-        columns = [view.broadcast(lead.shape) if view else absent for view in views]
+        columns = walked(lead, views)
         order = [axis for axis in lead.order if lead.shape[axis] > 1]
         kept, reduced = ([a for a in order if (a in axes) == side] for side in (False, True))
         items, terms = Walk.of(columns, kept), Walk.of(columns, reduced)
@@ -105,6 +103,7 @@ class Sweep:
         return [self.items.encoded(), self.terms.encoded(), columns, *share, self.backwards]
 
 
-def power_of_two(n: int) -> int:
-    """The smallest that is not below `n`."""
-    return 1 << max(n - 1, 0).bit_length()
+def walked(lead: View, views: Sequence[View | None]) -> list[View]:
+    """With the shape of `lead`. One that is absent stays in its place."""
+    absent = View(lead.shape, (0,) * lead.ndim, lead.dtype)
+    return [view.broadcast(lead.shape) if view else absent for view in views]

@@ -113,7 +113,7 @@ def normalize(problem: Normalize, target: Target) -> Kernel:
     ) -> None:
         for slab, boxes in slabs:
             mean, variance = found = _statistics(slabs, formula, x[slab], boxes)
-            place = narrowed(slab, formula.statistics_shape(x.shape))
+            place = narrowed(slab, problem.statistics_shape)
             if "mean" in kept:
                 kept["mean"][place], kept["variance"][place] = found
             if momentum is not None:

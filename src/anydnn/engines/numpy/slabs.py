@@ -11,9 +11,9 @@ from anydnn.arrays.view import Order, Shape
 from anydnn.engines.numpy.tiles import Box, Grid, Lanes, narrowed
 from anydnn.problems.norm import Norm
 
-_RUN = 256
-"""Elements in an inner loop, from which starting it no longer matters."""
-_REUSE = 4
+_RUN, _LONG_RUN = 256, 8192
+"""Elements in an inner loop: enough to pay for starting it, and to bypass NumPy's buffers."""
+_REUSE = 6
 """How often a repeated coefficient must be used, to be worth repeating."""
 
 
@@ -36,14 +36,16 @@ class Slabs:
     @classmethod
     def of(cls, problem: Norm) -> "Slabs":
         x, axes = problem.x, problem.formula.axes
-        grid = Lanes.over(x, axes, scale=2).grid
+        grid = Grid.over(x, scale=2)
         uniform = [axis for axis in axes if problem.parameter_shape[axis] == 1]
-        inward = [axis for axis in reversed(x.order) if grid.tile[axis] > 1]
         wide: list[int] = []
-        while inward and math.prod(grid.tile[axis] for axis in wide) < _RUN:
-            wide.append(inward.pop(0))
-        is_broken = len({(axis in axes, axis in uniform) for axis in wide}) > 1
-        if not is_broken or math.prod(x.shape[a] for a in uniform if a not in wide) < _REUSE:
+        for axis in (axis for axis in reversed(x.order) if grid.tile[axis] > 1):
+            run = math.prod(grid.tile[a] for a in wide)
+            uses = math.prod(x.shape[a] for a in uniform if a not in (*wide, axis))
+            if run >= _LONG_RUN or uses < (_REUSE if run < _RUN else _REUSE**2):
+                break
+            wide.append(axis)
+        if len({(axis in axes, axis in uniform) for axis in wide}) < 2:
             wide = []
         return cls(grid, axes, x.order, tuple(wide), tuple(a for a in uniform if a not in wide))
 
