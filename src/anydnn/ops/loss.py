@@ -10,18 +10,10 @@ from anydnn.ops.arguments import A
 from anydnn.planning.op import op
 from anydnn.planning.trace import Rule, Trace
 from anydnn.problems import checks, indices
-from anydnn.problems.elementwise import Fill
-from anydnn.problems.loss import (
-    CountLabels,
-    CrossEntropy,
-    CrossEntropyBackward,
-    SquaredError,
-    SquaredErrorBackward,
-    TotalSquaredError,
-    parse_reduction,
-)
+from anydnn.problems.elementwise import Apply, Fill, Formula
+from anydnn.problems.loss import CountLabels, CrossEntropy, CrossEntropyBackward, parse_reduction
 from anydnn.problems.problem import Tensor
-from anydnn.problems.reduce import Reduce
+from anydnn.problems.reduce import Fold, Reduce
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -138,18 +130,23 @@ def _mse_loss(t: Trace, x: Tensor, target: Tensor, *, reduction: Any) -> Rule:
     checks.shaped("target", target, x.shape, "that of x")
     reduction = parse_reduction(reduction)
     factor = 1 / max(x.size, 1) if reduction == "mean" else 1.0
+    y = t.result((), x.dtype, None) if reduction != "none" else t.result(x.shape, x.dtype, x.order)
+    make = t.saved if t.wants() else Tensor.empty
+    negated, error = target.like(), make(x.shape, dtypes.accumulator(x.dtype), x.order)
+    t.assist(Apply(Formula.IDENTITY, (target,), negated, -1.0))
+    t.assist(Apply(Formula.ADD, (x, negated), error))
     if reduction == "none":
-        t.emit(SquaredError(x, target, t.result(x.shape, x.dtype, x.order)))
+        t.emit(Apply(Formula.MULTIPLY, (error, error), y))
     elif reduction == "mean" and not x.size:
-        t.assist(Fill(t.result((), x.dtype, None), math.nan))
+        t.assist(Fill(y, math.nan))
     else:
-        t.emit(TotalSquaredError(x, target, t.result((), x.dtype, None), factor))
+        t.emit(Reduce(error, y.unsqueeze(0, x.ndim), Fold.SUM, Formula.MULTIPLY, (error,), factor))
 
     def rule(t: Trace, dy: Tensor) -> None:
+        inputs = dy.broadcast(x.shape), error
         for name, slope in (("x", 2 * factor), ("target", -2 * factor)):
             if t.wants(name):
-                dx = t.gradient(name)
-                t.emit(SquaredErrorBackward(dy.broadcast(x.shape), x, target, dx, slope))
+                t.emit(Apply(Formula.MULTIPLY, inputs, t.gradient(name), slope))
 
     return rule
 

@@ -1,4 +1,4 @@
-"""Cross-entropy and squared error."""
+"""Cross-entropy, and the reductions that every loss has."""
 
 from dataclasses import dataclass
 
@@ -56,42 +56,6 @@ class CrossEntropyBackward(Problem):
     dx: Tensor
     axis: int
     ignored: int | None
-    factor: float
-
-    outputs = ("dx",)
-
-
-@dataclass(frozen=True)
-class SquaredError(Problem):
-    """``y = (x - target) ** 2``."""
-
-    x: Tensor
-    target: Tensor
-    y: Tensor
-
-    outputs = ("y",)
-
-
-@dataclass(frozen=True)
-class TotalSquaredError(Problem):
-    """``y = factor * sum((x - target) ** 2)``, a scalar."""
-
-    x: Tensor
-    target: Tensor
-    y: Tensor
-    factor: float
-
-    outputs = ("y",)
-
-
-@dataclass(frozen=True)
-class SquaredErrorBackward(Problem):
-    """``dx = factor * dy * (x - target)``, all of one shape."""
-
-    dy: Tensor
-    x: Tensor
-    target: Tensor
-    dx: Tensor
     factor: float
 
     outputs = ("dx",)

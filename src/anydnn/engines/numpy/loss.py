@@ -1,4 +1,4 @@
-"""Cross-entropy and squared error."""
+"""Cross-entropy."""
 
 from functools import reduce
 
@@ -7,15 +7,8 @@ import numpy as np
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.host import Output, kernel, widen
 from anydnn.engines.numpy.sums import sum_over, total
-from anydnn.engines.numpy.tiles import Box, Grid, Lanes, narrowed
-from anydnn.problems.loss import (
-    CountLabels,
-    CrossEntropy,
-    CrossEntropyBackward,
-    SquaredError,
-    SquaredErrorBackward,
-    TotalSquaredError,
-)
+from anydnn.engines.numpy.tiles import Grid, Lanes, narrowed
+from anydnn.problems.loss import CountLabels, CrossEntropy, CrossEntropyBackward
 
 
 @solves(CountLabels, name="tiled")
@@ -83,42 +76,5 @@ def cross_entropy_backward(problem: CrossEntropyBackward, target: Target) -> Ker
             if problem.ignored is not None:
                 np.copyto(slopes, 0, where=labels[items] == problem.ignored)
             dx[box] = slopes
-
-    return kernel(problem, run)
-
-
-def _error(x: np.ndarray, target: np.ndarray, box: Box) -> np.ndarray:
-    error: np.ndarray = widen(x[box]) - widen(target[box])
-    return error
-
-
-@solves(SquaredError, name="tiled")
-def squared_error(problem: SquaredError, target: Target) -> Kernel:
-    grid = Grid.over(problem.y)
-
-    def run(x: np.ndarray, target: np.ndarray, y: Output) -> None:
-        for box in grid:
-            y[box] = np.square(_error(x, target, box))
-
-    return kernel(problem, run)
-
-
-@solves(TotalSquaredError, name="tiled")
-def total_squared_error(problem: TotalSquaredError, target: Target) -> Kernel:
-    grid = Grid.over(problem.x)
-
-    def run(x: np.ndarray, target: np.ndarray, y: Output) -> None:
-        y[0] = problem.factor * sum(float(np.square(_error(x, target, box)).sum()) for box in grid)
-
-    return kernel(problem, run)
-
-
-@solves(SquaredErrorBackward, name="tiled", blends=True)
-def squared_error_backward(problem: SquaredErrorBackward, target: Target) -> Kernel:
-    grid = Grid.over(problem.dx)
-
-    def run(dy: np.ndarray, x: np.ndarray, target: np.ndarray, dx: Output) -> None:
-        for box in grid:
-            dx[box] = _error(x, target, box) * problem.factor * widen(dy[box])
 
     return kernel(problem, run)
