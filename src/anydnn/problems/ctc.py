@@ -30,7 +30,7 @@ class Ctc(Problem):
     the start and, if a gradient will follow, from the end. Both count that step's own. `totals` is
     that of each whole target. They are float64, because they grow with T while the gradient hangs
     on their differences. `notes` is room for an integer for each state. Where in these a sequence
-    lies is between an engine and its own backward pass.
+    lies, and what stays unwritten, is between an engine and its own backward pass.
 
     A label or a length out of range gives NaN.
     """

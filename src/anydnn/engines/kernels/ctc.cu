@@ -20,7 +20,8 @@ struct Batch {
   }
 };
 
-constexpr int kAhead = 8, kMostThreads = 1024;
+constexpr int kAhead = 6;  // steps loaded at once; even, so that the two shared rows take turns
+constexpr int kMostThreads = 1024;
 
 inline double impossible() { return -infinity<double>(); }
 
@@ -105,7 +106,7 @@ inline void walk(const Batch& batch, const T* log_probs, const Target<Label>& ta
     bool may_skip = is_label && s > 1 && label(s) != label(s - 2);
     const T* column = log_probs + (is_label ? label(s) : batch.blank) * batch.class_stride;
     double* path = paths + sign * s;
-    // Before the first step there is only the state before the first.
+    // Starting from the first blank lets the first step reach the first two states.
     double value = s ? impossible() : 0, edge = impossible();
     for (int64 start = 0; start < steps; start += kAhead) {
       T own[kAhead];
