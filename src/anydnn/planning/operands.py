@@ -75,7 +75,6 @@ class WriteGuard:
         self._names, self._tensors = list(operands.tensors), list(operands.tensors.values())
         self._in_place = in_place
         self._outputs = []
-        self._pairs = []
         for slot, tensor in enumerate(self._tensors):
             if tensor.storage not in written:
                 continue
@@ -85,18 +84,27 @@ class WriteGuard:
                     f"does (strides {tensor.byte_strides}); pass an array with its own memory"
                 )
             self._outputs.append((slot, operands.libraries[slot].will_write))
-            low, high = tensor.extent
-            self._pairs += [
-                (slot, index, low - other.extent[1], high - other.extent[0])
-                for index, other in enumerate(self._tensors)
-                if index != slot and other.size and tensor.size and not other.on_host
-            ]
         self.slots = [slot for slot, _ in self._outputs]
+        self._extents = [
+            (*tensor.extent, slot)
+            for slot, tensor in enumerate(self._tensors)
+            if self._outputs and tensor.size and not tensor.on_host
+        ]
 
     def check(self, holders: Sequence[Any], pointers: Sequence[int]) -> None:
-        for slot, other, below, above in self._pairs:
-            if below < pointers[other] - pointers[slot] < above:
-                self._check_closely(slot, other, pointers)
+        # In the order of their addresses: an optimizer has too many operands to try each pair.
+        ranges = [(pointers[s] + low, pointers[s] + high, s) for low, high, s in self._extents]
+        ranges.sort()
+        start = reach = 0
+        for index, (low, high, slot) in enumerate(ranges):
+            if low >= reach:
+                start, reach = index, high
+                continue
+            reach = max(reach, high)
+            for _, end, other in ranges[start:index]:
+                for a, b in sorted([(slot, other), (other, slot)]):
+                    if end > low and a in self.slots:
+                        self._check_closely(a, b, pointers)
         for slot, will_write in self._outputs:
             try:
                 will_write(holders[slot])

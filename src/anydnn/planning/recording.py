@@ -145,6 +145,8 @@ class Recording:
             offset = arena.take(size)
             if offset is not None:
                 return _Block(segment, arena, offset, size)
-        capacity = max(size, _SEGMENT)
+        # As large as any so far, where that wastes little: once empty, it can take whatever comes.
+        sizes = [int(arena.capacity) for _, arena in self._segments]
+        capacity = max(size, _SEGMENT, min(max(sizes, default=0), sum(sizes) // 8))
         self._segments.append((memory.Reservation(capacity, self.device), Arena(capacity)))
         return self._take(size)

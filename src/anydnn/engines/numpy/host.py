@@ -48,8 +48,9 @@ def kernel(problem: Problem, run: Callable[..., None]) -> Kernel:
 
     A tensor with no axes comes with one, since NumPy turns 0-d results into scalars.
     """
+    written = problem.written
     operands = [
-        (name, _viewer(t if t.ndim else t.unsqueeze(0)), name in problem.outputs, t.blend)
+        (name, _viewer(t if t.ndim else t.unsqueeze(0)), name in written, t.blend)
         for name, t in problem.tensors.items()
     ]
 

@@ -32,9 +32,9 @@ def update(problem: Update, target: Target) -> Kernel:
         if squares is not None and method.clip_norm is not None:
             gain = float(np.minimum(method.clip_norm / (np.sqrt(squares[0]) + 1e-6), 1))
         for index, (grid, own) in enumerate(zip(grids, rates.tolist(), strict=True)):
-            outputs = [_writable(arrays.get(f"{field}[{index}]")) for field in Update.outputs]
+            outputs = [arrays.get(f"{field}[{index}]") for field in Update.outputs]
             for box in grid:
-                tiles: list[Any] = [a if a is None else a[box] for a in outputs]
+                tiles: list[Any] = [a and a.array[box] for a in outputs]
                 parameter, master, first, second = tiles
                 gradient = widen(arrays[f"gradients[{index}]"][box])
                 if master is not None:
@@ -67,10 +67,3 @@ def _step(
         m += g
         g = g + method.momentum * m if method.nesterov else m
     p -= lr * g
-
-
-def _writable(operand: Any) -> Any:
-    array = getattr(operand, "array", operand)
-    if array is not None:
-        array.setflags(write=True)
-    return array
