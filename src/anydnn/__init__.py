@@ -18,6 +18,7 @@ from anydnn.errors import (
 )
 from anydnn.ops.activation import activation
 from anydnn.ops.arithmetic import add, maximum, minimum, multiply
+from anydnn.ops.attention import attention
 from anydnn.ops.concat import concat
 from anydnn.ops.conv import conv, conv_backward_bias, conv_backward_data, conv_backward_filter
 from anydnn.ops.conv_transpose import (
@@ -38,6 +39,8 @@ from anydnn.ops.pool import avg_pool, max_pool
 from anydnn.ops.random import Generator
 from anydnn.ops.reduce import reduce
 from anydnn.ops.resize import resize
+from anydnn.ops.rnn import rnn
+from anydnn.ops.rnn_weights import RNNWeights
 from anydnn.ops.sampling import affine_grid, grid_sample
 from anydnn.ops.softmax import log_softmax, softmax
 from anydnn.ops.transform import transform
@@ -61,10 +64,12 @@ __all__ = [
     "LibraryError",
     "OutOfMemoryError",
     "Plan",
+    "RNNWeights",
     "UnsupportedError",
     "activation",
     "add",
     "affine_grid",
+    "attention",
     "avg_pool",
     "batch_norm",
     "cache",
@@ -102,6 +107,7 @@ __all__ = [
     "reduce",
     "resize",
     "rms_norm",
+    "rnn",
     "softmax",
     "to_device",
     "to_numpy",
