@@ -220,6 +220,8 @@ def test_a_users_layer_gives_the_state_of_the_layers_that_it_holds(device):
     y, backward = dnn.vjp(model, dnn.to_device(random(2, np.float16), device))
     with pytest.raises(dnn.ArgumentError, match=r"gave no gradient for first\.bias"):
         backward(y)
+    with pytest.raises(dnn.ArgumentError, match=r"the vjp of 0 gave no gradient for blocks\.0"):
+        dnn.vjp(nn.Sequential(model), y)[1](y)
 
 
 def test_a_layer_can_be_found_and_replaced():

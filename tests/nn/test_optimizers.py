@@ -103,14 +103,16 @@ def test_a_nan_is_not_clipped_away(device):
 
 
 @pytest.mark.parametrize("build", [models.resnet, models.tagger])
-def test_an_optimizer_refuses_a_model_that_has_moved(build):
-    model = build()
-    optimizer, gradients = nn.Adam(model), {"fc.bias": random(5)}
-    model.to("cpu", dtype="float32")
-    optimizer.step(gradients)
+def test_an_optimizer_refuses_a_model_that_has_moved(device, build):
+    model = build().to(device)
+    optimizer, gradients = nn.Adam(model), _on(device, {"fc.bias": random(5)})
+    replay = dnn.capture(optimizer.step, gradients)
+    model.to(device, dtype="float32")
+    replay(gradients)
     model.to(dtype="float64")
-    with pytest.raises(dnn.ArgumentError, match=r"Make the optimizer after model\.to"):
-        optimizer.step(gradients)
+    for step in (optimizer.step, replay):
+        with pytest.raises(dnn.ArgumentError, match=r"Make the optimizer after model\.to"):
+            step(gradients)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from anydnn.errors import ArgumentError, DTypeError
 from anydnn.nn.storage import describe
 from anydnn.planning.op import NAMED_ERRORS
 from anydnn.planning.trace import gradient_name, parse_blend
+from anydnn.planning.vjp import Backward
 
 Names = frozenset[str]
 Gradients = dict[str, Any]
@@ -37,7 +38,7 @@ def through(op: Any, wrt: Names, *args: Any, weight: str = "w", **keywords: Any)
     return y, pullback
 
 
-class LayerBackward(dnn.Backward):
+class LayerBackward(Backward):
     """`uses` gives the names under which the layer reaches each input: several for a shared one."""
 
     def __init__(

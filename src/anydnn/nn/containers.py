@@ -59,18 +59,18 @@ class Sequential(_Row):
         self._adopt(*layers, **named)
 
     def vjp(self, x: Any, wrt: Names, **mode: Any) -> Pass:
-        steps: list[tuple[str, Pullback]] = []
+        steps: list[tuple[str, Names, Pullback]] = []
         for name, layer in with_activations_merged(self._children()).items():
             wanted = _within(wrt, name) | (_X if steps else wrt & _X)
             x, backward = _enter(name, layer, x, wanted, mode)
             if wanted:
-                steps.append((name, backward))
+                steps.append((name, wanted, backward))
 
         def pullback(dy: Any) -> Gradients:
             gradients = {"x": dy}
             del dy  # each gradient is handed on, so that it is freed as soon as it has been read
-            for name, backward in reversed(steps):
-                gradients |= _under(name, backward(gradients.pop("x")))
+            for name, wanted, backward in reversed(steps):
+                gradients |= _under(name, wanted, backward(gradients.pop("x")))
             return gradients
 
         return x, pullback
@@ -94,7 +94,7 @@ class Concat(_Row):
             wanted = _within(wrt, name) | (wrt & _X)
             part, backward = _enter(name, branch, x, wanted, mode)
             parts.append(part)
-            steps.append((name, backward if wanted else None))
+            steps.append((name, wanted, backward))
         y = dnn.concat(parts, **self._keywords)
         axis = self._keywords["axis"] % len(y.shape)
         edges = [0, *accumulate(part.shape[axis] for part in parts)]
@@ -102,9 +102,10 @@ class Concat(_Row):
         def pullback(dy: Any) -> Gradients:
             gradients: Gradients = {}
             terms = []
-            for (name, backward), ends in zip(steps, pairwise(edges), strict=True):
-                if backward:
-                    gradients |= _under(name, backward(dy[(*[slice(None)] * axis, slice(*ends))]))
+            for (name, wanted, backward), ends in zip(steps, pairwise(edges), strict=True):
+                if wanted:
+                    share = dy[(*[slice(None)] * axis, slice(*ends))]
+                    gradients |= _under(name, wanted, backward(share))
                     terms.append(gradients.pop("x", None))
             return gradients | ({"x": reduce(dnn.add, terms)} if "x" in wrt else {})
 
@@ -163,9 +164,9 @@ class Residual(_Container):
             del dy  # as in Sequential
             gradients = dict(backward(gradients.pop("x")))
             if wanted:
-                found = (
-                    _under(name, skip(gradients.pop(key))) if skip else {"x": gradients.pop(key)}
-                )
+                found = {"x": gradients.pop(key)}
+                if skip:
+                    found = _under(name, wanted, skip(found.pop("x")))
                 if "x" in wrt:
                     found["x"] = dnn.add(gradients["x"], found["x"])
                 gradients |= found
@@ -244,9 +245,11 @@ def _within(wrt: Names, child: str) -> Names:
     return frozenset([name.removeprefix(prefix) for name in wrt if name.startswith(prefix)])
 
 
-def _under(child: str, gradients: Gradients) -> Gradients:
+def _under(child: str, wanted: Names, gradients: Gradients) -> Gradients:
     """A child's gradients, as its container knows them."""
-    return {name if name == "x" else f"{child}.{name}": g for name, g in gradients.items()}
+    if missing := wanted - gradients.keys():
+        raise ArgumentError(f"the vjp of {child} gave no gradient for {', '.join(sorted(missing))}")
+    return {name if name == "x" else f"{child}.{name}": gradients[name] for name in wanted}
 
 
 def _enter(name: str, layer: Layer, x: Any, wrt: Names, mode: dict[str, Any]) -> Pass:

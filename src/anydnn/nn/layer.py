@@ -16,6 +16,7 @@ from anydnn.cuda.device import Device, parse
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.nn.backward import LayerBackward, Names, Pass
 from anydnn.nn.storage import describe, mismatches, overwrite, placed
+from anydnn.ops.random import Generator
 from anydnn.planning.op import A
 from anydnn.problems import checks
 
@@ -57,6 +58,8 @@ class Layer(ABC):
     """The floating-point array attributes that are moved and saved, but have no gradient."""
     _keywords: Mapping[str, Any] = {}
     """What a built-in layer passes to its op."""
+    _moves = 0
+    """How often `to` has replaced arrays: what a replayed optimizer step can afford to watch."""
 
     @abstractmethod
     def vjp(self, x: Any, wrt: Names, **mode: Any) -> Pass:
@@ -152,6 +155,8 @@ class Layer(ABC):
                 moved[id(array)] = placed(path, array, target, own, order)
         for _, layer, name, array in stored:
             layer._store(name, moved.get(id(array), array))
+        for _, layer in self._layers():
+            layer._moves += bool(moved)
         return self
 
     def __repr__(self) -> str:
@@ -249,12 +254,12 @@ class Layer(ABC):
                 found.setdefault(id(array), (array, []))[1].append(prefix + name)
         return found.values()
 
-    def _generators(self) -> dict[str, dnn.Generator]:
+    def _generators(self) -> dict[str, Generator]:
         return {
             prefix + name: value
             for prefix, layer in self._layers()
             for name, value in vars(layer).items()
-            if isinstance(value, dnn.Generator)
+            if isinstance(value, Generator)
         }
 
     def _shown(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Optimizer:
     """What `SGD`, `Adam` and `AdamW` share."""
 
     # With no other attributes, setting a fixed value such as `momentum` fails, as it should.
-    __slots__ = ("__weakref__", "_lr", "_method", "_model", "_seen", "_state", "_steps")
+    __slots__ = ("__weakref__", "_lr", "_method", "_model", "_moves", "_seen", "_state", "_steps")
 
     def __init__(self, model: Layer, lr: float, method: Method) -> None:
         if not isinstance(model, Layer):
@@ -29,7 +29,7 @@ class Optimizer:
                 f"{method.kind}: model must be the layer itself; got {type(model).__name__}"
             )
         self._model, self._method, self._seen = model, method, _allocated(model)
-        self._lr = np.zeros(())
+        self._moves, self._lr = model._moves, np.zeros(())
         self.lr = lr
         self._state = {
             name: (parameter, *self._start(name, parameter))
@@ -87,6 +87,8 @@ class Optimizer:
         return [s if s is None else placed(name, s, device, wide, view.order) for s in sources]
 
     def _advance(self, places: np.ndarray) -> np.ndarray:
+        if self._moves != self._model._moves:
+            self._refuse_stale()
         self._steps[places] += 1
         rates = np.full((len(places), 3), self._lr)
         rates[:, 1:] = 1 - np.power(
@@ -102,6 +104,7 @@ class Optimizer:
                 "made. Make the optimizer after model.to(), and after replacing a layer or a "
                 "parameter; nn.save and nn.load can carry its state over"
             )
+        self._moves = self._model._moves
 
     def _arrays(self) -> dict[str, Any]:
         """All its state, to be read or written in place, under the names of a checkpoint."""
