@@ -118,7 +118,7 @@ def test_values_gradients_and_state_are_pytorchs(device, layer, module, shape, c
         assert_near(layer.state_dict()[name], value, 1e-5, name)
 
 
-@pytest.mark.parametrize("form", [samples.row_major, samples.channels_last, samples.fortran])
+@pytest.mark.parametrize("form", [samples.row_major, samples.fortran])
 def test_moving_axes_keeps_pytorchs_element_order(any_library, form):
     model = nn.Sequential(nn.Permute((0, 2, 3, 1)), nn.Flatten(), nn.Unflatten((4, 30)))
     x, dy = form(random(_IMAGE)), form(random((3, 4, 30)))

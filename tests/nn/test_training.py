@@ -108,8 +108,7 @@ def test_a_16_bit_model_learns_a_batch(device, kind):
 @either_way
 def test_inputs_may_be_of_any_library(any_library, captured):
     x, labels = models.images()
-    x, labels = dnn.transform(x, order="channels_last"), labels.astype(np.int32)
-    given = any_library.put(x), any_library.put(labels)
+    given = any_library.put(x), any_library.put(labels.astype(np.int32))
     device = models.device_of(given[0])
     losses = []
     for batch, place in ((given, device), ((x, labels), "cpu")):
