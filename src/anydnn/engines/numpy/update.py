@@ -39,10 +39,10 @@ def update(problem: Update, target: Target) -> Kernel:
                 gradient = widen(arrays[f"gradients[{index}]"][box])
                 if master is not None:
                     np.copyto(master, parameter, where=master.astype(parameter.dtype) != parameter)
+                if gain != 1:
+                    gradient = gradient * gain
                 exact = parameter if master is None else master
-                _step(
-                    method, exact, gradient if gain == 1 else gradient * gain, first, second, *own
-                )
+                _step(method, exact, gradient, first, second, *own)
                 if master is not None:
                     parameter[...] = master
 
