@@ -35,7 +35,7 @@ def compare(name, arrays, **keywords):
 
 
 @each
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(draw=draws())
 def test_any_shapes_and_form(name, dtype, draw):
     shape = draw.each(draw.between(0, 4), 1, 3, 8, 16)

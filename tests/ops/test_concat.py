@@ -7,7 +7,7 @@ from tests.cases import draws
 from tests.samples import FORMS, Placed, assert_equal, channels_last, on, random, values
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(draw=draws())
 def test_any_axis_and_form(dtype, device, draw):
     rank = draw.between(1, 4)

@@ -47,8 +47,17 @@ def test_rows_of_any_alignment(width):
 @pytest.mark.parametrize("form", [row_major, channels_last])
 def test_large_windows(form):
     arrays = {"x": form(random((2, 8, 15, 16)))}
-    check(dnn.max_pool, formulas.max_pool, arrays, window=6, stride=2, padding=2, dilation=(1, 2))
-    keywords = {"window": 6, "stride": 4, "padding": 2, "ceil_mode": True, "count_padding": False}
+    check(
+        dnn.max_pool, formulas.max_pool, arrays, window=(9, 8), stride=2, padding=2, dilation=(1, 2)
+    )
+    keywords = {"window": 9, "stride": 4, "padding": 2, "ceil_mode": True, "count_padding": False}
+    check(dnn.avg_pool, formulas.avg_pool, arrays, **keywords)
+
+
+@pytest.mark.parametrize("form", [row_major, channels_last])
+def test_a_mean_that_leaves_the_padding_out(form):
+    arrays = {"x": form(random((2, 16, 9, 11), DTYPES[1]))}
+    keywords = {"window": 3, "stride": 1, "padding": 1, "count_padding": False}
     check(dnn.avg_pool, formulas.avg_pool, arrays, **keywords)
 
 

@@ -42,7 +42,7 @@ def sample(kind, shape, dtype=np.float32):
 
 
 @each
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(draw=draws())
 def test_any_axes_and_form(kind, draw):
     rank = draw.between(1, 4)

@@ -9,8 +9,10 @@ from tests.reference import check
 from tests.samples import Placed, assert_close, channels_last, on, random, values
 
 
-@pytest.mark.parametrize("shape", [(5001, 3), (300, 31), (70, 63), (9, 197), (9, 991)], ids=str)
-def test_short_unaligned_rows(shape):
+@pytest.mark.parametrize(
+    "shape", [(5001, 3), (300, 31), (70, 63), (9, 479), (9, 481), (9, 20_003)], ids=str
+)
+def test_unaligned_rows(shape):
     check(dnn.softmax, formulas.softmax, {"x": random(shape, np.float16, 2)}, axis=1)
 
 
@@ -28,13 +30,20 @@ def test_long_rows_whose_peak_keeps_rising(shape, axis):
     check(dnn.softmax, formulas.softmax, {"x": x}, axis=axis)
 
 
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_the_ends_of_unaligned_rows_count(name):
+    x = random((5, 1001))
+    x[:3, 0], x[2:, -1], x[1, 1:] = 200, 201, -1e4
+    check(getattr(dnn, name), getattr(formulas, name), {"x": x}, axis=1, blend=(2, 1))
+
+
 def test_the_largest_values_do_not_overflow(dtype, device):
     top = 60_000 if dtype == np.float16 else 3e38
     x = on(device, [[top, top, -top], [-top, -top, -np.inf]], dtype=dtype)
     assert_close(dnn.softmax(x), [[0.5, 0.5, 0]] * 2)
 
 
-@pytest.mark.parametrize("shape", [(700, 21), (2, 40_000)], ids=str)
+@pytest.mark.parametrize("shape", [(700, 21), (3, 40_001), (2, 40_000)], ids=str)
 def test_in_place(shape, device):
     x = random(shape)
     placed = Placed(x, device)

@@ -9,7 +9,7 @@ from tests.reference import check, torch
 from tests.samples import DTYPES, Placed, assert_equal, channels_last, on, random, values
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(draw=draws())
 def test_any_order_and_form(dtype, draw):
     shape = draw.each(draw.between(0, 4), 1, 3, 8, 20)

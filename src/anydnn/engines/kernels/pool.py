@@ -34,7 +34,7 @@ def _gather(p: Pool, name: str, *options: object) -> Launch:
 
 
 def _sliding(p: Pool, target: Target, gather: Launch) -> Iterator[Candidate]:
-    if pool_tiles.suits(p.window):
+    if pool_tiles.suits(p.window) and not _is_global(p.window, ends(p)[0]):
         yield Candidate("tiles", partial(assemble, p, target, pool_tiles.launch(p)))
     yield Candidate("gather", partial(assemble, p, target, gather))
 

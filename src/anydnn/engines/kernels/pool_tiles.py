@@ -10,8 +10,8 @@ from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackw
 from anydnn.problems.problem import Tensor
 from anydnn.problems.window import Window
 
-_MOST_CELLS = 32
-_RUN_BYTES = 16
+_MOST_CELLS = 64
+_LONGEST_RUN = 8
 _NAMES = {
     MaxPool: "max_pool",
     MaxPoolBackward: "max_pool_backward",
@@ -33,12 +33,8 @@ def launch(p: Pool) -> Launch:
     channels_last = x.shape[1] > 1 and [a for a in out.order if x.shape[a] > 1][-1] == 1
     channels = _width(tensors, 1) if channels_last else 1
     run = _run(p, channels_last)
-    places = [1, 1]
-    if not channels_last:
-        places = [
-            math.gcd(_width([x], -1), run * window.stride[-1]),
-            math.gcd(_width(pooled, -1), run),
-        ]
+    widths = (1, 1) if channels_last else (_width([x], -1), _width(pooled, -1))
+    places = map(math.gcd, widths, (run * window.stride[-1], run))
 
     counts = y.shape[2:] if out is y else tuple(map(blocks, x.shape[2:], window.stride))
     shape = (*x.shape[:2], *counts[:-1], blocks(counts[-1], run))
@@ -47,16 +43,12 @@ def launch(p: Pool) -> Launch:
     axes += zip(window.size, window.stride, window.dilation, window.before, strict=True)
     tiling = instance("Tiles", *(instance("Axis", *axis) for axis in axes), run, cells.type)
 
-    # The range of cells that a mean counts, on each axis.
     is_mean = isinstance(p, AvgPool | AvgPoolBackward)
-    counted = (
-        window
-        if isinstance(p, AvgPool | AvgPoolBackward) and p.count_padding
-        else window.unpadded()
-    )
+    counts_padding = isinstance(p, AvgPool | AvgPoolBackward) and p.count_padding
+    counted = window if counts_padding else window.unpadded()
     starts = [0] * units + [-before for before in counted.before]
     stops = [1] * units + [
-        n + after for n, (_, after) in zip(x.shape[2:], counted.padding, strict=True)
+        n + pair[1] for n, pair in zip(x.shape[2:], counted.padding, strict=True)
     ]
     is_even = counted == window and window.outputs(x.shape[2:]) == y.shape[2:]
 
@@ -80,11 +72,14 @@ def launch(p: Pool) -> Launch:
 
 def _run(p: Pool, channels_last: bool) -> int:
     """The outputs that a thread takes along a row."""
-    x, _ = ends(p)
+    stride, records = p.window.stride[-1], isinstance(p, MaxPool) and p.taps is not None
     if channels_last:
-        return 1
-    fitting = max(_RUN_BYTES // (x.dtype.itemsize * p.window.stride[-1]), 1)
-    return 1 << fitting.bit_length() - 1
+        return 2 if stride == 1 or records else 1
+    # Their inputs are one pack: a gradient is several times slower if a warp's stores have gaps.
+    run = 1 << max(_width(ends(p)[:1], -1) // stride, 1).bit_length() - 1
+    if isinstance(p, MaxPool | AvgPool):
+        return min(max(run * (1 + records), 2), _LONGEST_RUN)
+    return run
 
 
 def _width(tensors: Sequence[Tensor], axis: int) -> int:

@@ -4,7 +4,7 @@
 // chunks: they are read for the statistics, and then again, last first, while the cache has them.
 //
 // The lane has `count` packs. read(t, i) gives the address of its pack i of input t, and
-// write(i, values) takes that pack of the result.
+// write(i, values) takes that pack of the result. `run` returns the result for the `Stray`.
 #pragma once
 #include "ptx_exp.cuh"
 #include "teams.cuh"
@@ -18,6 +18,15 @@ inline A exponential(A x) {
     return exp(x);
   }
 }
+
+// One more element of the item that a lane may have, outside its packs.
+template <class T, int N>
+struct Stray {
+  bool exists = false;
+  const T* inputs[N] = {};
+
+  Wide<T> read(int t, Wide<T> otherwise) const { return exists ? widen(*inputs[t]) : otherwise; }
+};
 
 // The packs that a lane holds at a time.
 template <class T, int V, int Held, bool Long, class Index>
@@ -62,7 +71,7 @@ struct Forward {
   static constexpr int inputs = 1;
 
   template <class T, int V, class Mine, class Index, class Read, class Write>
-  static void run(Index count, Read read, Write write) {
+  static Wide<T> run(Index count, Read read, Write write, Stray<T, inputs> stray = {}) {
     using A = Wide<T>;
     constexpr int I = Mine::across ? V : 1;
     Chunk<T, V, Held, Long, Index> chunk{count};
@@ -70,7 +79,7 @@ struct Forward {
     // The lane's own peak starts finite, so that a chunk of -inf adds 0 and not NaN.
     auto own = Values<A, I>::all(same<A, double> ? -0x1.fffffffffffffp1023 : -0x1.fffffep127);
     Sum<A> sums[I];
-    A kept[Held][V];
+    A kept[Held][V], loose = stray.read(0, 0);
     do {
       auto x = fetch();
       auto old = own, terms = Values<A, I>::all(0);
@@ -91,11 +100,14 @@ struct Forward {
       }
     } while (chunk.advance());
 
-    auto peak = Mine::reduce_packs(own, [](A a, A b) { return fmax(a, b); });
+    auto peak = own;
+    if (stray.exists) peak[0] = fmax(peak[0], loose);
+    peak = Mine::reduce_packs(peak, [](A a, A b) { return fmax(a, b); });
     Values<A, I> shrink, norm;
     for (int i = 0; i < I; ++i) {
       shrink[i] = exponential<T>(own[i] - peak[i]), norm[i] = sums[i].total * shrink[i];
     }
+    if (stray.exists) norm[0] += exponential<T>(loose - peak[0]);
     norm = Mine::reduce_packs(norm, Add());
     for (int i = 0; i < I; ++i) norm[i] = Log ? log(norm[i]) : 1 / norm[i];
 
@@ -103,13 +115,14 @@ struct Forward {
       int i = v % I;
       return Log ? kept[h][v] - peak[i] - norm[i] : kept[h][v] * (shrink[i] * norm[i]);
     });
+    auto result = [&](A value, int i) {
+      return Log ? value - peak[i] - norm[i] : exponential<T>(value - peak[i]) * norm[i];
+    };
     while (chunk.retreat()) {
       auto x = fetch();
-      chunk.deliver(write, [&](int h, int v) {
-        A shifted = widen(x[h].at[v]) - peak[v % I];
-        return Log ? shifted - norm[v % I] : exponential<T>(shifted) * norm[v % I];
-      });
+      chunk.deliver(write, [&](int h, int v) { return result(widen(x[h].at[v]), v % I); });
     }
+    return result(loose, 0);
   }
 };
 
@@ -119,7 +132,7 @@ struct Backward {
   static constexpr int inputs = 2;
 
   template <class T, int V, class Mine, class Index, class Read, class Write>
-  static void run(Index count, Read read, Write write) {
+  static Wide<T> run(Index count, Read read, Write write, Stray<T, inputs> stray = {}) {
     using A = Wide<T>;
     constexpr int I = Mine::across ? V : 1;
     Chunk<T, V, Held, Long, Index> chunk{count};
@@ -127,6 +140,7 @@ struct Backward {
     auto fetch = [&] { dy = chunk.fetch(read, 0, T()), y = chunk.fetch(read, 1, T()); };
     Sum<A> sums[I];
     Values<A, I> total;
+    A loose_dy = stray.read(0, 0), loose_y = stray.read(1, 0);
     do {
       fetch();
       auto terms = Values<A, I>::all(0);
@@ -135,12 +149,16 @@ struct Backward {
       });
       for (int i = 0; i < I; ++i) sums[i].add(terms[i]), total[i] = sums[i].total;
     } while (chunk.advance());
+    if (stray.exists) total[0] += loose_dy * (Log ? 1 : loose_y);
     total = Mine::reduce_packs(total, Add());
+    auto result = [&](A g, A p, int i) {
+      return Log ? g - exponential<T>(p) * total[i] : p * (g - total[i]);
+    };
     do {
       chunk.deliver(write, [&](int h, int v) {
-        A g = widen(dy[h].at[v]), p = widen(y[h].at[v]);
-        return Log ? g - exponential<T>(p) * total[v % I] : p * (g - total[v % I]);
+        return result(widen(dy[h].at[v]), widen(y[h].at[v]), v % I);
       });
     } while (chunk.retreat() && (fetch(), true));
+    return result(loose_dy, loose_y, 0);
   }
 };

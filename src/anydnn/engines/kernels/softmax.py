@@ -12,76 +12,71 @@ from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, ins
 from anydnn.engines.kernels.teams import Teams, power_of_two
 from anydnn.problems.softmax import Softmax, SoftmaxBackward
 
+Pass = Softmax | SoftmaxBackward
+
 _WARP = 32
 _LONG_BLOCK = 512
-_HELD = 32
-_ACROSS = 64
-_LEAST_LANES = 4
-_SLAB = 4
-_RESIDENT = 0
+"""With fewer rows under way at a time, more of each is still in the cache when it is read again."""
+_SLAB_PACKS = 4
+"""As ``kSlabPacks``."""
 
 
-def _room(p: Softmax | SoftmaxBackward) -> int:
-    """The elements of each input that a lane's registers hold."""
-    *inputs, out = p.tensors.values()
-    return min(_HELD, 4 * _HELD // (len(inputs) * out.dtype.itemsize))
+def _room(p: Pass) -> int:
+    """The elements of each input that a lane keeps in registers, which are 32 in all."""
+    return 32 * 4 // (max(p.y.dtype.itemsize, 4) * (len(p.tensors) - 1))
 
 
-def _pass(p: Softmax | SoftmaxBackward, packs: int, most: int) -> str:
+def _pass(p: Pass, packs: int, most: int) -> str:
     """For lanes with this many packs. It is rounded up, so that a few kernels serve all lengths."""
-    needed = power_of_two(packs)
-    if needed > 2 and packs <= needed * 3 // 4:
-        needed = needed * 3 // 4
+    held = power_of_two(packs)
+    if packs <= held * 3 // 4:
+        held = held * 3 // 4
     name = "Forward" if isinstance(p, Softmax) else "Backward"
-    return instance(name, p.log, min(needed, most), needed > most)
+    return instance(name, p.log, min(held, most), held > most)
 
 
-def _direct(p: Softmax | SoftmaxBackward, device: Device) -> Launch:
+def _along(packs: int, most: int, least_lanes: int) -> tuple[int, int]:
+    """The lanes that share a row, and the threads in a block."""
+    lanes = min(max(power_of_two(blocks(packs, most)), least_lanes), _LONG_BLOCK)
+    return lanes, max(lanes, BLOCK)
+
+
+def _direct(p: Pass, device: Device) -> Launch:
     *inputs, out = tensors = list(p.tensors.values())
-    teams, room = Teams.of(tensors, p.axes, device), _room(p)
+    teams = Teams.of(tensors, p.axes, device)
     if teams.across:
-        # Narrow packs let one lane hold a whole item, and so spare the exchange between lanes.
-        room = room * _ACROSS // _HELD
-        widest = max(room // power_of_two(teams.reduced.size), 4 // out.dtype.itemsize, 1)
+        # Narrow packs leave room for more of an item, so that fewer lanes have to share it.
+        narrowest = max(4 // out.dtype.itemsize, 1)
+        room = _room(p) * narrowest
+        widest = max(room // power_of_two(teams.reduced.size), narrowest)
         teams = Teams.of(tensors, p.axes, device, widest=widest)
-    packs, most = teams.reduced.size, room // teams.width
-    lanes = power_of_two(blocks(packs, most))
-    if teams.across:
+        packs, most = teams.reduced.size, min(room // teams.width, _room(p))
+        # Sixteen items side by side read whole sectors.
+        lanes = max(min(power_of_two(blocks(packs, most)), BLOCK // 16), teams.lanes)
         threads = BLOCK
-        lanes = max(min(lanes, BLOCK // 16), teams.lanes)
     else:
-        threads = BLOCK if lanes <= BLOCK else _LONG_BLOCK
-        lanes = min(max(lanes, min(power_of_two(packs), _LEAST_LANES)), threads)
+        packs, most = teams.reduced.size, _room(p) // teams.width
+        lanes, threads = _along(packs, most, min(power_of_two(packs), 4))
     teams = replace(teams, lanes=lanes, threads=threads)
-    template = (
-        out.dtype,
-        _pass(p, blocks(packs, lanes), most),
-        out.blend,
-        threads,
-        _RESIDENT // threads,
-        *teams.template,
-    )
+    template = (out.dtype, _pass(p, blocks(packs, lanes), most), out.blend, threads)
+    operands, grid = (inputs, out), (teams.blocks,)
     return Launch(
-        "softmax.direct", template, (inputs, out), teams.walks, (teams.blocks,), teams.block
+        "softmax.direct", (*template, *teams.template), operands, teams.walks, grid, teams.block
     )
 
 
-def _staged(p: Softmax | SoftmaxBackward) -> Launch | None:
-    *inputs, out = tensors = list(p.tensors.values())
-    length, width = math.prod(out.shape[a] for a in p.axes), ALIGNMENT // out.dtype.itemsize
-    is_reduced = [axis in p.axes for axis in out.order if out.shape[axis] > 1]
-    is_flat = all(t.is_packed(out.order) and t.alignment == ALIGNMENT for t in tensors)
-    lanes = power_of_two(blocks(length, _room(p) - 1))
-    if out.blend or not is_flat or is_reduced != sorted(is_reduced):
-        return None
-    if length % width == 0 or lanes > _WARP:
+def _staged(p: Pass, length: int, width: int) -> Launch | None:
+    *inputs, out = p.tensors.values()
+    room = min(_SLAB_PACKS * width, 16)
+    lanes = power_of_two(blocks(length, room - 1))
+    if out.blend or lanes > _WARP:
         return None
     share = blocks(length, lanes) | (lanes > 1)  # an odd one spreads the lanes over the banks
-    packs, teams = max(_room(p) // width, _SLAB), BLOCK // lanes
-    rows = max(_SLAB * BLOCK * width // (teams * length), 1) * teams
+    teams = BLOCK // lanes
+    rows = _SLAB_PACKS * BLOCK * width // (teams * length) * teams
     return Launch(
         "softmax.staged",
-        (out.dtype, _pass(p, share, _room(p)), packs),
+        (out.dtype, _pass(p, share, room)),
         (inputs, out),
         (out.size, length, rows, share),
         (blocks(out.size, rows * length),),
@@ -89,8 +84,36 @@ def _staged(p: Softmax | SoftmaxBackward) -> Launch | None:
     )
 
 
+def _ragged(p: Pass, length: int, width: int) -> Launch | None:
+    *inputs, out = p.tensors.values()
+    packs, most, rows = length // width, _room(p) // width, out.size // length
+    if packs < 2 * width:
+        return None
+    lanes, threads = _along(packs, most, 2 * width)
+    return Launch(
+        "softmax.ragged",
+        (out.dtype, _pass(p, blocks(packs, lanes), most), out.blend, threads),
+        (inputs, out),
+        (rows, length),
+        (blocks(rows, threads // lanes),),
+        (lanes, threads // lanes),
+    )
+
+
+def _launches(p: Pass, device: Device) -> Iterator[Launch | None]:
+    y, order = p.y, p.y.order
+    length, width = math.prod(y.shape[axis] for axis in p.axes), ALIGNMENT // y.dtype.itemsize
+    is_reduced = [axis in p.axes for axis in order if y.shape[axis] > 1]
+    is_flat = all(t.is_packed(order) and t.alignment == ALIGNMENT for t in p.tensors.values())
+    if is_flat and is_reduced == sorted(is_reduced) and length % width:
+        yield _staged(p, length, width)
+        yield _ragged(p, length, width)
+    yield _direct(p, device)
+
+
 @offers(Softmax, SoftmaxBackward, blends=True)
-def _softmax(p: Softmax | SoftmaxBackward, target: Target) -> Iterator[Candidate]:
-    for name, launch in (("staged", _staged(p)), ("direct", _direct(p, target.device))):
-        if launch:
-            yield Candidate(name, partial(assemble, p, target, launch))
+def _softmax(p: Pass, target: Target) -> Iterator[Candidate]:
+    for launch in filter(None, _launches(p, target.device)):
+        yield Candidate(
+            launch.kernel.removeprefix("softmax."), partial(assemble, p, target, launch)
+        )
