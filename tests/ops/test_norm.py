@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 
 import anydnn as dnn
 from anydnn.arrays.dtypes import BFLOAT16, FLOAT32
@@ -24,6 +24,7 @@ from tests.samples import (
 )
 
 F = torch.nn.functional
+drawn = settings(max_examples=8 if dnn.devices()[1:] else 30)  # each compiles kernels on a GPU
 
 
 def first(tensor, layout, skipped=0):
@@ -131,6 +132,7 @@ def wider(draw, dtype):
     return draw.one_of(dtype, np.promote_types(dtype, np.float32))
 
 
+@drawn
 @given(draw=draws())
 def test_batch_norm_in_any_form(draw):
     dtype = draw.one_of(*DTYPES)
@@ -145,6 +147,7 @@ def test_batch_norm_in_any_form(draw):
     check_drawn(draw, dnn.batch_norm, arrays, **keywords)
 
 
+@drawn
 @given(draw=draws())
 def test_group_and_instance_norm_in_any_form(draw):
     dtype = draw.one_of(*DTYPES)
@@ -158,6 +161,7 @@ def test_group_and_instance_norm_in_any_form(draw):
         check_drawn(draw, dnn.instance_norm, arrays)
 
 
+@drawn
 @given(draw=draws())
 def test_layer_and_rms_norm_in_any_form(draw):
     dtype = draw.one_of(*DTYPES)
@@ -208,7 +212,7 @@ def test_large_groups(op, shape, small, keywords, form):
 
 
 @pytest.mark.parametrize(
-    "shape", [(5000, 24), (300, 768), (7, 1001), (9, 5120), (3, 20000)], ids=str
+    "shape", [(5000, 24), (300, 768), (7, 1001), (9, 5120), (40, 20000)], ids=str
 )
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
 def test_rows_of_any_length(shape, dtype):

@@ -89,32 +89,25 @@ struct Tile {
   }
 };
 
-// The walk's columns are the tensors, then the first channel. Each thread takes U tiles.
-template <class Mine, int U, int Rank>
+// The walk's columns are the tensors, then the first channel.
+template <class Mine, Blend blend, int Rank>
 __global__ void __launch_bounds__(kBlock) forward(const typename Mine::T* x, typename Mine::T* y,
                                                   Scale call, Response r, Walk<Rank, 3> tiles) {
   using Index = typename Mine::Position;
-  Index first = Index(blockIdx.x) * (U * kBlock) + Index(threadIdx.x);
-  typename Mine::Near strips[U];
+  Index tile = thread_number<Index>();
+  if (tile >= Index(tiles.size)) return;
+  auto at = tiles.offsets(tile);
+  typename Mine::Near xs;
+  xs.read(x + at[0], r.stride[0], at[2], r.channels);
+  auto beta = r.beta.as<typename Mine::A>();
+  typename Mine::Line lines[Mine::R];
 #pragma unroll
-  for (int u = 0; u < U; ++u) {
-    auto at = tiles.offsets(min(first + u * kBlock, Index(tiles.size) - 1));
-    strips[u].read(x + at[0], r.stride[0], at[2], r.channels);
+  for (int c = 0; c < Mine::R; ++c) {
+    auto base = Mine::base(xs, c, r);
+    lines[c] = xs[c];
+    for (int w = 0; w < Mine::W; ++w) lines[c][w] *= power(base[w], -beta);
   }
-#pragma unroll
-  for (int u = 0; u < U; ++u) {
-    if (first + u * kBlock >= Index(tiles.size)) return;
-    typename Mine::Line lines[Mine::R];
-#pragma unroll
-    for (int c = 0; c < Mine::R; ++c) {
-      auto base = Mine::base(strips[u], c, r);
-      lines[c] = strips[u][c];
-      for (int w = 0; w < Mine::W; ++w)
-        lines[c][w] *= power(base[w], -r.beta.as<typename Mine::A>());
-    }
-    auto* address = y + tiles.offsets(first + u * kBlock)[1];
-    Mine::template write<Blend::none>(call, address, r.stride[1], strips[u], lines);
-  }
+  Mine::template write<blend>(call, y + at[1], r.stride[1], xs, lines);
 }
 
 // dx = dy * gain - 2 * weight * beta * x * (the sum of dy * x * gain / base over the windows that

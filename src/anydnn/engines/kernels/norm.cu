@@ -46,8 +46,12 @@ struct Affine {
   template <class O, class S>
   void follow(const O& p, const S& sweep, const typename S::At& at, const Constants& k) {
     auto fetch_all = [&](auto* tensor, int column, A otherwise) {
+      auto pitch = sweep.pitch(column);
+      if (pitch == 1 && uint64(tensor + at[column]) % (V * sizeof(*tensor)) == 0) {
+        return load<V>(tensor + at[column]);
+      }
       auto values = Values<A, V>::all(fetch(tensor, at[column], otherwise));
-      if (auto pitch = sweep.pitch(column)) {
+      if (pitch) {
         for (int v = 1; v < V; ++v) values[v] = widen(tensor[at[column] + v * pitch]);
       }
       return values;
@@ -75,14 +79,14 @@ struct Affine {
 
 // The moments of this block's terms of the thread's item. Each round takes deviations from the
 // mean of the rounds before it, as Welford's method does for each value.
-template <int U, class O, class S>
+template <class O, class S>
 inline Moments<typename O::A> moments(const O& p, const S& sweep) {
   using A = typename O::A;
   constexpr int V = S::V, K = S::kItems;
   A count = 0;
   Values<A, K> mean = {}, squares = {};
-  sweep.template run<U>(false, [&](auto each) {
-    Pack<typename O::T, V> x[U];
+  sweep.run(false, [&](auto each) {
+    Pack<typename O::T, V> x[S::U];
     each([&](int u, auto at) { x[u] = load_pack<V>(p.x + at[of::x]); });
     Values<A, K> sums = {}, added = {};
     each([&](int u, auto) {
@@ -127,11 +131,10 @@ struct Statistics {
 template <class Partial, bool Weighted, class O, class S>
 inline Values<Partial, 1 + Weighted> add_up(const O& p, const S& sweep) {
   using A = typename O::A;
-  constexpr int U = 4;
   Values<Partial, 1 + Weighted> totals = {};
-  sweep.template run<U>(false, [&](auto each) {
-    Partial partials[U];
-    [[maybe_unused]] A weights[U];
+  sweep.run(false, [&](auto each) {
+    Partial partials[S::U];
+    [[maybe_unused]] A weights[S::U];
     each([&](int u, auto at) {
       partials[u] = static_cast<const Partial*>(p.partials)[at[of::partials]];
       if constexpr (Weighted) weights[u] = fetch(p.scale, at[of::scale], A(1));
@@ -144,9 +147,9 @@ inline Values<Partial, 1 + Weighted> add_up(const O& p, const S& sweep) {
   return totals;
 }
 
-template <class O, class S, int U, int Blocks>
+template <class O, class S, int Blocks>
 __global__ void __launch_bounds__(kBlock, Blocks) partial_moments(O p, Scale, Constants, S sweep) {
-  auto found = moments<U>(p, sweep);
+  auto found = moments(p, sweep);
   auto* partials = static_cast<decltype(found)*>(p.partials);
   if (sweep.is_writer()) partials[sweep.own()[of::partials] + blockIdx.y] = found;
 }
@@ -158,20 +161,20 @@ __global__ void __launch_bounds__(kBlock) finish_moments(O p, Scale call, Consta
   if (sweep.is_writer()) p.record(sweep.own(), found.mean, found.variance, call, k);
 }
 
-template <class O, class S, int U, int Blocks, Varying varying, class End, bool Whole>
+template <class O, class S, int Blocks, Varying varying, class End, bool Whole>
 __global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Constants k, S sweep) {
   using A = typename O::A;
   constexpr int V = S::V;
   Statistics<A> own;
   if constexpr (Whole) {
-    own = Statistics<A>::of(moments<U>(p, sweep), k);
+    own = Statistics<A>::of(moments(p, sweep), k);
     if (sweep.is_writer()) p.record(sweep.own(), own.mean, own.variance, call, k);
   } else {
     own = {widen(p.mean[sweep.own()[of::mean]]), widen(p.variance[sweep.own()[of::variance]])};
   }
   Affine<A, V, varying> affine(p, sweep, own.mean, inverse_deviation(own.variance, k));
-  sweep.template run<U>(Whole || sweep.backwards, [&](auto each) {
-    [[maybe_unused]] Pack<typename O::T, V> x[U], residual[U];
+  sweep.run(true, [&](auto each) {
+    [[maybe_unused]] Pack<typename O::T, V> x[S::U], residual[S::U];
     each([&](int u, auto at) {
       x[u] = load_pack<V>(p.x + at[of::x]);
       if constexpr (End::has_residual) residual[u] = load_pack<V>(p.residual + at[of::residual]);
@@ -193,7 +196,7 @@ __global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Const
 }
 
 // Calls use(offsets, x - mean, dz) for each of the thread's packs.
-template <int U, class End, class O, class S, class Coefficients, class Use>
+template <class End, class O, class S, class Coefficients, class Use>
 inline void gradients(const O& p, const Constants& k, const S& sweep, bool reversed,
                       Coefficients& affine, Use use) {
   using A = typename O::A;
@@ -201,9 +204,9 @@ inline void gradients(const O& p, const Constants& k, const S& sweep, bool rever
   constexpr int kSpan = 16 / sizeof(typename O::T);
   constexpr Kind kind = End::kind;
   Activation<kind> activation{k.coef};
-  sweep.template run<U>(reversed, [&](auto each) {
-    [[maybe_unused]] Pack<typename O::T, V> x[U], dy[U], residual[U];
-    [[maybe_unused]] unsigned signs[U];
+  sweep.run(reversed, [&](auto each) {
+    [[maybe_unused]] Pack<typename O::T, V> x[S::U], dy[S::U], residual[S::U];
+    [[maybe_unused]] unsigned signs[S::U];
     each([&](int u, auto at) {
       x[u] = load_pack<V>(p.x + at[of::x]);
       dy[u] = load_pack<V>(p.dy + at[of::dy]);
@@ -231,12 +234,12 @@ inline void gradients(const O& p, const Constants& k, const S& sweep, bool rever
 }
 
 // The sums over this block's terms of the thread's item; times the scale, if that varies.
-template <int U, class End, class O, class S, class A, int V, Varying varying>
+template <class End, class O, class S, class A, int V, Varying varying>
 inline Sums<A> sums(const O& p, const Constants& k, const S& sweep, Affine<A, V, varying>& affine,
                     A own_inverse) {
   constexpr int K = S::kItems;
   Values<A, K> plain = {}, product = {};
-  gradients<U, End>(p, k, sweep, false, affine, [&](auto, auto deviations, auto dz) {
+  gradients<End>(p, k, sweep, false, affine, [&](auto, auto deviations, auto dz) {
     for (int v = 0; v < V; ++v) {
       if constexpr (varying == Varying::parameters) dz[v] *= affine.scale[v];
       if constexpr (varying == Varying::statistics) deviations[v] *= affine.inverse[v];
@@ -253,14 +256,14 @@ inline Sums<A> sums(const O& p, const Constants& k, const S& sweep, Affine<A, V,
 }
 
 // With no place for partial sums, the items are the parameters, and these are their gradients.
-template <class O, class S, int U, int Blocks, Varying varying, class End>
+template <class O, class S, int Blocks, Varying varying, class End>
 __global__ void __launch_bounds__(kBlock, Blocks)
     partial_sums(O p, Scale call, Constants k, S sweep) {
   using A = typename O::A;
   auto own = sweep.own();
   A inverse = inverse_deviation<A>(widen(p.variance[own[of::variance]]), k);
   Affine<A, S::V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
-  Sums<A> found = sums<U, End>(p, k, sweep, affine, inverse);
+  Sums<A> found = sums<End>(p, k, sweep, affine, inverse);
   if (!sweep.is_writer()) return;
   if (p.partials) {
     static_cast<Sums<A>*>(p.partials)[sweep.own()[of::partials] + blockIdx.y] = found;
@@ -283,7 +286,7 @@ __global__ void __launch_bounds__(kBlock) finish_sums(O p, Scale call, Constants
 // Where the sums of a group come from. Statistics that were constants need none.
 enum class Summed { never, before, here };
 
-template <class O, class S, int U, int Blocks, Varying varying, class End, Summed summed>
+template <class O, class S, int Blocks, Varying varying, class End, Summed summed>
 __global__ void __launch_bounds__(kBlock, Blocks) backward(O p, Scale call, Constants k, S sweep) {
   using A = typename O::A;
   constexpr int V = S::V;
@@ -292,14 +295,13 @@ __global__ void __launch_bounds__(kBlock, Blocks) backward(O p, Scale call, Cons
   A inverse = inverse_deviation<A>(widen(p.variance[own[of::variance]]), k);
   Affine<A, V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
   if constexpr (summed == Summed::here) {
-    found = sums<U, End>(p, k, sweep, affine, inverse);
+    found = sums<End>(p, k, sweep, affine, inverse);
     if (sweep.is_writer()) p.record(own, found, call, k);
     if constexpr (varying == Varying::nothing) found = found * fetch(p.scale, own[of::scale], A(1));
   }
   Pull<A> pull(found, inverse, k);
-  auto offset = sweep.spread(pull.offset), slope = sweep.spread(pull.slope);
-  bool reversed = summed == Summed::here || sweep.backwards;
-  gradients<U, End>(p, k, sweep, reversed, affine, [&](auto at, auto deviations, auto dz) {
+  auto offset = sweep.spread(pull.offset), slope = sweep.spread(pull.slope * inverse);
+  gradients<End>(p, k, sweep, true, affine, [&](auto at, auto deviations, auto dz) {
     if (p.dresidual) put(call, k.blend_dresidual, p.dresidual + at[of::dresidual], dz);
     for (int v = 0; v < V; ++v) {
       dz[v] *= affine.gain[v];

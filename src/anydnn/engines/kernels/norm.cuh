@@ -112,7 +112,7 @@ inline A inverse_deviation(A variance, const Constants& k) {
   return rsqrt(variance + k.eps.as<A>());
 }
 
-// What a group's statistics add to dx: offset + slope * (x - mean). `sums` are of dz * scale.
+// What a group's statistics add to dx: offset + slope * normalised x. `sums` are of dz * scale.
 template <class A>
 struct Pull {
   A offset, slope;
@@ -120,6 +120,6 @@ struct Pull {
   Pull(Sums<A> sums, A inverse, const Constants& k) {
     A factor = -inverse * k.share.as<A>();
     offset = k.centered ? sums.plain * factor : 0;
-    slope = sums.product * factor * inverse;
+    slope = sums.product * factor;
   }
 };

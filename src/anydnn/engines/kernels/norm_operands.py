@@ -91,7 +91,7 @@ class Operands:
         axes = [axis for axis, n in enumerate((*kept, 1)) if n == 1]
         # As wide as a pack, because the kernel takes one record at a time.
         records = replace(partials, dtype=np.dtype((np.void, 16)))
-        sweep = Sweep.of([records], columns, axes, unroll=4, run=128)
+        sweep = Sweep.of([records], columns, axes, run=128)
         return self.having(partials=partials).sweeping(kernel, sweep)
 
     @property

@@ -6,8 +6,9 @@
 // The sum over the threads that share a row. Every thread of the block must call this.
 template <class T>
 inline T row_total(T value) {
-  for (int mask = 1; mask < blockDim.x && mask < 32; mask *= 2) {
-    value = value + shuffle_xor(value, mask);
+#pragma unroll
+  for (int mask = 1; mask < 32; mask *= 2) {
+    if (mask < blockDim.x) value = value + shuffle_xor(value, mask);
   }
   if (blockDim.x <= 32) return value;
   __shared__ T shared[32];
@@ -16,6 +17,7 @@ inline T row_total(T value) {
   if (threadIdx.x % 32 == 0) shared[first + threadIdx.x / 32] = value;
   __syncthreads();
   value = shared[first];
+#pragma unroll 1
   for (int warp = 1; warp < warps; ++warp) value = value + shared[first + warp];
   return value;
 }
@@ -87,40 +89,40 @@ __global__ void __launch_bounds__(Threads)
     held.variance = p.variance[at[of::variance]];
     return held;
   };
-  auto scale_at = [&](int column) {
-    return p.scale ? load<V>(p.scale + column) : Values<A, V>::all(1);
-  };
 
-  Values<A, V> dscale[N] = {}, dbias[N] = {};
+  // Loads return in order, so one of the scale inside the loop would wait for the next row.
+  Values<A, V> scale[N] = {}, dscale[N] = {}, dbias[N] = {};
+  each_pack<V, N>(length, [&](int n, int column) {
+    scale[n] = p.scale ? load<V>(p.scale + column) : Values<A, V>::all(1);
+  });
   Index step = Index(gridDim.x) * Index(blockDim.y);
   Index top = Index(rows.size) - 1 - Index(blockIdx.x) * Index(blockDim.y);
-  Held next = fetch(top - Index(threadIdx.y));
+  Held held = fetch(top - Index(threadIdx.y));
   for (; top >= 0; top -= step) {
     Index row = top - Index(threadIdx.y);
-    Held held = next;
-    next = fetch(row - step);  // in flight while this row is summed
-    auto each = [&](auto visit) { each_pack<V, N>(row >= 0 ? length : 0, visit); };
-    A inverse = inverse_deviation(held.variance, k);
+    A inverse = row >= 0 ? inverse_deviation(held.variance, k) : 0;
+    Values<A, V> normal[N], dy[N];
+    for (int n = 0; n < N; ++n) {
+      normal[n] = held.x[n].widened(), dy[n] = held.dy[n].widened();
+      for (int v = 0; v < V; ++v) normal[n][v] = (normal[n][v] - held.mean) * inverse;
+    }
+    held = fetch(row - step);  // in flight while this row is summed and written
     Sums<A> sums = {};
-    each([&](int n, int column) {
-      auto x = held.x[n].widened(), dy = held.dy[n].widened();
-      auto scale = scale_at(column);
+    each_pack<V, N>(length, [&](int n, int) {
       for (int v = 0; v < V; ++v) {
-        A product = dy[v] * ((x[v] - held.mean) * inverse);
-        dbias[n][v] += dy[v];
-        dscale[n][v] += product;
-        sums = sums + Sums<A>{dy[v], product} * scale[v];
+        dbias[n][v] += dy[n][v];
+        dscale[n][v] += dy[n][v] * normal[n][v];
+        dy[n][v] *= scale[n][v];
+        sums = sums + Sums<A>{dy[n][v], dy[n][v] * normal[n][v]};
       }
     });
     if (!p.out) continue;
     Pull<A> pull(row_total(sums), inverse, k);
-    each([&](int n, int column) {
-      auto x = held.x[n].widened(), dx = held.dy[n].widened();
-      auto scale = scale_at(column);
+    each_pack<V, N>(row >= 0 ? length : 0, [&](int n, int column) {
       for (int v = 0; v < V; ++v) {
-        dx[v] = dx[v] * scale[v] * inverse + (pull.offset + pull.slope * (x[v] - held.mean));
+        dy[n][v] = fma(dy[n][v], inverse, fma(pull.slope, normal[n][v], pull.offset));
       }
-      put(call, k.blend_dx, p.out + rows.offsets(row)[of::out] + column, dx);
+      put(call, k.blend_dx, p.out + rows.offsets(row)[of::out] + column, dy[n]);
     });
   }
   if (!p.partials) return;

@@ -23,7 +23,7 @@ class _Load(NamedTuple):
     """The threads that fit a multiprocessor together."""
 
 
-_FORWARD = _Load(32, 256, 512)
+_FORWARD = _Load(32, 128, 512)
 _BACKWARD = _Load(16, 256, 512, 512)
 
 

@@ -4,36 +4,22 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.elementwise import kind
 from anydnn.engines.kernels.launches import Launch, instance
-from anydnn.engines.kernels.norm_operands import GRADIENTS, Operands
+from anydnn.engines.kernels.norm_operands import Operands
 from anydnn.engines.kernels.sweeps import Sweep
 from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import SIGN_SPAN
 from anydnn.problems.problem import Tensor
 
-
-class _Load(NamedTuple):
-    unroll: int
-    """The packs of each tensor that a thread has in flight."""
-    blocks: int
-    """Those that fit a multiprocessor together, which bounds the registers."""
-    rounds: int = 0
-    """For each block, when a large tensor is written."""
-
-
-_LOADS = {
-    "partial_moments": _Load(8, 3),
-    "forward": _Load(4, 3, 4),
-    "partial_sums": _Load(4, 2),
-    "backward": _Load(4, 2, 4),
-}
+_BLOCKS = {"partial_moments": 4, "forward": 3, "partial_sums": 2, "backward": 2}
+"""How many blocks of each kernel fit a multiprocessor together, which bounds its registers."""
+_ROUNDS = 4
+"""For each block, when a large tensor is written."""
 _RUN = 256
 """The bytes next to each other that a block should take."""
-_REVERSE = True
 _FEWEST_TERMS = 16
 """An item with fewer is not worth coefficients and partial sums of its own."""
 _SMALL_SHARE = 64 << 10
@@ -86,8 +72,8 @@ class Stages:
         split = self._sweep(p, kernel, self.split_axes)
         if whole.tiles < self._resident(kernel):
             return x.nbytes * split.width <= whole.tiles * whole.width * _SMALL_SHARE
-        if p.has(*GRADIENTS) and not self.is_paired and self.varying(self.split_axes) == "nothing":
-            return False  # the parameters would cost another pass
+        if self.varying(p.problem.formula.axes) != self.varying(self.split_axes):
+            return False  # split groups would load their parameters only once
         least_run = min(split.run, _RUN // x.dtype.itemsize) // 2
         return whole.width >= split.width and whole.run >= least_run
 
@@ -109,23 +95,21 @@ class Stages:
     def writing(self, p: Operands, kernel: str, *template: object) -> Launch:
         """From statistics and sums that are in memory."""
         sweep = self._sweep(p, kernel, self.split_axes)
-        resident, rounds = self._resident(kernel), _LOADS[kernel].rounds
-        is_large = rounds and sweep.tiles * sweep.rounds > 2 * rounds * resident
-        sweep = sweep.in_runs(rounds) if is_large else sweep.filling(resident)
-        return self._launch(
-            p, kernel, replace(sweep, backwards=_REVERSE), self.split_axes, *template
-        )
+        resident = self._resident(kernel)
+        is_large = sweep.tiles * sweep.rounds > 2 * _ROUNDS * resident
+        sweep = sweep.in_runs(_ROUNDS) if is_large else sweep.filling(resident)
+        return self._launch(p, kernel, replace(sweep, backwards=True), self.split_axes, *template)
 
     def _resident(self, kernel: str) -> int:
-        return _LOADS[kernel].blocks * self.device.multiprocessors
+        return _BLOCKS[kernel] * self.device.multiprocessors
 
-    def _sweep(self, p: Operands, kernel: str, axes: Collection[int], run: int = 0) -> Sweep:
+    def _sweep(self, p: Operands, kernel: str, axes: Collection[int], run: int = _RUN) -> Sweep:
         is_pitched = self.varying(axes) != "nothing"
-        return Sweep.of(p.moved, p.columns, axes, _LOADS[kernel].unroll, run or _RUN, is_pitched)
+        return Sweep.of(p.moved, p.columns, axes, run, is_pitched)
 
     def _narrowed(self, p: Operands, kernel: str, axes: Collection[int]) -> Sweep:
         """With blocks as narrow as it takes to fill the GPU, down to one sector of memory."""
-        sweeps = [self._sweep(p, kernel, axes, run) for run in (256, 128, 64, 32)]
+        sweeps = [self._sweep(p, kernel, axes, run) for run in (_RUN, 128, 64, 32)]
         return next((s for s in sweeps if s.tiles >= self._resident(kernel)), sweeps[-1])
 
     def _launch(
@@ -138,4 +122,4 @@ class Stages:
             activation = kind(p.problem.formula.activation)
             ending = instance("Ending", activation, p.has("residual"), p.has("signs"))
             template = (f"Varying::{self.varying(axes)}", ending, *template)
-        return p.sweeping(kernel, sweep, _LOADS[kernel].unroll, _LOADS[kernel].blocks, *template)
+        return p.sweeping(kernel, sweep, _BLOCKS[kernel], *template)

@@ -11,7 +11,7 @@
 
 template <bool Across, int Width, int ItemRank, int TermRank, int Count, class Index>
 struct Sweep {
-  static constexpr int V = Width, kItems = Across ? V : 1;
+  static constexpr int V = Width, U = 4, kItems = Across ? V : 1;
   using At = Values<Index, Count>;
 
   Walk<ItemRank, Count> items;
@@ -37,7 +37,7 @@ struct Sweep {
 
   // Calls round(each) for each round, in which each(visit) calls visit(u, offsets) for each pack.
   // A round goes over its packs once to load them all, and again to use them.
-  template <int U, class Round>
+  template <class Round>
   void run(bool reversed, Round round) const {
     int lane = Across ? thread() : threadIdx.x, lanes = blockDim.x;
     Index first = item();

@@ -9,6 +9,8 @@ from anydnn.engines.kernels.launches import BLOCK, blocks, instance
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.problem import Tensor
 
+_UNROLL = 4
+"""``Sweep::U``."""
 _MOST_ROWS = 65535
 _LONGEST = 1024
 """The most rounds that a lane sums one after another, if it has the choice."""
@@ -25,7 +27,6 @@ class Sweep:
     index: str
     run: int
     """The elements that a block finds next to each other in memory."""
-    unroll: int
     parts: int = 1
     is_interleaved: bool = True
     backwards: bool = False
@@ -36,7 +37,6 @@ class Sweep:
         moved: Sequence[Tensor],
         views: Sequence[View | None],
         axes: Collection[int],
-        unroll: int,
         run: int,
         is_pitched: bool = False,
     ) -> "Sweep":
@@ -59,10 +59,10 @@ class Sweep:
             side = min(wanted, power_of_two(items.size), BLOCK)
         else:
             terms = terms.in_packs(width)
-            side = min(power_of_two(max(terms.size // unroll, min(terms.size, 8))), BLOCK)
+            side = min(power_of_two(max(terms.size // _UNROLL, min(terms.size, 8))), BLOCK)
         index = index_type(*moved, *columns)
         contiguous = min(size, side) if across else size
-        return cls(items, terms, across, width, (side, BLOCK // side), index, contiguous, unroll)
+        return cls(items, terms, across, width, (side, BLOCK // side), index, contiguous)
 
     @property
     def tiles(self) -> int:
@@ -71,7 +71,7 @@ class Sweep:
     @property
     def rounds(self) -> int:
         lanes = self.block[1] * self.width if self.across else self.block[0]
-        return blocks(self.terms.size, lanes * self.unroll)
+        return blocks(self.terms.size, lanes * _UNROLL)
 
     def filling(self, resident: int) -> "Sweep":
         """Shared so that `resident` blocks go through memory together, and end together."""
