@@ -24,7 +24,7 @@ class _Taps(NamedTuple):
 
 def _nearest(s: Stretch, outputs: np.ndarray) -> np.ndarray:
     if not s.is_rounded:
-        return outputs * s.step // s.unit
+        return np.asarray(outputs * s.step // s.unit)
     places = outputs.astype(np.float32) * (np.float32(s.step) / np.float32(s.unit))
     return np.asarray(np.minimum(places.astype(np.int64), s.inputs - 1))
 
