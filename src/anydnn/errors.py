@@ -42,7 +42,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class CudaError(Error):
-    """A call to the CUDA driver or to NVRTC failed."""
+    """A call to the CUDA driver, NVRTC or cuBLAS failed."""
 
 
 class CudnnError(Error):

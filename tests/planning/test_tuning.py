@@ -7,6 +7,7 @@ import pytest
 import anydnn as dnn
 from anydnn import engines
 from anydnn.planning import tuning
+from anydnn.problems.problem import Storage, Tensor
 from tests.samples import Placed, assert_close, assert_equal, flipped, on, random, sliced
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -106,3 +107,16 @@ def test_the_median_decides_not_a_lucky_or_a_first_run():
         "slow": itertools.repeat(3.0),
     }
     assert tuning._race(["slow", "lucky", "steady"], lambda name: next(times[name])) == "steady"
+
+
+def test_stand_ins_are_as_aligned_as_new_arrays_unless_the_real_ones_are_not():
+    class Bench(tuning._CpuBench):
+        def allocate(self, size):
+            return 4096
+
+        def fill(self, pointer, size, sample):
+            pass
+
+    for alignment, address in [(16, 4096), (4, 4100)]:
+        tensor = Tensor((8,), (1,), np.dtype("f4"), storage=Storage(32, alignment))
+        assert tuning._stand_in(Bench(), tensor.storage, [tensor]) == address

@@ -139,12 +139,11 @@ class Op:
         """Find the call's plan, or make it. A `wrt` of None means every input with a gradient."""
         options = options or settings.current()
         values = self._parameters(arguments)
-        # The types keep True and 1.0, which are refused, from finding the plan for 1.
-        key = (self, reading.key, blend, wrt, options, values, *map(type, values))
+        key = (self, reading.key, blend, wrt, options, values, *_types(values))
         found: Planned | None = cache._find(key)
         if found is None:
             values = tuple(map(plain, values))
-            key = (self, reading.key, blend, wrt, options, values, *map(type, values))
+            key = (self, reading.key, blend, wrt, options, values, *_types(values))
             found = cache._find(key)
             if found is None:
                 arguments = arguments | dict(zip(self.parameter_names, values, strict=True))
@@ -216,6 +215,11 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist") and not isinstance(value, type) and math.prod(value.shape) <= 64:
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def _types(values: tuple[Any, ...]) -> list[object]:
+    """Keeps True and 1.0, which are refused, from finding the plan for 1; inside tuples too."""
+    return [repr(value) if type(value) is tuple else type(value) for value in values]
 
 
 def _getter(names: Sequence[str]) -> Callable[[Arguments], tuple[Any, ...]]:

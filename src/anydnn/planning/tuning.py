@@ -9,6 +9,7 @@ import numpy as np
 
 from anydnn import disk, engines
 from anydnn.arrays import dtypes
+from anydnn.arrays.operands import ALIGNMENT
 from anydnn.cuda import driver, memory, streams
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Call
@@ -90,7 +91,8 @@ def _stand_in(bench: "_CpuBench | _GpuBench", storage: Storage, tensors: list[Te
         sample[:] = np.random.default_rng(0).uniform(-1, 1, _SAMPLE)
     pointer = bench.allocate(size)
     bench.fill(pointer, size, sample.view(np.uint8))
-    return pointer + storage.alignment - low
+    # As aligned as a new array, unless the real one is not: 16 bytes off would slow some engines.
+    return pointer + storage.alignment % ALIGNMENT - low
 
 
 class _CpuBench:

@@ -1,0 +1,116 @@
+"""One float32 or float64 matrix product, through cuBLASLt. The caller makes the device current."""
+
+import ctypes
+import weakref
+from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+from anydnn.cuda.device import Device
+from anydnn.errors import CudaError, UnsupportedError
+
+_NOT_SUPPORTED = 15
+_TYPES = {"float32": (0, 68, ctypes.c_float), "float64": (1, 70, ctypes.c_double)}
+"""The data type, the compute type (never TF32), and the type of alpha and beta."""
+_TRANSPOSE_A, _TRANSPOSE_B = 3, 4
+_MAX_WORKSPACE, _ALIGNMENT_A = 1, 5
+
+
+class Matrix(NamedTuple):
+    """Its strides count elements, and one of them is 1."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.shape[::-1], self.strides[::-1], self.alignment)
+
+    @property
+    def is_column_major(self) -> bool:
+        (rows, columns), (down, across) = self.shape, self.strides
+        return (rows == 1 or down == 1) and (columns == 1 or across >= rows)
+
+
+class _Heuristic(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", c_uint64 * 8),
+        ("workspace_size", c_size_t),
+        ("status", c_int),
+        ("waves", ctypes.c_float),
+        ("reserved", c_int * 4),
+    )
+
+
+class Product:
+    """``c = a @ b`` for a column-major `c`, by cuBLAS's first choice within `workspace_limit`."""
+
+    def __init__(
+        self, a: Matrix, b: Matrix, c: Matrix, dtype: str, device: Device, workspace_limit: int
+    ) -> None:
+        data, compute, scalar = _TYPES[dtype]
+        self._handle = _handle(device)
+        self._one, self._zero = byref(scalar(1)), byref(scalar(0))
+        self._operation = self._create("MatmulDesc", compute, data)
+        for attribute, matrix in ((_TRANSPOSE_A, a), (_TRANSPOSE_B, b)):
+            _set("MatmulDesc", self._operation, attribute, c_int(not matrix.is_column_major))
+        self._layouts = []
+        for matrix in (a, b, c):
+            (rows, columns), (_, across), _ = (
+                matrix if matrix.is_column_major else matrix.transposed
+            )
+            sizes = c_uint64(rows), c_uint64(columns), c_int64(across if columns > 1 else rows)
+            self._layouts.append(self._create("MatrixLayout", data, *sizes))
+        preference = self._create("MatmulPreference")
+        _set("MatmulPreference", preference, _MAX_WORKSPACE, c_uint64(workspace_limit))
+        for index, matrix in enumerate((a, b, c, c)):
+            _set("MatmulPreference", preference, _ALIGNMENT_A + index, c_uint32(matrix.alignment))
+        choice, count = _Heuristic(), c_int()
+        problem = (self._handle, self._operation, *self._layouts, self._layouts[2])
+        _call("MatmulAlgoGetHeuristic", *problem, preference, 1, byref(choice), byref(count))
+        if not count.value:
+            raise UnsupportedError("cuBLAS has no algorithm for this product")
+        self._algorithm = byref(choice)
+        self.workspace_size: int = choice.workspace_size
+
+    def launch(self, a: int, b: int, c: int, workspace: int, stream: int) -> None:
+        a_layout, b_layout, c_layout = self._layouts
+        inputs = (self._one, c_void_p(a), a_layout, c_void_p(b), b_layout, self._zero)
+        result = (c_void_p(c), c_layout) * 2
+        scratch = (c_void_p(workspace), c_size_t(self.workspace_size), c_void_p(stream))
+        _call("Matmul", self._handle, self._operation, *inputs, *result, self._algorithm, *scratch)
+
+    def _create(self, kind: str, *arguments: object) -> c_void_p:
+        created = c_void_p()
+        _call(f"{kind}Create", byref(created), *arguments)
+        weakref.finalize(self, _call, f"{kind}Destroy", created)
+        return created
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    """The one that cuDNN has loaded, if it has."""
+    from cuda import pathfinder
+
+    return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
+
+
+@cache
+def _handle(device: Device) -> c_void_p:
+    """It holds no stream or workspace, so all threads share it."""
+    handle = c_void_p()
+    _call("Create", byref(handle))
+    return handle
+
+
+def _set(kind: str, descriptor: c_void_p, attribute: int, value: Any) -> None:
+    size = c_size_t(ctypes.sizeof(value))
+    _call(f"{kind}SetAttribute", descriptor, attribute, byref(value), size)
+
+
+def _call(name: str, *arguments: object) -> None:
+    status = getattr(_library(), f"cublasLt{name}")(*arguments)
+    if status:
+        error = UnsupportedError if status == _NOT_SUPPORTED else CudaError
+        raise error(f"cublasLt{name} failed with status {status}")

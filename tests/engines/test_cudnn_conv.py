@@ -1,0 +1,123 @@
+"""What the cuDNN family offers for convolutions. Planning for the recorded H100 needs no GPU."""
+
+import numpy as np
+import pytest
+
+import anydnn as dnn
+from anydnn import cudnn
+from anydnn.arrays.view import channels_last as channels_last_order
+from anydnn.cuda import memory
+from anydnn.cuda.device import Device
+from anydnn.engines.cudnn import graphs
+from anydnn.engines.engine import Target
+from anydnn.planning.choice import choose
+from anydnn.problems.conv import Conv, Geometry
+from anydnn.problems.elementwise import Activation
+from anydnn.problems.problem import Tensor
+from anydnn.problems.window import Window
+from anydnn.settings import Options
+from tests import formulas
+from tests.cases import filters
+from tests.reference import check
+from tests.samples import DTYPES, channels_last, fortran, on, random, row_major
+
+
+@pytest.fixture
+def chosen(profile):
+    """The untuned choice for a fused, channels-last convolution on the H100."""
+    try:
+        cudnn.library()
+    except dnn.LibraryError as error:
+        pytest.skip(f"needs cuDNN: {error}")
+
+    def run(x, kernel, dtype, **options):
+        rank, channels = len(kernel), x[1]
+        window = Window(kernel, (1,) * rank, (1,) * rank, tuple((k // 2,) * 2 for k in kernel))
+        x, w, bias, y = (
+            Tensor.empty(shape, np.dtype(dtype), channels_last_order(rank + 2))
+            for shape in (x, (channels, channels, *kernel), (1, channels, *[1] * rank), x)
+        )
+        problem = Conv(x, w, bias, y.like(), y, Geometry(window), Activation("relu"))
+        return choose(problem, Target(Device.from_profile(profile), Options(**options)))
+
+    return run
+
+
+@pytest.mark.parametrize("element", ["float16", "bfloat16", "float32"])
+def test_bias_residual_and_relu_are_one_cudnn_launch(element, chosen):
+    name, steps = chosen((8, 64, 56, 56), (3, 3), element)
+    assert name.startswith("cudnn:eng")
+    assert len(steps) == 1
+
+
+def test_a_workspace_limit_of_zero_holds(chosen):
+    _, steps = chosen((8, 64, 56, 56), (3, 3), "float32", workspace_limit=0)
+    assert [step.kernel.workspace_size for step in steps] == [0] * len(steps)
+
+
+@pytest.mark.parametrize(("version", "family"), [(91000, "kernels"), (91900, "cudnn")])
+def test_a_case_that_a_version_gets_wrong_goes_elsewhere(version, family, chosen, monkeypatch):
+    monkeypatch.setattr(cudnn, "version", lambda: version)
+    name, _ = chosen((1, 16, 12, 128, 72), (1, 3, 3), "bfloat16")
+    assert name.partition(":")[0] == family
+
+
+@pytest.mark.parametrize(
+    ("kind", "coef"),
+    [
+        ("clipped_relu", 1.5),
+        ("leaky_relu", 0.25),
+        ("elu", 0.5),
+        ("sigmoid", None),
+        ("tanh", None),
+        ("swish", 1.5),
+        ("gelu", None),
+        ("gelu_tanh", None),
+    ],
+)
+def test_activations_that_tuning_may_fuse(kind, coef, gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "_MODES", {"a": 1})  # each one is compiled
+    half = np.dtype("float16")
+    x, w = (
+        channels_last(random((2, 32, 12, 12), half)),
+        channels_last(filters((32, 32, 3, 3), half)),
+    )
+    arrays = {"x": x, "w": w, "bias": random(32, half)}
+    arrays["bias"][:2] = np.nan, -200
+    keywords = {"padding": 1, "activation": kind, "coef": coef}
+    run = dnn.plan(
+        dnn.conv, **{name: on(gpu, a, dtype=half) for name, a in arrays.items()}, **keywords
+    )
+    fused = [(gpu, name) for name in run.candidates if name.startswith("cudnn") and "+" not in name]
+    assert fused
+    check(dnn.conv, formulas.conv, arrays, wrt=(), on=fused, **keywords)
+
+
+@pytest.mark.parametrize("element", DTYPES[2:], ids=str)
+@pytest.mark.parametrize("limit", [None, 0])
+@pytest.mark.parametrize(
+    "forms", [(row_major, row_major), (fortran, row_major), (fortran, fortran)]
+)
+def test_dense_without_tensor_cores_runs_on_cublas(forms, limit, element, gpu):
+    x, w = forms[0](random((33, 700), element)), forms[1](filters((21, 700), element))
+    with dnn.options(workspace_limit=limit):
+        assert "cublas" in dnn.plan(dnn.dense, *(dnn.to_device(a, gpu) for a in (x, w))).engine
+        check(dnn.dense, formulas.dense, {"x": x, "w": w}, on=[(gpu, "cudnn")])
+
+
+def test_a_workspace_that_does_not_fit_gives_way_to_a_smaller_one(gpu, monkeypatch):
+    x, w = (dnn.to_device(np.ones(s, np.float16), gpu) for s in [(8, 64, 56, 56), (64, 64, 3, 3)])
+    run = dnn.plan(dnn.conv, x, w)
+    y, wanted, allocate = run(x, w), run.workspace_size, memory._allocate
+    assert wanted > 1 << 20  # cuDNN reorders channels-first data in its workspace
+
+    def tight(function, size, device, *arguments):
+        if size >= wanted:
+            raise dnn.OutOfMemoryError(size, str(device))
+        return allocate(function, size, device, *arguments)
+
+    monkeypatch.setattr(memory, "_allocate", tight)
+    dnn.fill(y, 0)
+    assert (dnn.to_numpy(run(x, w, out=y)) == 576).all()
+    assert run.workspace_size < wanted
+    dnn.cache.clear()
