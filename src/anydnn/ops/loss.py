@@ -131,22 +131,20 @@ def _mse_loss(t: Trace, x: Tensor, target: Tensor, *, reduction: Any) -> Rule:
     reduction = parse_reduction(reduction)
     factor = 1 / max(x.size, 1) if reduction == "mean" else 1.0
     y = t.result((), x.dtype, None) if reduction != "none" else t.result(x.shape, x.dtype, x.order)
-    make = t.saved if t.wants() else Tensor.empty
-    negated, error = target.like(), make(x.shape, dtypes.accumulator(x.dtype), x.order)
-    t.assist(Apply(Formula.IDENTITY, (target,), negated, -1.0))
-    t.assist(Apply(Formula.ADD, (x, negated), error))
     if reduction == "none":
-        t.emit(Apply(Formula.MULTIPLY, (error, error), y))
+        t.emit(Apply(Formula.SQUARED_ERROR, (x, target), y))
     elif reduction == "mean" and not x.size:
         t.assist(Fill(y, math.nan))
     else:
-        t.emit(Reduce(error, y.unsqueeze(0, x.ndim), Fold.SUM, Formula.MULTIPLY, (error,), factor))
+        t.emit(
+            Reduce(x, y.unsqueeze(0, x.ndim), Fold.SUM, Formula.SQUARED_ERROR, (target,), factor)
+        )
 
     def rule(t: Trace, dy: Tensor) -> None:
-        inputs = dy.broadcast(x.shape), error
+        inputs = dy.broadcast(x.shape), x, target
         for name, slope in (("x", 2 * factor), ("target", -2 * factor)):
             if t.wants(name):
-                t.emit(Apply(Formula.MULTIPLY, inputs, t.gradient(name), slope))
+                t.emit(Apply(Formula.TIMES_ERROR, inputs, t.gradient(name), slope))
 
     return rule
 

@@ -117,6 +117,10 @@ class Formula(Enum):
     """Of (dy, x, y): ``dy * x / y``, and 0 where `y` is."""
     PROD_BACKWARD = auto()
     """Of (dy, x, the product without zeros, the number of zeros): `dy` times the other factors."""
+    SQUARED_ERROR = auto()
+    """``(x - y) ** 2``."""
+    TIMES_ERROR = auto()
+    """Of (dy, x, y): ``dy * (x - y)``."""
 
 
 @dataclass(frozen=True)

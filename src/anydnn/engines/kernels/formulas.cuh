@@ -20,6 +20,8 @@ enum class Formula {
   norm1_backward,
   norm2_backward,
   prod_backward,
+  squared_error,
+  times_error,
 };
 
 // Unlike fmin and fmax, these keep a NaN.
@@ -75,6 +77,10 @@ inline A evaluate(A x, A y, A z, A w) {
       return z == 0 ? 0 : x * (y / z);
     case Formula::prod_backward:
       return x * (w > A(y == 0) ? 0 : z / (y == 0 ? 1 : y));
+    case Formula::squared_error:
+      return (x - y) * (x - y);
+    case Formula::times_error:
+      return x * (y - z);
   }
 }
 

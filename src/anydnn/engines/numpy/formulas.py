@@ -40,4 +40,6 @@ FORMULAS: dict[Formula, Callable[..., np.ndarray]] = {
     Formula.NORM1_BACKWARD: lambda dy, x: dy * _sign(x),
     Formula.NORM2_BACKWARD: lambda dy, x, y: np.where(y == 0, 0, dy * (x / y)),
     Formula.PROD_BACKWARD: lambda dy, x, product, zeros: dy * _other_factors(x, product, zeros),
+    Formula.SQUARED_ERROR: lambda x, y: np.square(x - y),
+    Formula.TIMES_ERROR: lambda dy, x, y: dy * (x - y),
 }
