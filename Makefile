@@ -1,7 +1,7 @@
 # Each target builds what it needs under .venv, from nothing but Python and make.
 #
-#   make demo                    classify two sample photos, on a GPU if there is one
-#   make demo ARGS=photo.jpg     ARGS goes to the example, or to pytest for `make test`
+#   make demo                    train a CNN on handwritten digits, on a GPU if there is one
+#   make demo ARGS=--seed=1      ARGS goes to the example, or to pytest for `make test`
 #   make demo CUDA=              leave the CUDA libraries out, or name them: CUDA=cu12
 
 PYTHON ?= python3
@@ -19,7 +19,7 @@ DEMO_ENV := $(if $(filter cu12,$(CUDA)),.venv/cu12,.venv)
 .NOTPARALLEL:
 
 demo: $(DEMO_ENV)/installed-examples$(addprefix +,$(CUDA))
-	$(DEMO_ENV)/bin/python examples/classify.py $(ARGS)
+	$(DEMO_ENV)/bin/python examples/digits.py $(ARGS)
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -n auto $(ARGS)
