@@ -1,14 +1,13 @@
 """Classify photos with a pretrained ResNet, on a GPU or the CPU, with no framework.
 
-Batch norm is folded into the filters, so each layer is one `dnn.conv` with its bias, shortcut and
-relu fused, and `dnn.capture` turns the whole network into one CUDA graph.
+`nn.fuse` folds batch norm into the filters, so each layer is one `dnn.conv` with its bias, shortcut
+and relu, and `dnn.capture` turns the whole network into one CUDA graph.
 """
 
 import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 import anydnn as dnn
+from anydnn import nn
+
+if __package__:
+    from examples.resnet import NotAResNetError, resnet
+else:  # a script sees its own folder, not the one above
+    from resnet import NotAResNetError, resnet
 
 MODELS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -31,68 +36,14 @@ RESIZE, CROP = 235, 224
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
 Floats = NDArray[np.floating]
-Tensor = Any  # a NumPy array on the CPU, a dnn.Array on a GPU
 
 
 class InputError(Exception):
     """A photo, a weights file or a list of labels cannot be used."""
 
 
-@dataclass(frozen=True)
-class Conv:
-    """A convolution with its batch norm folded in. Filters and data are channels-last."""
-
-    w: Tensor
-    bias: Tensor
-    stride: int
-
-    def __call__(self, x: Tensor, residual: Tensor = None, *, relu: bool = True) -> Tensor:
-        return dnn.conv(
-            x,
-            self.w,
-            self.bias,
-            stride=self.stride,
-            padding=self.w.shape[1] // 2,
-            groups=x.shape[-1] // self.w.shape[-1],
-            residual=residual,
-            activation="relu" if relu else None,
-            layout="channels_last",
-        )
-
-
-@dataclass(frozen=True)
-class Block:
-    """Two or three convolutions, and a shortcut around them that the last one adds."""
-
-    body: Sequence[Conv]
-    downsample: Conv | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        shortcut = self.downsample(x, relu=False) if self.downsample else x
-        for conv in self.body[:-1]:
-            x = conv(x)
-        return self.body[-1](x, shortcut)
-
-
-@dataclass(frozen=True)
-class ResNet:
-    """Maps images, (N, height, width, 3), to probabilities, (N, classes)."""
-
-    stem: Conv
-    blocks: Sequence[Block]
-    w: Tensor
-    bias: Tensor
-
-    def __call__(self, x: Tensor) -> Tensor:
-        x = dnn.max_pool(self.stem(x), 3, stride=2, padding=1, layout="channels_last")
-        for block in self.blocks:
-            x = block(x)
-        x = dnn.avg_pool(x, x.shape[1:3], layout="channels_last")
-        return dnn.softmax(dnn.dense(x.reshape((x.shape[0], x.shape[3])), self.w, self.bias))
-
-
-def load_resnet(path: Path, upload: Callable[[Floats], Tensor]) -> ResNet:
-    """Build the ResNet that a file's tensor names describe, as timm and torchvision write them."""
+def load_resnet(path: Path) -> nn.Sequential:
+    """Return the ResNet that a file's tensor names describe, with its weights."""
     try:
         stored = load_file(path)
     except (OSError, SafetensorError, TypeError) as error:
@@ -100,41 +51,29 @@ def load_resnet(path: Path, upload: Callable[[Floats], Tensor]) -> ResNet:
     # Wrappers such as DataParallel put their own name in front of every tensor's.
     first = "layer1.0.conv1.weight"
     prefix = next((name.removesuffix(first) for name in stored if name.endswith(first)), "")
-    tensors = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
+    tensors = {
+        name.removeprefix(prefix): tensor
+        for name, tensor in stored.items()
+        if not name.endswith("num_batches_tracked")  # only training reads it
+    }
+    try:
+        model = resnet({name: tensor.shape for name, tensor in tensors.items()})
+    except (NotAResNetError, dnn.ArgumentError) as error:
+        raise InputError(f"{path}: {error}") from error
 
-    def take(name: str, rank: int = 1) -> Floats:
-        if name not in tensors or tensors[name].ndim != rank:
-            raise InputError(f"{path}: not a ResNet: it has no {rank}-D tensor named {name}")
-        return tensors.pop(name).astype(np.float64)
-
-    def fold(conv: str, norm: str, stride: int) -> Conv:
-        w = take(f"{conv}.weight", rank=4)
-        parts = [take(f"{norm}.{p}") for p in ("weight", "bias", "running_mean", "running_var")]
-        if any(len(part) != len(w) for part in parts):
-            raise InputError(f"{path}: {norm} does not match the {len(w)} filters of {conv}")
-        scale, shift, mean, variance = parts
-        scale = scale / np.sqrt(variance + 1e-5)
-        w = w.transpose(0, 2, 3, 1) * scale[:, None, None, None]
-        return Conv(upload(w), upload(shift - mean * scale), stride)
-
-    def block(name: str, stride: int) -> Block:
-        # The stride belongs to the first 3x3 convolution, which a bottleneck has second.
-        strides = (1, stride, 1) if f"{name}.conv3.weight" in tensors else (stride, 1)
-        body = [fold(f"{name}.conv{i}", f"{name}.bn{i}", s) for i, s in enumerate(strides, 1)]
-        if f"{name}.downsample.0.weight" not in tensors:
-            return Block(body, None)
-        return Block(body, fold(f"{name}.downsample.0", f"{name}.downsample.1", stride))
-
-    stem, blocks = fold("conv1", "bn1", stride=2), []
-    for stage in (1, 2, 3, 4):
-        blocks.append(block(f"layer{stage}.0", stride=1 if stage == 1 else 2))
-        index = 1
-        while f"layer{stage}.{index}.conv1.weight" in tensors:
-            blocks.append(block(f"layer{stage}.{index}", stride=1))
-            index += 1
-    model = ResNet(stem, blocks, upload(take("fc.weight", rank=2)), upload(take("fc.bias")))
-    if unused := sorted(name for name in tensors if not name.endswith("num_batches_tracked")):
+    # load_state_dict would list every misfit; for another network, the first says enough.
+    needed = {n: a for n, a in model.state_dict().items() if not n.endswith("num_batches_tracked")}
+    for name, array in needed.items():
+        if name not in tensors:
+            raise InputError(f"{path}: not a ResNet: it has no {array.ndim}-D tensor named {name}")
+        if tensors[name].shape != array.shape:
+            raise InputError(
+                f"{path}: {name.rpartition('.')[0]} does not match the layer before it: "
+                f"{name} has shape {tensors[name].shape}, not {array.shape}"
+            )
+    if unused := sorted(tensors.keys() - needed.keys()):
         raise InputError(f"{path}: not a plain ResNet: it also has {unused[0]}")
+    model.load_state_dict(tensors)
     return model
 
 
@@ -142,17 +81,17 @@ def load_classifier(
     path: Path, device: str, dtype: str
 ) -> tuple[Callable[[Floats], NDArray[np.float32]], int]:
     """Return a function from one prepared photo to its probabilities, and how many there are."""
+    model = nn.fuse(load_resnet(path)).to(device, dtype=dtype)
 
-    def upload(array: Floats) -> Tensor:
-        return dnn.to_device(array.astype(DTYPES[dtype], order="C"), device)
+    def upload(photo: Floats) -> Any:
+        return dnn.to_device(photo.transpose(2, 0, 1)[None].astype(DTYPES[dtype]), device)
 
-    model = load_resnet(path, upload)
-    run = dnn.capture(model, upload(np.zeros((1, CROP, CROP, 3))))
+    run = dnn.capture(lambda x: dnn.softmax(model(x)), upload(np.zeros((CROP, CROP, 3))))
 
     def classify(photo: Floats) -> NDArray[np.float32]:
-        return np.array(dnn.to_numpy(run(upload(photo[None])))[0], np.float32)
+        return np.array(dnn.to_numpy(run(upload(photo)))[0], np.float32)
 
-    return classify, model.w.shape[0]
+    return classify, model.parameters()["fc.bias"].shape[0]
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
