@@ -1,6 +1,7 @@
 """Recurrent networks: the wall time of one call, until the GPU has finished it.
 
 The peer is eager PyTorch, as its users run it. Beside it stands PyTorch in a hand-made CUDA graph.
+The case "8 calls queued" has the times per call in a loop, where the host runs ahead of the GPU.
 """
 
 import copy
@@ -75,18 +76,19 @@ class Recurrent:
         theirs = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=self.tf32)
         with dnn.options(tf32=self.tf32), theirs:
             error = self.check(module, weights, x, dy)
-            samplers = {"ours": queued(ours, 1)}
+            calls: dict[str, Callable[[], object]] = {"ours": ours}
             with outcome.attempt("eager"):
                 check("eager's y", eager()[0], ours()[0], SAME_FUNCTION)
-                samplers["eager"] = queued(eager, 1)
+                calls["eager"] = eager
             with outcome.attempt("graphed"):
-                samplers["graphed"] = queued(_graphed(eager), 1)
-            times = medians(samplers, rounds=30, warm_up=10)
+                calls["graphed"] = _graphed(eager)
+            times = medians({n: queued(f, 1) for n, f in calls.items()}, rounds=30, warm_up=10)
+            loop = medians({n: queued(f, 8) for n, f in calls.items()}, rounds=3, warm_up=0)
             # Training chooses for both passes at once, which a plan for the forward one would miss.
             planned = dnn.vjp(dnn.rnn, x, weights)[1]._planned.program if self.train else None
             engine = (planned or dnn.plan(dnn.rnn, x, weights)).engine
         mine, graphed = times.pop("ours"), times.pop("graphed", None)
-        return Timing(mine, times, error, engine, graphed=graphed)
+        return Timing(mine, times, error, engine, cases={"8 calls queued": loop}, graphed=graphed)
 
 
 def _graphed(step: Step) -> Callable[[], object]:

@@ -101,21 +101,39 @@ def test_a_replay_sees_changed_and_other_weights(gpu):
         assert_as_on_the_cpu(train(x, weights), x, weights)
 
 
-def test_threads_replay_on_streams_of_their_own(built):
+def test_threads_may_run_it_and_wait_for_the_device(gpu):
     weights = dnn.RNNWeights("lstm", 8, 16, layers=2)
     flat, xs = in_torch(weights.flat, random((8, 6, 4, 8)))
     weights = weights.with_flat(flat)
 
     def work(x):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return [[a.cpu() for a in train(x, weights)] for _ in range(6)]
+            for _ in range(6):
+                results = train(x, weights)
+                torch.cuda.synchronize()
+                yield [a.cpu() for a in results]
 
     with ThreadPoolExecutor(8) as pool:
-        found = list(pool.map(work, xs))
-    assert built
+        found = list(pool.map(list, map(work, xs)))
     for x, runs in zip(xs, found, strict=True):
         for results in runs:
             assert_as_on_the_cpu(results, x, weights)
+
+
+def test_a_graph_is_replayed_on_a_side_stream_and_by_another_thread(built):
+    weights = dnn.RNNWeights("lstm", 8, 16, layers=2)
+    flat, xs = in_torch(weights.flat, random((6, 6, 4, 8)))
+    weights, stream = weights.with_flat(flat), torch.cuda.Stream()
+
+    def work(x):
+        with torch.cuda.stream(stream):
+            assert_as_on_the_cpu(train(x, weights), x, weights)
+
+    for x in xs[:4]:
+        work(x)
+    assert built
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, xs[4:]))
 
 
 @pytest.mark.parametrize("lengths", [None, [6, 0, 2, 3]])
@@ -136,15 +154,15 @@ def test_it_runs_inside_a_graph_of_the_callers(gpu, lengths):
 
 def test_ever_new_lengths_take_no_memory(gpu):
     resource = pytest.importorskip("resource")
-    weights, x = dnn.RNNWeights("tanh", 4, 4, device=gpu), on(gpu, random((2, 256, 4)))
+    weights, x = dnn.RNNWeights("tanh", 4, 4, device=gpu), on(gpu, random((2, 512, 4)))
     generator = np.random.default_rng(0)
 
     def peak_after(calls):
         for _ in range(calls):
-            y, _, _ = dnn.rnn(x, weights, lengths=generator.integers(1, 3, 256))
+            y, _, _ = dnn.rnn(x, weights, lengths=generator.integers(1, 3, 512))
         assert np.isfinite(values(y)).all()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, dnn.cache.info().size
 
-    (before, plans), (after, later) = peak_after(500), peak_after(20_000)
+    (before, plans), (after, later) = peak_after(500), peak_after(5_000)
     assert later == plans
-    assert after - before < 8 << 10
+    assert after - before < 4 << 10

@@ -10,8 +10,8 @@ from anydnn.cuda import driver
 from anydnn.cuda.graphs import Graph
 from anydnn.errors import CudaError, CudnnError
 
-BUDGET = 1 << 16
-"""The launches that all graphs together may hold."""
+BUDGET = 1 << 15
+"""The launches that all graphs together may hold. Each takes about 8 KB of host memory."""
 _LEAST = 256
 
 _recent: OrderedDict[tuple[weakref.ref["Replays"], Hashable], int] = OrderedDict()
@@ -40,8 +40,8 @@ class Replays:
         The caller makes the device current. `stream` must not be under capture.
         """
         graph = self._graphs.get(key)
-        if self._is_recent(key) and graph is None:
-            # Another thread can spoil the capture. A fault of `queue` itself shows again below.
+        if self._is_recent(key) and graph is None and _is_alone():
+            # A daemon thread can still spoil it. A fault of `queue` itself shows again below.
             with suppress(CudaError, CudnnError), driver.relaxed():
                 graph = Graph(queue)
                 with _lock:
@@ -71,3 +71,12 @@ class Replays:
                 if owner := reference():
                     owner._graphs.pop(oldest, None)
         return False
+
+
+def _is_alone() -> bool:
+    """Whether a capture is safe: a thread that waits for the whole device during one gets an error.
+
+    Daemon threads, such as those of progress bars and data loaders, are taken not to do that.
+    """
+    this = threading.current_thread()
+    return all(thread.daemon or thread is this for thread in threading.enumerate())

@@ -82,7 +82,10 @@ def _preferred(problem: Rnn | RnnBackward, target: Target) -> list[str]:
         is_measured = target.device.capability == 90
         leads = is_measured and dtype == dtypes.FLOAT16 and batch <= 32
         names.insert(0 if leads else 1, "persistent")
-        names.insert(0 if is_measured else 1, "persistent_small")
+        # Beyond these sizes its backward pass declines, but only once it is launched.
+        most = 256 if problem.network.gates == 1 else 128
+        if isinstance(problem, Rnn) or problem.network.hidden_size <= most:
+            names.insert(0 if is_measured else 1, "persistent_small")
     return names
 
 
@@ -141,7 +144,6 @@ class _Pass:
         launches = 2 * problem.x.shape[0] * problem.network.sweeps * (1 + self.is_both)
         is_standard = method.algorithm is Algorithm.CUDNN_RNN_ALGO_STANDARD
         self._replays = Replays(launches if is_standard else 0) if method.is_replayed else None
-        self._in_graphs: dict[bytes, Sequences] = {}
 
     def launch(self, pointers: Sequence[int], call: Call) -> None:
         stream, workspace, outputs = call.stream, pointers[-1], self._problem.outputs
@@ -180,10 +182,7 @@ class _Pass:
         assert problem.lengths
         lengths = problem.lengths.at(address)
         if lengths.any():
-            sequences = self._rnn.sequences(lengths.tolist())
-            if streams.is_capturing(stream):  # the graph may point into the descriptors
-                sequences = self._in_graphs.setdefault(lengths.tobytes(), sequences)
-            self._queue(at, sequences, stream)
+            self._queue(at, self._rnn.sequences(lengths.tolist()), stream)
         elif self._is_backward:
             _clear(at.dx, problem.x.nbytes, stream)
             _clear(at.dw, problem.w.nbytes, stream)
