@@ -23,7 +23,7 @@ from anydnn import nn
 
 TRAINING = ("astronaut.png", "coffee.png", "rocket.jpg", "motorcycle_left.png")
 HELD_OUT = "chelsea.png"
-BATCH, PATCH, RATE, NOISE = 8, 32, 5e-3, 0.1
+BATCH, PATCH, RATE, NOISE = 8, 24, 3e-3, 0.1
 
 Floats = NDArray[np.float32]
 

@@ -16,6 +16,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
+from threadpoolctl import threadpool_limits
 from tqdm import trange
 
 import anydnn as dnn
@@ -94,7 +95,7 @@ def draw(losses: Sequence[float], images: Images, labels: Labels, guesses: Label
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--steps", type=int, default=600, help="default: %(default)s")
+    add("--steps", type=int, default=400, help="default: %(default)s")
     add("--seed", type=int, default=0, help="default: %(default)s")
     add("--device", help="cpu, cuda, cuda:1... (default: a GPU if there is one)")
     add("--picture", type=Path, default="digits.png", metavar="PNG", help="default: %(default)s")
@@ -107,7 +108,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     model, (training, (images, labels)) = network(args.seed).to(device), load()
     start = time.perf_counter()
-    losses = train(model, *training, args.steps, device, args.seed)
+    with threadpool_limits(1):  # BLAS threads gain nothing at this size, and stall on a busy CPU
+        losses = train(model, *training, args.steps, device, args.seed)
     print(f"training time: {time.perf_counter() - start:.1f} s on {device}")
     guesses = dnn.to_numpy(model(dnn.to_device(images, device))).argmax(axis=1)
     print(f"held-out accuracy: {np.mean(guesses == labels):.2%} of {len(labels)} digits")

@@ -38,7 +38,7 @@ def test_no_held_out_digit_is_trained_on():
 
 def test_the_u_net_takes_noise_out_of_an_unseen_photo(run, device, tmp_path):
     picture = tmp_path / "d.png"
-    out, err = run(denoise, "--steps", 120, "--width", 8, "--device", device, "--picture", picture)
+    out, err = run(denoise, "--steps", 120, "--device", device, "--picture", picture)
     before, after = map(float, re.findall(r"([\d.]+) dB", out))
     assert before == 20
     assert after > 24
