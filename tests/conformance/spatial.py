@@ -1,0 +1,144 @@
+"""ONNX's operators over spatial axes, as calls to anydnn."""
+
+from functools import partial
+
+import numpy as np
+
+from tests.conformance.cases import exclude_if, operator
+
+
+def _pairs(pads):
+    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+
+
+def _geometry(x, kernel, auto_pad="NOTSET", pads=None, strides=1, dilations=1):
+    padding = "same" if auto_pad == "SAME_UPPER" else _pairs(pads) if pads else 0
+    if auto_pad == "SAME_LOWER":
+        sizes, steps = np.array(x.shape[2:]), np.array(strides)
+        reach = (np.array(kernel) - 1) * dilations + 1
+        totals = np.maximum((-(-sizes // steps) - 1) * steps + reach - sizes, 0).tolist()
+        padding = [(total - total // 2, total // 2) for total in totals]
+    return {"padding": padding, "stride": strides, "dilation": dilations}
+
+
+@operator("Conv", "conv")
+def _conv(ops, x, w, bias=None, *, group=1, kernel_shape=None, **window):
+    return ops.conv(x, w, bias, groups=group, **_geometry(x, w.shape[2:], **window))
+
+
+@operator("ConvTranspose", "conv_transpose")
+def _conv_transpose(
+    ops, x, w, bias=None, *, group=1, kernel_shape=None, output_padding=0, output_shape=(), **window
+):
+    geometry = _geometry(x, w.shape[2:], **window)
+    if output_shape:
+        reach = (np.array(w.shape[2:]) - 1) * geometry["dilation"] + 1
+        whole = (np.array(x.shape[2:]) - 1) * geometry["stride"] + reach
+        output_padding = (output_shape - whole).tolist()
+    return ops.conv_transpose(x, w, bias, groups=group, output_padding=output_padding, **geometry)
+
+
+@operator("CausalConvWithState", "conv")
+def _causal_conv(ops, x, w, bias=None, state=None, *, activation="none", dilation=1):
+    reach = (w.shape[2] - 1) * dilation
+    exclude_if(not x.shape[2], "A convolution needs an input as large as its kernel")
+    x = ops.pad(x, [(reach, 0)]) if state is None else ops.concat([state, x], axis=2)
+    kind = {"none": None, "silu": "swish", "swish": "swish"}[activation]
+    y = ops.conv(x, w, bias, groups=x.shape[1], dilation=dilation, activation=kind)
+    return [y, x[..., x.shape[2] - reach :]]
+
+
+@operator("MaxPool", "max_pool")
+def _max_pool(ops, x, *, kernel_shape, ceil_mode=0, storage_order=0, **window):
+    geometry = _geometry(x, kernel_shape, **window)
+    y = ops.max_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), **geometry)
+    return [y, "`max_pool` does not return indices"]
+
+
+@operator("AveragePool", "avg_pool")
+def _avg_pool(ops, x, *, kernel_shape, ceil_mode=0, count_include_pad=0, **window):
+    geometry = _geometry(x, kernel_shape, **window)
+    exclude_if(np.max(geometry.pop("dilation")) > 1, "`avg_pool` has no dilation")
+    flags = {"ceil_mode": bool(ceil_mode), "count_padding": bool(count_include_pad)}
+    return ops.avg_pool(x, kernel_shape, **flags, **geometry)
+
+
+operator("GlobalMaxPool", "max_pool")(lambda ops, x: ops.max_pool(x, x.shape[2:]))
+operator("GlobalAveragePool", "avg_pool")(lambda ops, x: ops.avg_pool(x, x.shape[2:]))
+
+
+@operator("Pad", "pad", any_dtype=True)
+def _pad(ops, x, pads, value=None, axes=None, *, mode="constant"):
+    exclude_if(mode == "constant" and value, "`pad` has no constant but zero")
+    pairs = [(0, 0)] * x.ndim
+    for axis, pair in zip(
+        range(x.ndim) if axes is None else axes, _pairs(pads.tolist()), strict=True
+    ):
+        pairs[axis] = pair
+    exclude_if(np.min(pairs) < 0, "`pad` takes no negative padding")
+    mode = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}.get(mode, mode)
+    assert pairs[:2] == [(0, 0), (0, 0)]
+    # ONNX has only integer cases for most modes. Padding just moves values, so floats carry them.
+    carried = x.astype(np.float64) if x.dtype.kind == "i" else x
+    return ops.pad(carried, pairs[2:], mode=mode).astype(x.dtype)
+
+
+@operator("Resize", "resize")
+def _resize(
+    ops,
+    x,
+    roi=None,
+    scales=None,
+    sizes=None,
+    *,
+    mode="nearest",
+    coordinate_transformation_mode="half_pixel",
+    nearest_mode="round_prefer_floor",
+    keep_aspect_ratio_policy="stretch",
+    antialias=0,
+    axes=None,
+    **of_excluded_modes,
+):
+    coordinates = coordinate_transformation_mode
+    exclude_if(mode == "cubic", "`resize` has no cubic mode")
+    exclude_if(antialias, "`resize` has no antialiasing")
+    exclude_if(coordinates == "tf_crop_and_resize", "`resize` does not crop")
+    assert not of_excluded_modes
+    old = np.array(x.shape)
+    new, axes = old.astype(np.float64), axes or slice(None)
+    new[axes] = old[axes] * scales if sizes is None else sizes
+    if keep_aspect_ratio_policy != "stretch":
+        pick = min if keep_aspect_ratio_policy == "not_larger" else max
+        new[axes] = old[axes] * pick(new[axes] / old[axes])
+    exclude_if((new % 1).any(), "`resize` takes a size, so no scale that gives a fractional one")
+    if mode == "nearest":
+        rounding = coordinates, nearest_mode
+        # Growing by a whole factor, ONNX's default reads the same cells as rounding down does.
+        coincides = rounding == ("half_pixel", "round_prefer_floor") and not (new % old).any()
+        is_ours = rounding == ("asymmetric", "floor") or coincides
+        exclude_if(not is_ours, "Nearest `resize` reads at `floor(o * n / m)`")
+    else:
+        is_cornered = coordinates == "pytorch_half_pixel" and (new[2:] == 1).any()
+        exclude_if(is_cornered, "Linear `resize` to one cell reads the centre, not the first cell")
+    size = new[2:].astype(int).tolist()
+    return ops.resize(x, size, mode=mode, align_corners=coordinates == "align_corners")
+
+
+@operator("Upsample", "resize")
+def _upsample(ops, x, scales, *, mode):
+    resize = partial(_resize, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    return resize(ops, x, scales=scales, mode=mode)
+
+
+@operator("AffineGrid", "affine_grid")
+def _affine_grid(ops, theta, size, *, align_corners=0):
+    exclude_if(len(size) != 4, "`affine_grid` and `grid_sample` have two spatial axes")
+    return ops.affine_grid(theta, size.tolist(), align_corners=bool(align_corners))
+
+
+@operator("GridSample", "grid_sample")
+def _grid_sample(ops, x, grid, *, mode="linear", padding_mode="zeros", align_corners=0):
+    exclude_if(x.ndim != 4, "`affine_grid` and `grid_sample` have two spatial axes")
+    is_ours = (mode, padding_mode) == ("linear", "zeros")
+    exclude_if(not is_ours, "`grid_sample` is bilinear, with zeros outside")
+    return ops.grid_sample(x, grid, align_corners=bool(align_corners))
