@@ -1,0 +1,93 @@
+"""Every CUDA kernel compiles, for the oldest GPU that we support and for an H100, with no GPU.
+
+Kernels are templates, so the instances come from building every candidate for some sample calls.
+"""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anydnn as dnn
+from anydnn.arrays import dtypes
+from anydnn.arrays.host import LiveData
+from anydnn.cuda import compiler
+from anydnn.engines.kernels import launches
+from anydnn.nn import update
+from anydnn.planning import adapters
+from anydnn.planning.routes import Search
+from anydnn.problems.update import Method
+from tools import op_table
+
+_GLOBAL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+|[A-Z_]+\s+)?(\w+)\(")
+_SOURCES = sorted(Path(launches.__file__).parent.glob("*.cu"))
+
+
+def _calls(device):
+    """Those of the table of ops, and more for the kernels that they do not reach."""
+
+    def floats(*shape, dtype=dtypes.BFLOAT16):
+        return op_table.StandIn(shape, dtype, device)
+
+    yield from op_table.samples(dtypes.BFLOAT16, device).values()
+    heads, x, table = floats(2, 2, 64, 64), floats(2, 16, 8, 8), floats(32, 16)
+    yield dnn.attention, [heads] * 3, {"mask": floats(64, 64)}
+    yield dnn.attention, [heads] * 3, {"mask": floats(64, 64, dtype=bool)}
+    yield dnn.cross_entropy, [table, floats(32, dtype=np.int64)], {"ignore_index": 0}
+    yield dnn.max_pool, [x, 8], {}
+    yield dnn.embedding, [floats(4096, dtype=np.int64), table], {}
+    yield dnn.softmax, [floats(64, 10)], {}
+    yield dnn.softmax, [floats(64, 1001)], {}
+    single = [floats(*shape, dtype=np.float32) for shape in ((2, 16, 8, 8), (2, 8, 8, 2))]
+    yield dnn.grid_sample, single, {}
+    weights = dnn.RNNWeights("gru", 16, 16)
+    weights = weights.with_flat(floats(weights.flat.size))
+    yield dnn.rnn, [floats(8, 2, 16), weights], {"lengths": floats(2, dtype=np.int32)}
+    arrays = update.Arrays({"weight": (table, table, *[floats(32, 16, dtype=np.float32)] * 3)})
+    rates = LiveData(lambda: np.ones(3), 3, dtypes.FLOAT64)
+    yield update.step, [arrays, rates, Method("Adam", 0.0, 1.0, 0.9)], {}
+
+
+def _searches(trace):
+    for stated, _ in trace.problems:
+        for form in adapters.forms(stated):
+            yield from (Search(problem, trace.target) for problem in form.problems)
+
+
+@pytest.fixture(scope="module", params=[75, 90], ids="sm_{}".format)
+def instances(request):
+    """The capability, and the first instance that is asked for of each kernel in each file."""
+    try:
+        compiler.version()
+    except dnn.LibraryError as error:
+        pytest.skip(f"needs NVRTC: {error}")
+    found = {source: {} for source in _SOURCES}
+
+    def note(source, expression, capability):
+        found[source].setdefault(expression.partition("<")[0], expression)
+
+    # Plans are kept by device, so a new one keeps these hollow kernels from other tests.
+    device = replace(op_table.h100(), capability=request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launches, "compile_kernel", note)
+        for deterministic in (False, True):
+            with dnn.options(engine="kernels", deterministic=deterministic):
+                traces = [trace for call in _calls(device) for trace in op_table.traces(call)]
+            for search in (search for trace in traces for search in _searches(trace)):
+                for route in search.routes():
+                    search.build(route)
+    return request.param, found
+
+
+@pytest.mark.parametrize("source", _SOURCES, ids=lambda source: source.name)
+def test_every_kernel_compiles(source, instances):
+    capability, found = instances
+    text = source.read_text()
+    names = _GLOBAL.findall(text)
+    assert len(names) == text.count("__global__")
+    assert found[source].keys() == set(names), "each kernel needs a sample call that reaches it"
+    for expression in found[source].values():
+        binary = compiler.compile_kernel(source, expression, capability)
+        assert binary.symbol in binary.image

@@ -1,0 +1,180 @@
+"""Write docs/op-table.md: which engines run each op, found by planning a small call of it.
+
+    python tools/op_table.py
+
+It needs cuDNN and NVRTC, but no GPU: plans are made for a description of an H100.
+"""
+
+from collections.abc import Hashable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import anydnn as dnn
+from anydnn import engines
+from anydnn.arrays import dtypes
+from anydnn.arrays.numpy import NumPy
+from anydnn.arrays.operands import LIBRARIES
+from anydnn.arrays.view import View
+from anydnn.cuda.device import CPU, Device
+from anydnn.engines.engine import Target
+from anydnn.planning import choice, op
+from anydnn.planning.trace import Trace
+from anydnn.planning.vjp import _trace as backward_trace
+from anydnn.problems.attention import Attention, AttentionBackward
+from anydnn.problems.problem import Blend
+from anydnn.problems.rnn import Rnn, RnnBackward
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "op-table.md"
+OPS = [name for name in dnn.__all__ if getattr(dnn, name) in op._OPS]
+_NEED_A_GPU = {
+    "attention": ((Attention, AttentionBackward), (dtypes.FLOAT16, dtypes.BFLOAT16)),
+    "rnn": ((Rnn, RnnBackward), dtypes.FLOATS),
+}
+"""The problems that cuDNN cannot plan from a description, and the dtypes in which it takes them."""
+
+HEAD = """\
+# Ops, devices and engines
+
+Each cell names the engine families that take a small sample call of the op, with the default first.
+`cudnn` is NVIDIA's library, `kernels` is anydnn's own CUDA code, and `numpy` runs on the CPU. Other
+sizes, strides and parameters can change the choice: `dnn.plan(op, ...).engine` tells for your call.
+
+`python tools/op_table.py` writes this page by planning the calls, for the CPU and for an H100.
+A dash means that the op has no gradient.
+
+\\* cuDNN plans attention and recurrent networks only on a real GPU, so these entries come from the
+list of registered engines and were not planned.
+
+| Op | Pass | CPU, all four dtypes | GPU float16 | GPU bfloat16 | GPU float32 | GPU float64 |
+|---|---|---|---|---|---|---|
+"""
+
+Call = tuple[Any, list[Any], dict[str, Any]]
+"""An op, and its arguments by position and by name."""
+
+
+class StandIn:
+    """An array that claims to be on a device. It can be planned for, and never run on."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any, device: Device) -> None:
+        self.like, self.device = np.empty(shape, dtype), device
+
+
+class _StandIns(NumPy):
+    def read(self, array: StandIn) -> tuple[Any, int, Hashable]:
+        return array, 0, (super().read(array.like)[2], array.device)
+
+    def describe(self, holder: StandIn) -> tuple[View, Device]:
+        return super().describe(holder.like)[0], holder.device
+
+
+LIBRARIES[StandIn] = _StandIns()
+
+
+@cache
+def h100() -> Device:
+    return Device.from_profile((ROOT / "tests" / "data" / "h100-device.json").read_text())
+
+
+def samples(dtype: Any, device: Device) -> dict[str, Call]:
+    def floats(*shape: int) -> StandIn:
+        return StandIn(shape, dtype, device)
+
+    def integers(*shape: int) -> StandIn:
+        return StandIn(shape, np.int64, device)
+
+    image, filters = (2, 16, 8, 8), (16, 16, 3, 3)
+    x, w, bias, rows = floats(*image), floats(*filters), floats(16), floats(32, 16)
+    heads, same = floats(2, 2, 64, 64), {"padding": 1}
+    weights = dnn.RNNWeights("lstm", 16, 16)
+    arguments: dict[str, tuple[list[Any], dict[str, Any]]] = {
+        "activation": ([x, "gelu"], {}),
+        "affine_grid": ([floats(2, 2, 3), image], {}),
+        "attention": ([heads, heads, heads], {}),
+        "batch_norm": ([x, bias, bias], {"training": True}),
+        "concat": ([[x, x]], {}),
+        "conv_backward_bias": ([x], {}),
+        "cross_entropy": ([rows, integers(32)], {}),
+        "ctc_loss": ([floats(8, 2, 16), integers(2, 3), integers(2), integers(2)], {}),
+        "dense": ([rows, rows], {}),
+        "dropout": ([x, 0.5], {"rng": 0}),
+        "embedding": ([integers(8), rows], {}),
+        "fill": ([x, 1.0], {}),
+        "grid_sample": ([x, floats(2, 8, 8, 2)], {}),
+        "group_norm": ([x, bias, bias], {"groups": 4}),
+        "instance_norm": ([x, bias, bias], {}),
+        "local_response_norm": ([x, 5], {}),
+        "pad": ([x, 1], {"mode": "reflect"}),
+        "reduce": ([rows, "sum"], {"axis": 1}),
+        "resize": ([x, 16], {"mode": "linear"}),
+        "rnn": ([floats(8, 2, 16), weights.with_flat(floats(weights.flat.size))], {}),
+        "transform": ([x], {"order": "channels_last"}),
+    }
+    for name in "conv", "conv_transpose":
+        arguments[name] = [x, w], same
+        arguments[f"{name}_backward_data"] = [x, w, image], same
+        arguments[f"{name}_backward_filter"] = [x, x, filters], same
+    arguments |= dict.fromkeys(["add", "multiply", "minimum", "maximum", "mse_loss"], ([x, x], {}))
+    arguments |= dict.fromkeys(["max_pool", "avg_pool"], ([x, 2], {}))
+    arguments |= dict.fromkeys(["softmax", "log_softmax"], ([rows], {}))
+    arguments |= dict.fromkeys(["layer_norm", "rms_norm"], ([rows, bias], {}))
+    missing = [name for name in OPS if name not in arguments]
+    if missing:
+        raise LookupError(f"tools/op_table.py has no sample call of {', '.join(missing)}")
+    return {name: (getattr(dnn, name), *arguments[name]) for name in OPS}
+
+
+def traces(call: Call) -> list[Trace]:
+    """The forward pass as `vjp` plans it, then the backward pass if there is one."""
+    function, args, kwargs = call
+    definition = op.of("op_table", function)
+    arguments = definition.bind(args, kwargs)
+    plan = partial(definition.planned, arguments, definition.read(arguments), Blend.NONE)
+    try:
+        planned = plan(wrt=None)
+    except dnn.ArgumentError:  # it has no gradient; any other complaint comes again
+        return [plan(wrt=()).program.trace]
+    forward = planned.program.trace
+    return [forward, backward_trace(planned, {}, [None] * len(forward.results), Blend.NONE, None)]
+
+
+def _families(trace: Trace) -> Iterator[str]:
+    """Those that plan the main work by default, and then those that could be forced to."""
+    device, options = trace.target
+    problems = [problem for problem, is_main in trace.problems if is_main]
+    for family in (None, *engines.families(device)):
+        target = Target(device, options._replace(engine=family))
+        try:
+            names = [choice.choose(problem, target).name for problem in problems]
+        except dnn.UnsupportedError:
+            if family is None:
+                raise
+            continue
+        yield from (name.partition(":")[0] for name in names)
+
+
+def _cells(name: str, dtype: Any, device: Device) -> list[str]:
+    """For the forward pass, and for the backward pass."""
+    kinds, unplanned = _NEED_A_GPU.get(name, ((), ()))
+    cells = ["-", "-"]
+    for index, trace in enumerate(traces(samples(dtype, device)[name])):
+        families = list(dict.fromkeys(_families(trace)))
+        if device.is_gpu and dtype in unplanned and engines.registered("cudnn", kinds[index]):
+            families = ["cudnn\\*", *(family for family in families if family != "cudnn")]
+        cells[index] = ", ".join(families)
+    return cells
+
+
+def rows(name: str) -> str:
+    (cpu,) = {tuple(_cells(name, dtype, CPU)) for dtype in dtypes.FLOATS}
+    columns = [(f"`{name}`", ""), ("forward", "backward"), cpu]
+    columns += [_cells(name, dtype, h100()) for dtype in dtypes.FLOATS]
+    return "".join(f"| {' | '.join(row)} |\n" for row in zip(*columns, strict=True))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(HEAD + "".join(map(rows, OPS)))
