@@ -158,7 +158,7 @@ def test_a_row_of_huge_negative_numbers_has_the_true_gradient(device):
 
 @pytest.mark.parametrize(
     ("lengths", "has_mask", "causal"),
-    [((704, 704), True, False), ((192, 64), False, True), ((1, 128), False, False)],
+    [((704, 704), True, False), ((192, 192), False, False), ((1, 128), False, False)],
     ids=str,
 )
 def test_scores_far_below_zero_do_not_overflow_the_gradient(lengths, has_mask, causal, device):

@@ -93,7 +93,8 @@ def attention(
         Each G neighbouring heads of `q` share one head of `k` and `v`.
     mask : array that broadcasts to (B, H, L, S), optional
         If boolean, True where a query may see a key. If float32, or of `q`'s dtype, it is added to
-        the scores; ``-inf`` hides a key. cuDNN does not give its gradient: unless the mask is
+        the scores; hide a key with ``-inf``, because cuDNN is inaccurate on a row that holds only
+        huge numbers such as -1e9. Nor does cuDNN give the mask's gradient: unless the mask is
         learnt, pass ``wrt=("q", "k", "v")`` to `vjp`, which is many times faster.
     causal : bool
         Query ``i`` sees only keys 0 to ``i``, whatever the two lengths. `mask` applies as well.

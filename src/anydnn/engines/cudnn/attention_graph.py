@@ -12,11 +12,12 @@ from anydnn import cudnn
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape, packed_strides
 from anydnn.cudnn import api
+from anydnn.engines.cudnn import faults
 from anydnn.problems.attention import AttentionBackward, AttentionPass
 from anydnn.problems.problem import Tensor
 
 _TRANSPOSE = (0, 1, 3, 2)
-GUARD = "columns"
+_FLOAT = cudnn.data_type("float32")
 
 
 class AttentionGraph:
@@ -60,14 +61,10 @@ class AttentionGraph:
         sums = self._reduce("add", self._apply("mul", dy, self._read(problem.y)))
         sums = self._apply("mul", sums, self._scalar(1 - problem.rate.p))
         sums = self._write(sums, self._per_query(problem.sums))
-        if GUARD == "columns" and problem.k.shape[2] % 128:
-            inside = self._compare(
-                "cmp_lt", self._index(scores, 3), self._scalar(np.int32(problem.k.shape[2]))
-            )
-            scores = self._apply("binary_select", scores, self._scalar(-np.inf), inside)
+        if faults.scores_padding(problem):
+            keys = self._scalar(np.int32(problem.k.shape[2]))
+            scores = self._keep(scores, "cmp_lt", self._index(scores, 3), keys)
         scores = self._apply("sub", scores, self._read(self._per_query(problem.statistics)))
-        if GUARD == "clamp":
-            scores = self._apply("min", scores, self._scalar(0.0))
         dropped = weights = self._apply("exp", self._hide_future(scores))
         slopes = self._matmul(dy, self._read(problem.v.permute(_TRANSPOSE)))
         if problem.key:
@@ -94,8 +91,7 @@ class AttentionGraph:
     def _hide_future(self, scores: cudnn.Tensor) -> cudnn.Tensor:
         if not self._problem.causal:
             return scores
-        is_past = self._compare("cmp_ge", self._index(scores, 2), self._index(scores, 3))
-        return self._apply("binary_select", scores, self._scalar(-np.inf), is_past)
+        return self._keep(scores, "cmp_ge", self._index(scores, 2), self._index(scores, 3))
 
     def _kept(self, key: Tensor) -> cudnn.Tensor:
         words = replace(key, dtype=np.dtype(np.int64)).unsqueeze(1, 3)
@@ -133,8 +129,10 @@ class AttentionGraph:
     def _index(self, scores: cudnn.Tensor, axis: int) -> cudnn.Tensor:
         return self.graph.pointwise("gen_index", scores, dtype="int32", axis=axis)
 
-    def _compare(self, mode: str, a: cudnn.Tensor, b: cudnn.Tensor) -> cudnn.Tensor:
-        return self.graph.pointwise(mode, a, b, dtype="bool")
+    def _keep(self, scores: cudnn.Tensor, comparison: str, *sides: cudnn.Tensor) -> cudnn.Tensor:
+        """With -inf where the comparison fails."""
+        holds = self._apply(comparison, *sides, dtype="bool")
+        return self._apply("binary_select", scores, self._scalar(-np.inf), holds)
 
     def _reduce(self, mode: str, x: cudnn.Tensor, shape: Shape | None = None) -> cudnn.Tensor:
         """Along the last axis, or over groups of heads, which `Graph.reduce` would refuse."""
@@ -156,9 +154,6 @@ class AttentionGraph:
         y = self.graph.virtual(shape, dtype, strides)
         self.graph.operation("reshape", xdesc=x, ydesc=y)
         return y
-
-
-_FLOAT = cudnn.data_type("float32")
 
 
 def _memory(tensor: Tensor) -> tuple[str, Shape, int]:

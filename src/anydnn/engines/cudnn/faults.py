@@ -41,7 +41,7 @@ FAULTS = (
         lambda problem: problem.q.shape[2] == 1 and problem.causal,
         "causal attention of one query",
     ),
-    # Reported on 9.25 and 9.26: NaN where the scores are all below about -88.
+    # Seen on 9.19 and reported on 9.26: NaN where the scores are all below about -88.
     Fault(
         _UNFIXED,
         (AttentionBackward,),
@@ -49,6 +49,16 @@ FAULTS = (
         "the gradient of attention of one query",
     ),
 )
+
+
+def scores_padding(problem: AttentionBackward) -> bool:
+    """Whether the graph has to hide the keys past the end itself.
+
+    The gradient kernel works on 128 keys but checks the end in steps of 64, so 64 keys of padding
+    can get a score of 0. Their weight ``exp(0 - log-sum-exp)`` overflows where a query's real
+    scores are all below about -88, and makes its gradient NaN. Seen on 9.19, even with no mask.
+    """
+    return problem.k.shape[2] % 128 == 64
 
 
 def refuse_known(problem: Problem) -> None:

@@ -18,7 +18,8 @@ def dropping(x: Tensor, key: Tensor, y: Tensor, rate: Rate) -> Launch:
     fastest = min([(size, strides), *outer], key=lambda axis: abs(axis[1][1]))
     width = pack_width([x, y], fastest[0], fastest[1][:2])
     along = fastest not in outer
-    length = 8 if along else 4
+    # A run that starts between two Philox calls takes one call more, so such runs are longer.
+    length = 8 if size % 4 or (along and width == 8) else 4
     axes = [(blocks(size, length), (*(stride * length for stride in strides), length))]
     for n, steps in outer:
         pack = width if (n, steps) == fastest else 1
