@@ -35,6 +35,12 @@ def load() -> tuple[tuple[Images, Labels], tuple[Images, Labels]]:
     return (images[~held_out], labels[~held_out]), (images[held_out], labels[held_out])
 
 
+def warped(images: Images, rng: np.random.Generator) -> Images:
+    """Each image a little shifted, turned and stretched, as another hand might write it."""
+    theta = np.eye(2, 3) + rng.normal(0, 0.06, (len(images), 2, 3))
+    return dnn.grid_sample(images, dnn.affine_grid(theta.astype(np.float32), images.shape))
+
+
 def network(seed: int) -> nn.Sequential:
     rng = dnn.Generator(seed)
     return nn.Sequential(
@@ -65,7 +71,8 @@ def train(
 
     def batch() -> tuple[Any, Any]:
         chosen = rng.choice(len(labels), BATCH, replace=False)
-        return dnn.to_device(images[chosen], device), dnn.to_device(labels[chosen], device)
+        x, y = warped(images[chosen], rng), labels[chosen]
+        return dnn.to_device(x, device), dnn.to_device(y, device)
 
     replay, losses = dnn.capture(step, *batch()), []
     for index in (bar := trange(steps, desc=f"training on {device}", unit="step")):
