@@ -24,7 +24,7 @@ class _Load(NamedTuple):
 
 
 _FORWARD = _Load(32, 128, 512)
-_BACKWARD = _Load(16, 256, 512, 512)
+_BACKWARD = _Load(16, 128, 512, 512)
 
 
 def _row(p: Operands) -> tuple[int, int]:
