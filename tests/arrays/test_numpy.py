@@ -52,3 +52,8 @@ def test_a_masked_array_is_refused():
 def test_a_window_view_that_overlaps_itself():
     x = np.lib.stride_tricks.sliding_window_view(np.arange(5.0), 3)
     assert_equal(dnn.dense(x, np.array([[1.0, 10, 100]])), [[210], [321], [432]])
+
+
+def test_a_scalar_cannot_be_out():
+    with pytest.raises(dnn.ArgumentError, match="read-only"):
+        dnn.activation(np.array(1.0), "relu", out=np.float64(5))

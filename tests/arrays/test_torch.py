@@ -88,3 +88,19 @@ def test_calls_can_go_into_pytorchs_own_graph():
     x.copy_(put(second))
     graph.replay()
     assert_close(y, dnn.max_pool(dnn.conv(second, host), 2))
+
+
+def test_a_tensor_without_memory_is_refused_although_its_plan_is_cached():
+    base = torch.ones(16)
+    view = base[8:]
+    dnn.softmax(view)
+    base.untyped_storage().resize_(0)
+    with pytest.raises(dnn.DTypeError, match="no memory"):
+        dnn.softmax(view)
+
+
+def test_backward_reads_a_parameter_that_was_admitted_under_no_grad():
+    w = torch.nn.Parameter(torch.full((1, 1), 3.0))
+    with torch.no_grad():
+        y, backward = dnn.vjp(dnn.dense, torch.ones(1, 1), w)
+    assert backward(torch.ones_like(y))["x"].item() == 3

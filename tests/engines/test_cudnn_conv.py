@@ -121,3 +121,9 @@ def test_a_workspace_that_does_not_fit_gives_way_to_a_smaller_one(gpu, monkeypat
     assert (dnn.to_numpy(run(x, w, out=y)) == 576).all()
     assert run.workspace_size < wanted
     dnn.cache.clear()
+
+
+def test_a_pointwise_filter_keeps_a_shift_that_output_padding_hides(device):
+    x, w = on(device, [[[1, 2, 3, 4]]], [[[1]]])
+    y = dnn.conv_transpose(x, w, padding=1, output_padding=2, dilation=3)
+    assert dnn.to_numpy(y).tolist() == [[[2, 3, 4, 0]]]

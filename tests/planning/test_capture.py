@@ -180,3 +180,23 @@ def test_work_of_another_library_is_refused_and_not_run(streamed_library):
             dnn.capture(f, x)
     assert_equal(get(counter), [2, -2])
     assert_equal(get(dnn.activation(x, "relu") * 2), [2, 0])
+
+
+def test_results_can_be_fed_back_in_at_any_place(device):
+    def leap(current, previous):
+        return dnn.add(current, previous), current
+
+    state = [dnn.to_device(np.ones(1), device) for _ in range(2)]
+    step = dnn.capture(leap, *state)
+    for _ in range(5):
+        state = step(*state)
+    assert [dnn.to_numpy(a).item() for a in state] == [13, 8]
+
+
+def test_a_written_argument_may_not_overlap_another_array(gpu):
+    a, b, weight = (dnn.to_device(np.array([-1.0]), gpu) for _ in range(3))
+    step = dnn.capture(lambda a, b: dnn.add(dnn.add(a, weight, out=a), b), a, b)
+    for first, second in [(a, a), (weight, b)]:
+        with pytest.raises(dnn.ArgumentError, match="overlaps"):
+            step(first, second)
+    assert dnn.to_numpy(step(a, weight)).item() == -3

@@ -1,6 +1,7 @@
 """JAX arrays. JAX cannot allocate for us, so results are handed over through DLPack."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from anydnn.arrays.protocols import Protocols
 from anydnn.cuda.device import Device
-from anydnn.errors import ArgumentError, DTypeError
+from anydnn.errors import ArgumentError, DTypeError, LibraryError
 
 
 class Jax(Protocols):
@@ -28,15 +29,20 @@ class Jax(Protocols):
         return holder, pointer, key
 
     def deliver(self, holder: Any) -> Any:
-        if isinstance(holder, np.ndarray):
-            return jax.device_put(holder, jax.devices("cpu")[0])
-        return jax.dlpack.from_dlpack(holder)
+        # Outside its enable_x64 block, JAX would round a float64 result without a word.
+        with jax.enable_x64(True) if holder.dtype.itemsize == 8 else nullcontext():
+            if isinstance(holder, np.ndarray):
+                return jax.device_put(holder, jax.devices("cpu")[0])
+            return jax.dlpack.from_dlpack(holder)
 
     def will_write(self, holder: Any) -> None:
         raise ArgumentError("is a JAX array, and those never change; use the returned result")
 
     def moved(self, array: Any, device: Device) -> Any:
-        place = jax.devices("cuda")[device.index] if device.is_gpu else jax.devices("cpu")[0]
+        try:
+            place = jax.devices("cuda")[device.index] if device.is_gpu else jax.devices("cpu")[0]
+        except RuntimeError as error:
+            raise LibraryError(f"JAX cannot use {device} ({error}); move to_numpy(a)") from None
         return jax.device_put(array, place)
 
 

@@ -46,6 +46,10 @@ class Library(ABC):
     def allocator(self, view: View, device: Device) -> Allocator:
         """A function that makes holders with this packed `view`."""
 
+    def borrowed(self, holder: Any) -> Any:
+        """A holder that a backward pass can read later, in any thread."""
+        return holder
+
     def deliver(self, holder: Any) -> Any:
         """The array that the user gets for a holder that `allocator` made."""
         return holder

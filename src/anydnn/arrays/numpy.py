@@ -22,8 +22,11 @@ class NumPy(Library):
         if type(array) is not np.ndarray:
             if isinstance(array, np.ma.MaskedArray):
                 raise DTypeError("is a masked array, and masks are not read; use its filled()")
-            array = np.asarray(array)
-        if not (array.dtype.isnative and array.flags.aligned):
+            is_scalar, array = isinstance(array, np.generic), np.asarray(array)
+            if is_scalar:  # this is a copy, so a write would be lost
+                array.flags.writeable = False
+        is_spaced = array.dtype.kind == "c" and any(s % array.itemsize for s in array.strides)
+        if is_spaced or not (array.dtype.isnative and array.flags.aligned):
             # As read from a FITS file, a packed record or an odd place in a buffer.
             array = array.astype(array.dtype.newbyteorder("=")).view(_Repaired)
         return array, array.ctypes.data, (self, array.shape, array.strides, array.dtype)

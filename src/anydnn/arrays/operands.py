@@ -36,10 +36,8 @@ LIBRARIES = _ByType()
 
 
 def is_array(value: object) -> bool:
-    kind = type(value)
-    return hasattr(kind, "__dlpack__") or any(
-        hasattr(value, protocol) for protocol in ("__dlpack__", "__cuda_array_interface__")
-    )
+    protocols = ("__dlpack__", "__cuda_array_interface__")
+    return not isinstance(value, type) and any(hasattr(value, name) for name in protocols)
 
 
 class Reading:

@@ -59,7 +59,10 @@ class Protocols(Library):
 
 def _borrow(array: Any) -> Any:
     if hasattr(array, "__dlpack__"):
-        capsule, pointer, view, device, writable = dlpack.borrow(array)
+        try:
+            capsule, pointer, view, device, writable = dlpack.borrow(array)
+        except (BufferError, RuntimeError) as error:
+            raise DTypeError(f"could not be read through DLPack: {error}") from None
         if not device.is_gpu:
             return view.at(pointer, capsule, writable)
         return wrap(pointer, view, device, 0, capsule, writable)

@@ -5,13 +5,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.array import Array
 from anydnn.arrays.library import Allocator, Library
 from anydnn.arrays.view import View
 from anydnn.cuda.device import CPU, Device, gpu
-from anydnn.errors import ArgumentError, DTypeError
+from anydnn.errors import ArgumentError, DTypeError, LibraryError
+
+_LOW = 1 << 40
+"""An address below this may be a mere offset, into a storage that is not there."""
 
 
 class Torch(Library):
@@ -23,19 +27,33 @@ class Torch(Library):
                 "requires a gradient, which this call would cut off. Use anydnn.torch for ops "
                 "under autograd, or detach() the tensor, or work under torch.no_grad()"
             )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
+            raise ArgumentError("has a tangent, which this call would cut off; pass its primal")
         if array.is_neg():
             raise ArgumentError("is a lazily negated view; pass its resolve_neg()")
         try:
             key = (self, array.shape, array.stride(), array.dtype, array.device)
-            return array, array.data_ptr(), key
+            pointer = array.data_ptr()
         except RuntimeError as error:
             raise DTypeError(f"must be a plain strided tensor: {error}") from None
+        if pointer < _LOW and array.numel() and not array.is_meta:
+            self._refuse_hollow(array, pointer)
+        return array, pointer, key
+
+    def _refuse_hollow(self, array: Any, pointer: int) -> None:
+        if pointer == array.storage_offset() * array.element_size():
+            raise DTypeError(
+                f"must be a plain strided tensor; this {type(array).__name__} has no memory"
+            )
+
+    def borrowed(self, holder: Any) -> Any:
+        return holder.detach() if holder.requires_grad else holder
 
     def describe(self, holder: Any) -> tuple[View, Device]:
         if holder.device.type not in ("cpu", "cuda") or (holder.is_cuda and not torch.version.cuda):
             raise ArgumentError(f"is on {holder.device}; use the CPU or an NVIDIA GPU")
-        if holder.numel() and not holder.data_ptr():
-            raise DTypeError(f"must be a plain strided tensor; got a {type(holder).__name__}")
+        if holder.is_conj():
+            raise ArgumentError("is a lazily conjugated view; pass its resolve_conj()")
         view = View(tuple(holder.shape), holder.stride(), dtypes.parse(holder.dtype))
         return view, gpu(holder.device.index) if holder.is_cuda else CPU
 
@@ -78,6 +96,10 @@ class Torch(Library):
             yield stream.cuda_stream
 
     def moved(self, array: Any, device: Device) -> Any:
+        if device.is_gpu and not torch.version.cuda:
+            raise LibraryError(
+                "this PyTorch has no CUDA; install one that has, or move to_numpy(a)"
+            )
         return array.to(str(device))
 
 

@@ -12,10 +12,16 @@ from anydnn.problems.softmax import Softmax, SoftmaxBackward
 
 def _define(t: Trace, x: Tensor, axis: Any, log: bool) -> Rule:
     checks.floats(x=x)
-    axes = checks.axes("axis", axis, x.ndim)
-    y = t.result(x.shape, x.dtype, x.order)
-    t.emit(Softmax(x, y, axes, log))
-    return lambda t, dy: t.emit(SoftmaxBackward(dy, y, t.gradient("x"), axes, log))
+    axes = checks.axes("axis", axis, max(x.ndim, 1))
+    y = _lifted(t.result(x.shape, x.dtype, x.order))
+    t.emit(Softmax(_lifted(x), y, axes, log))
+    return lambda t, dy: t.emit(
+        SoftmaxBackward(_lifted(dy), y, _lifted(t.gradient("x")), axes, log)
+    )
+
+
+def _lifted(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim else tensor.unsqueeze(0)
 
 
 @op(in_place=("x",))

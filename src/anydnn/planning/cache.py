@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from anydnn import disk as _disk
@@ -73,6 +73,13 @@ def _keep(key: Hashable, plan: object) -> None:
         _entries[key] = [plan, _hits + _misses]
         if len(_entries) > _CAPACITY:
             del _entries[min(_entries.items(), key=lambda item: item[1][1])[0]]
+
+
+def _forget(is_stale: Callable[[Any], bool]) -> None:
+    """Drop the plans with such keys: untuned ones, once there is a new winner to be found."""
+    with _lock:
+        for key in [key for key in _entries if is_stale(key)]:
+            del _entries[key]
 
 
 def _after_fork() -> None:

@@ -1,6 +1,7 @@
 """`capture`: a function's launches as one CUDA graph."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
@@ -30,7 +31,7 @@ def _copy(t: Trace, x: Tensor) -> None:
 
 
 @_copy.public
-def captured(x: A, out: A) -> A:
+def captured(x: A, out: A | None = None) -> A:
     """Copies an argument in or out. Its name is what the errors begin with."""
     return _copy.call(x, locals())
 
@@ -40,6 +41,12 @@ class _Array(NamedTuple):
     holder: Any
     view: View
     device: Device
+    pointer: int
+
+    @property
+    def addresses(self) -> range:
+        low, high = self.view.extent
+        return range(self.pointer + low, self.pointer + high)
 
 
 class _Input(NamedTuple):
@@ -49,10 +56,18 @@ class _Input(NamedTuple):
     pointer: int
     view: View
 
+    def holds(self, pointer: int) -> bool:
+        return 0 <= pointer - self.pointer < self.view.nbytes
+
 
 class _Replay:
     def __init__(self, tape: Recording, expected: dict[str, Any], result: Any) -> None:
         self._tape, self._expected, self._result = tape, expected, result
+        self._inputs = {name: item for name, item in expected.items() if isinstance(item, _Input)}
+        self._written = [
+            n for n, item in self._inputs.items() if any(map(item.holds, tape.written))
+        ]
+        self._reached, self._changed = sorted(tape.reached), sorted(tape.reached & tape.written)
         self._lock = threading.Lock()
         kinds = {
             (library, library.stream(holder, tape.device)): (library, holder)
@@ -65,13 +80,13 @@ class _Replay:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = _leaves(args, kwargs)
-        inputs = self._match(given)
+        self._match(given)
         tape, device = self._tape, self._tape.device
         with self._lock, device.active():
             stream = tape.library.stream(tape.anchor, device)
             others = {library.stream(holder, device) for library, holder in self._guests}
             self._done.precede(stream)  # the last replay may have had another stream
-            for name, (buffer, _, _) in inputs.items():
+            for name, (buffer, _, _) in self._inputs.items():
                 captured(given[name], buffer)
             for other in others:
                 streams.order(other, stream)
@@ -79,20 +94,20 @@ class _Replay:
             self._graph.launch(stream)
             for other in others:
                 streams.order(stream, other)
-            for name, (buffer, pointer, view) in inputs.items():
-                if any(0 <= written - pointer < view.nbytes for written in tape.written):
-                    captured(buffer, given[name])
+            for name in self._written:
+                captured(self._inputs[name].buffer, given[name])
             result = (
                 _map(self._handed_over, self._result) if tape.library.immutable else self._result
             )
             self._done.record(stream)
         return result
 
-    def _match(self, given: dict[str, Any]) -> dict[str, _Input]:
+    def _match(self, given: dict[str, Any]) -> None:
         if recording.get() is not None:
             raise ArgumentError("capture: call the plain function inside another capture")
         if given.keys() != self._expected.keys():
             raise ArgumentError(f"capture: expected {list(self._expected)}; got {list(given)}")
+        spans = {}
         for name, expected in self._expected.items():
             if not isinstance(expected, _Input):
                 if given[name] is not expected and not np.array_equal(given[name], expected):
@@ -101,7 +116,8 @@ class _Replay:
                         "Only GPU arrays may change between calls"
                     )
                 continue
-            _, _, view, device = _open(name, given[name])
+            array = _open(name, given[name])
+            view, device, spans[name] = array.view, array.device, array.addresses
             if (view.shape, device) != (expected.view.shape, self._tape.device):
                 raise ArgumentError(
                     f"capture: {name} must have shape {expected.view.shape} on "
@@ -109,13 +125,27 @@ class _Replay:
                 )
             if view.dtype != expected.view.dtype:
                 raise DTypeError(f"capture: {name} must be {expected.view.dtype}; got {view.dtype}")
-        return {name: item for name, item in self._expected.items() if isinstance(item, _Input)}
+        self._refuse_aliases(spans)
+
+    def _refuse_aliases(self, spans: dict[str, range]) -> None:
+        """The graph works on copies, so a write through one name would not show through another."""
+        for name, span in spans.items():
+            is_written = name in self._written
+            others = self._reached if is_written else self._changed
+            rivals = [other for n, other in spans.items() if is_written and n != name]
+            if bisect_left(others, span.start) < bisect_left(others, span.stop) or any(
+                max(span.start, other.start) < min(span.stop, other.stop) for other in rivals
+            ):
+                raise ArgumentError(
+                    f"capture: {name} overlaps another array that f uses, and f writes one of the "
+                    "two; pass a separate array"
+                )
 
     def _handed_over(self, name: str, value: Any) -> Any:
         """A copy, for a library whose arrays must not change with the next replay."""
         if not is_array(value):
             return value
-        library, (_, _, view, device) = self._tape.library, _open(name, value)
+        library, (_, _, view, device, _) = self._tape.library, _open(name, value)
         allocate = library.allocator(
             View(view.shape, packed_strides(view.shape), view.dtype), device
         )
@@ -163,16 +193,23 @@ def capture(f: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Callable
     def stand_in(name: str, value: Any) -> Any:
         if name not in on_gpu:
             return value
-        library, holder, view, device = on_gpu[name]
+        library, holder, view, device, _ = on_gpu[name]
         tape.meet(library, holder, device)
         view = View(view.shape, packed_strides(view.shape, view.order), view.dtype)
         expected[name] = _Input(*tape.allocate(library, view), view)
         return expected[name].buffer
 
+    def apart(name: str, value: Any) -> Any:
+        """A result that is an argument gets a copy, so that it can be fed back in at any place."""
+        inputs = [expected[argument] for argument in on_gpu]
+        is_input = is_array(value) and any(i.holds(_open(name, value).pointer) for i in inputs)
+        return captured(value) if is_input else value
+
     try:
         with scope:
             scope.callback(recording.reset, recording.set(tape))
             result = f(*_map(stand_in, args, "args"), **_map(stand_in, kwargs, "kwargs"))
+            result = _map(apart, result)
     except OnCpuError:
         return f
     except Exception as error:
@@ -194,8 +231,8 @@ def _other_work() -> ArgumentError:
 def _open(name: str, array: Any) -> _Array:
     library = LIBRARIES[type(array)]
     try:
-        holder, _, _ = library.read(array)
-        return _Array(library, holder, *library.describe(holder))
+        holder, pointer, _ = library.read(array)
+        return _Array(library, holder, *library.describe(holder), pointer)
     except (ArgumentError, DTypeError) as error:
         raise prefixed(error, f"capture: {name} ") from None
 

@@ -7,9 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar, Unpack
 
+import numpy as np
+
 from anydnn import settings
 from anydnn.arrays import dtypes
-from anydnn.arrays.operands import Reading, prefixed
+from anydnn.arrays.operands import Reading, is_array, prefixed
 from anydnn.engines.engine import Target
 from anydnn.errors import ArgumentError, DTypeError, UnsupportedError
 from anydnn.planning import cache
@@ -126,7 +128,9 @@ class Op:
     def blend(self, arguments: Arguments) -> tuple[Blend, float, float]:
         if not self.blends or (arguments["alpha"] is _ONE and arguments["beta"] is _ZERO):
             return _UNBLENDED
-        return parse_blend(arguments["alpha"], arguments["beta"], arguments["out"] is not None)
+        return parse_blend(
+            plain(arguments["alpha"]), plain(arguments["beta"]), arguments["out"] is not None
+        )
 
     def planned(
         self,
@@ -212,7 +216,8 @@ def of(caller: str, function: object) -> Op:
 
 def plain(value: Any) -> Any:
     """A parameter with tuples for its lists and small arrays, and Python's numbers for NumPy's."""
-    if hasattr(value, "tolist") and not isinstance(value, type) and math.prod(value.shape) <= 64:
+    is_small = isinstance(value, np.generic) or (is_array(value) and math.prod(value.shape) <= 64)
+    if is_small and hasattr(value, "tolist"):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
 

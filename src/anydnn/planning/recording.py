@@ -50,6 +50,8 @@ class Recording:
     def __init__(self, scope: ExitStack) -> None:
         self.written: set[int] = set()
         """The addresses of the operands that are written."""
+        self.reached: set[int] = set()
+        """The addresses of `outsiders`."""
         self.outsiders: dict[int, tuple[Library, Any]] = {}
         """The operands that existed before, such as weights, by identity."""
         self._scope = scope
@@ -92,6 +94,7 @@ class Recording:
             self.meet(library, holders[slot], program.device)
             if not self._owns(pointers[slot]):
                 self.outsiders[id(holders[slot])] = library, holders[slot]
+                self.reached.add(pointers[slot])
         for slot in program.operands.live:
             pointers[slot] = self._mailbox(holders[slot])
         self.written.update(pointers[slot] for slot in program.guard.slots)

@@ -13,9 +13,11 @@ from anydnn.arrays.operands import ALIGNMENT
 from anydnn.cuda import driver, memory, streams
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Call
+from anydnn.planning import cache
 from anydnn.planning.routes import Search
 from anydnn.planning.schedule import Schedule, Step
 from anydnn.problems.problem import Storage, Tensor
+from anydnn.settings import Options
 
 _ROUNDS = ((1, 2.0), (2, 1.15), (8, 1.0))
 """Each stage's rounds, and how far behind the leader a route may be to go on."""
@@ -53,6 +55,7 @@ def run(search: Search, rivals: Mapping[str, Sequence[Step]]) -> str | None:
     winner = _race(list(schedules), lambda name: bench.time(schedules[name], pointers, call))
     if len(schedules) == len(rivals):  # a shortage of memory says nothing about the next process
         disk.store(_key(search), winner.encode())
+        cache._forget(lambda key: any(type(part) is Options and not part.tune for part in key))
     return winner
 
 

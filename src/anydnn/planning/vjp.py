@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-from anydnn.arrays.operands import Reading, prefixed
+from anydnn.arrays.operands import LIBRARIES, Reading, prefixed
 from anydnn.engines.engine import Target
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning import cache
@@ -61,7 +61,9 @@ class Backward:
         if op.traits.get("one_family") and ":" in planned.program.engine:
             self._family = planned.program.engine.partition(":")[0]
         self._borrowed = _borrowed.get(planned) or _borrowed.setdefault(planned, _probe(planned))
-        self._kept = [holders[borrowed.slot] for borrowed in self._borrowed]
+        self._kept = [
+            LIBRARIES[type(holders[b.slot])].borrowed(holders[b.slot]) for b in self._borrowed
+        ]
 
     def __repr__(self) -> str:
         return f"<Backward of {self._op.name} for {', '.join(self.inputs)}>"

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -74,9 +75,13 @@ def number(name: str, value: Any) -> float:
     is_real = isinstance(value, Real) or (
         isinstance(value, np.generic) and value.dtype in dtypes.FLOATS
     )
-    if not is_real or isinstance(value, bool) or not math.isfinite(value):
+    if not is_real or isinstance(value, bool) or not _is_finite(value):
         raise ArgumentError(f"{name} must be a finite number; got {value!r}")
     return float(value)
+
+
+def _is_finite(value: Any) -> bool:
+    return abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)
 
 
 def flag(name: str, value: Any) -> bool:

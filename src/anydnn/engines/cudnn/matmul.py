@@ -23,6 +23,7 @@ def _product(
     x, _, y = problem.roles
     window = problem.geometry.window
     is_pointwise = max(*window.size, *window.stride, problem.geometry.groups) == 1
+    is_pointwise = is_pointwise and not any(window.before)
     has_tensor_cores = x.dtype.itemsize == 2 or (x.dtype == dtypes.FLOAT32 and target.options.tf32)
     if not is_pointwise or x.shape[2:] != y.shape[2:] or problem.has_epilogue or has_tensor_cores:
         return
