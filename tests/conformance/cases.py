@@ -15,16 +15,6 @@ from onnx.backend.test.runner import Runner
 import anydnn as dnn
 from tests.samples import DTYPES, on
 
-MISSES = {
-    f"logsoftmax_small_log_probability_{dtype}_axis_{axis}": (
-        "A log-probability nearer to 0 than the dtype's epsilon comes out as 0, as in PyTorch; "
-        "these cases allow no absolute error"
-    )
-    for dtype in ("float32", "float64")
-    for axis in (0, 1, -1)
-}
-"""Cases that our semantics cover, and that are known to fail."""
-
 
 class Excluded(Exception):
     """The case asks for what anydnn does not offer. Only `exclude_if` raises it."""

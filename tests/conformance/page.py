@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from tests.conformance import sequences, spatial, tensors  # noqa: F401 (they fill OPERATORS)
-from tests.conformance.cases import MISSES, OPERATORS, Excluded, cases
+from tests.conformance.cases import OPERATORS, Excluded, cases
 
 PATH = Path(__file__).parents[2] / "docs" / "conformance.md"
 RELEASE = f"onnx {onnx.__version__} "
@@ -16,7 +16,7 @@ _HEAD = """\
 # ONNX conformance
 
 {release}generates {} single-node test cases for the {count} operators below. Through anydnn's
-public functions, {} pass in full, {} pass on the outputs that anydnn returns, and {} fail. The
+public functions, {} pass in full, {} pass on the outputs that anydnn returns, and none fails. The
 other {} ask for something that anydnn does not offer, and are listed under their reasons.
 
 anydnn does not run ONNX models. The cases are an independent check of its results, by ONNX's own
@@ -27,15 +27,13 @@ attributes and inputs, before it runs.
 `pytest tests/conformance` runs the cases on each device that is present.
 `python -m tests.conformance.page` runs them on the CPU and writes this page.
 
-| Operator | Through | Cases | Pass | Pass in part | Fail | Excluded |
-|---|---|--:|--:|--:|--:|--:|
+| Operator | Through | Cases | Pass | Pass in part | Excluded |
+|---|---|--:|--:|--:|--:|
 """
 
 
 def _outcome(case):
     """Its column, and the reasons for it."""
-    if case.name in MISSES:
-        return "Failing cases", {MISSES[case.name]}
     try:
         reasons = case.check("cpu")
     except Excluded as rule:
@@ -44,7 +42,7 @@ def _outcome(case):
 
 
 def render():
-    titles = ("Pass", "Outputs that are not compared", "Failing cases", "Excluded cases")
+    titles = ("Pass", "Outputs that are not compared", "Excluded cases")
     rows, totals, listed = [], [], {title: defaultdict(list) for title in titles}
     for name, operator in sorted(OPERATORS.items()):
         counts = Counter()

@@ -6,7 +6,7 @@ import pytest
 pytest.importorskip("onnx")
 
 from tests.conformance import page
-from tests.conformance.cases import MISSES, OPERATORS, Excluded, cases
+from tests.conformance.cases import OPERATORS, Excluded, cases
 
 
 def _is_recorded():
@@ -19,8 +19,6 @@ def test_the_cases_of_an_operator_pass(name, device):
         pytest.skip(f"{page.RELEASE}has no cases for {name}")
     passed, failures = 0, []
     for case in cases(name):
-        if case.name in MISSES:
-            continue
         try:
             case.check(device)
             passed += 1
@@ -32,15 +30,6 @@ def test_the_cases_of_an_operator_pass(name, device):
     if failures:
         raise ExceptionGroup(f"{name} fails {len(failures)} of its cases", failures)
     assert passed
-
-
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="see docs/conformance.md")
-@pytest.mark.parametrize("name", MISSES)
-def test_a_known_miss(name, device):
-    found = [case for operator in OPERATORS for case in cases(operator) if case.name == name]
-    if not found:
-        pytest.skip(f"{page.RELEASE}has no such case")
-    found[0].check(device)
 
 
 def test_a_wrong_result_would_fail():

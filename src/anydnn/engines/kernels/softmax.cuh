@@ -78,6 +78,9 @@ struct Forward {
     auto fetch = [&] { return chunk.fetch(read, 0, narrow<T>(-infinity<float>())); };
     // The lane's own peak starts finite, so that a chunk of -inf adds 0 and not NaN.
     auto own = Values<A, I>::all(same<A, double> ? -0x1.fffffffffffffp1023 : -0x1.fffffep127);
+    // The terms that are exactly 1 are counted apart, so that a logarithm near 0 keeps its digits.
+    constexpr bool kOnesApart = Log && sizeof(T) > 2;
+    auto ones = Values<A, I>::all(0);
     Sum<A> sums[I];
     A kept[Held][V], loose = stray.read(0, 0);
     do {
@@ -85,9 +88,14 @@ struct Forward {
       auto old = own, terms = Values<A, I>::all(0);
       // fmax drops a NaN, which comes back through the sum.
       chunk.each([&](int h, int v) { own[v % I] = fmax(own[v % I], widen(x[h].at[v])); });
+      for (int i = 0; i < I && kOnesApart && Long; ++i) {
+        if (own[i] > old[i]) sums[i].add(ones[i]), ones[i] = 0;
+      }
       chunk.each([&](int h, int v) {
         A value = widen(x[h].at[v]), power = exponential<T>(value - own[v % I]);
-        terms[v % I] += power, kept[h][v] = Log ? value : power;
+        bool is_one = kOnesApart && power == 1;
+        ones[v % I] += is_one, terms[v % I] += is_one ? 0 : power;
+        kept[h][v] = Log ? value : power;
       });
       for (int i = 0; i < I; ++i) {
         if (Long) {
@@ -105,11 +113,19 @@ struct Forward {
     peak = Mine::reduce_packs(peak, [](A a, A b) { return fmax(a, b); });
     Values<A, I> shrink, norm;
     for (int i = 0; i < I; ++i) {
+      if (kOnesApart && own[i] < peak[i]) sums[i].total += ones[i], ones[i] = 0;
       shrink[i] = exponential<T>(own[i] - peak[i]), norm[i] = sums[i].total * shrink[i];
     }
-    if (stray.exists) norm[0] += exponential<T>(loose - peak[0]);
+    if (stray.exists) {
+      A power = exponential<T>(loose - peak[0]);
+      bool is_one = kOnesApart && power == 1;
+      ones[0] += is_one, norm[0] += is_one ? 0 : power;
+    }
     norm = Mine::reduce_packs(norm, Add());
-    for (int i = 0; i < I; ++i) norm[i] = Log ? log(norm[i]) : 1 / norm[i];
+    if (kOnesApart) ones = Mine::reduce_packs(ones, Add());
+    for (int i = 0; i < I; ++i) {
+      norm[i] = kOnesApart ? log1p(norm[i] + (ones[i] - 1)) : Log ? log(norm[i]) : 1 / norm[i];
+    }
 
     chunk.deliver(write, [&](int h, int v) {
       int i = v % I;

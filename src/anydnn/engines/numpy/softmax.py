@@ -1,5 +1,6 @@
 """Softmax and its logarithm. A lane that takes several boxes is read once for each step."""
 
+from collections.abc import Iterable
 from functools import reduce
 
 import numpy as np
@@ -19,20 +20,34 @@ def softmax(problem: Softmax, target: Target) -> Kernel:
     def run(x: np.ndarray, y: Output) -> None:
         for boxes in lanes:
             peak = reduce(np.maximum, (widen(x[box]).max(axes, keepdims=True) for box in boxes))
+            if problem.log:
+                norm = _log_sum((widen(x[box]) - peak for box in boxes), axes)
+                for box in boxes:
+                    y[box] = np.subtract(widen(x[box]) - peak, norm, out=y.direct(box))
+                continue
             weight = None
             if len(boxes) > 1:
                 weight = total(sum_over(np.exp(widen(x[box]) - peak), axes) for box in boxes)
             for box in boxes:
-                shifted = widen(x[box]) - peak
-                powers = np.exp(shifted, out=None if problem.log else shifted)
+                powers = widen(x[box]) - peak
+                np.exp(powers, out=powers)
                 if weight is None:
                     weight = sum_over(powers, axes)
-                if problem.log:
-                    y[box] = np.subtract(shifted, np.log(weight), out=y.direct(box))
-                else:
-                    y[box] = np.divide(powers, weight, out=y.direct(box))
+                y[box] = np.divide(powers, weight, out=y.direct(box))
 
     return kernel(problem, run)
+
+
+def _log_sum(parts: Iterable[np.ndarray], axes: tuple[int, ...]) -> np.ndarray:
+    """Of ``exp(parts)``. Terms of 1 are counted apart, so that a result near 0 keeps its digits."""
+    rests, ones = [], 0
+    for powers in map(np.exp, parts):
+        is_one = powers == 1
+        ones = ones + is_one.sum(axes, keepdims=True)
+        rests.append(sum_over(powers - is_one, axes))
+    rest = total(rests)
+    norm: np.ndarray = np.log1p(rest + (ones - 1)).astype(rest.dtype)
+    return norm
 
 
 @solves(SoftmaxBackward, name="tiled", blends=True)
