@@ -439,3 +439,8 @@ def test_over_two_to_the_31_elements(op, keywords):
     dy = tile.flip(1).contiguous()
     y.view(-1, *dy.shape).copy_(dy)
     assert_close(backward(y)["x"][-1024:], values(small_backward(dy)["x"]))
+
+
+def test_one_infinity_leaves_the_rest_of_an_rms_norm_zero(device):
+    y = dnn.to_numpy(dnn.rms_norm(dnn.to_device(np.array([[np.inf, 1], [2, 3]]), device), axis=0))
+    np.testing.assert_array_equal(y[:, 0], [np.nan, 0])

@@ -5,7 +5,7 @@ from typing import Any
 
 import anydnn as dnn
 from anydnn import settings
-from anydnn.arrays.operands import prefixed
+from anydnn.arrays.operands import LIBRARIES, prefixed
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.nn.storage import describe
 from anydnn.planning.op import NAMED_ERRORS
@@ -106,7 +106,18 @@ class LayerBackward(Backward):
             pairs.append(("dy", dy, self._result))
         for name, array, like in pairs:
             view, _ = describe(array, name)
+            if name != "dy" and (view.overlaps_itself or not _is_writable(array)):
+                raise ArgumentError(f"{name} is read-only or broadcast; pass an array of its own")
             if view.shape != like.shape:
                 raise ArgumentError(f"{name} must have shape {like.shape}; got {view.shape}")
             if view.dtype != like.dtype:
                 raise DTypeError(f"{name} must have dtype {like.dtype}; got {view.dtype}")
+
+
+def _is_writable(array: Any) -> bool:
+    library = LIBRARIES[type(array)]
+    try:
+        library.will_write(library.read(array)[0])
+    except ArgumentError:
+        return False
+    return True

@@ -122,7 +122,8 @@ def _restore(tensors: Tensors, model: Layer, optimizer: Optimizer | None) -> Non
     targets = model.state_dict() | states | _optimizer_arrays(optimizer)
     if found := mismatches(targets, tensors):
         raise ArgumentError("\n  ".join(["the tensors do not fit the model:", *found]))
-    overwrite(targets, tensors)
+    # A tied parameter has its master under its first name, which is therefore written last.
+    overwrite(dict(reversed(targets.items())), tensors)
     for name, generator in model._generators().items():
         if _GENERATOR + name in states:
             generator.state = states[_GENERATOR + name]
@@ -172,6 +173,8 @@ def _replace(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            draft.chmod(path.stat().st_mode)
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -4,6 +4,7 @@ import math
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import combinations
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -146,6 +147,10 @@ class Layer(ABC):
             raise DTypeError(f"to: dtype must be float16, bfloat16, float32 or float64; got {kind}")
         moved: dict[int, Any] = {}
         stored = list(self._allocations())
+        hosted = [(path, a) for path, _, _, a in stored if isinstance(a, np.ndarray)]
+        for (one, a), (other, b) in combinations(hosted, 2):
+            if a is not b and np.shares_memory(a, b):
+                raise ArgumentError(f"to: {one} and {other} overlap; tie them as the same array")
         for path, layer, name, array in stored:
             view, source = describe(array, path)
             asked = view.dtype if kind is None or view.dtype not in dtypes.FLOATS else kind
@@ -155,8 +160,7 @@ class Layer(ABC):
                 moved[id(array)] = placed(path, array, target, own, order)
         for _, layer, name, array in stored:
             layer._store(name, moved.get(id(array), array))
-        for _, layer in self._layers():
-            layer._moves += bool(moved)
+        Layer._moves += bool(moved)
         return self
 
     def __repr__(self) -> str:
@@ -221,6 +225,14 @@ class Layer(ABC):
 
     def _stored(self) -> dict[str, Any]:
         """Its own arrays, as they are allocated."""
+        for name, value in vars(self).items():
+            items = value.values() if isinstance(value, dict) else value
+            is_group = isinstance(value, list | tuple | dict) and name != "_keywords"
+            if isinstance(value, dnn.RNNWeights) or (is_group and any(map(is_array, items))):
+                raise ArgumentError(
+                    f"{type(self).__name__}: {name} would not be trained or saved. Give each array "
+                    "an attribute, and keep RNNWeights in an nn.LSTM, nn.GRU or nn.RNN"
+                )
         return {
             name: value
             for name, value in vars(self).items()

@@ -101,11 +101,14 @@ class LayerNorm(_Norm):
         sizes = plain(shape)
         rank = len(sizes) if isinstance(sizes, tuple) else 1
         self._keywords = {"eps": eps}
-        self._axes = tuple(range(-rank, 0))
-        self._initialize(checks.integers("LayerNorm: shape", sizes, rank, 1), affine)
+        self._shape = checks.integers("LayerNorm: shape", sizes, rank, 1)
+        self._initialize(self._shape, affine)
 
     def vjp(self, x: Any, wrt: Names, **mode: Any) -> Pass:
-        return self._normalize(dnn.layer_norm, x, wrt, axis=self._axes)
+        rank = len(self._shape)
+        if tuple(x.shape[-rank:]) != self._shape:
+            raise ArgumentError(f"LayerNorm: x must end in {self._shape}; got {tuple(x.shape)}")
+        return self._normalize(dnn.layer_norm, x, wrt, axis=tuple(range(-rank, 0)))
 
 
 class GroupNorm(_Norm):

@@ -74,6 +74,13 @@ class Optimizer:
         rates = LiveData(partial(self._advance, np.array(places)), 3 * len(rows), dtypes.FLOAT64)
         step(Arrays(rows), rates, self._method)
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """In a copy, a parameter that was a view no longer lies in the model."""
+        for name, value in state[1].items():
+            setattr(self, name, value)
+        own = self._model.parameters()
+        self._state = {name: (own[name], *row[1:]) for name, row in self._state.items()}
+
     def __repr__(self) -> str:
         steps = self._steps.max(initial=0)
         return f"<{self._method.kind} with lr={self.lr} after {steps} steps>"
@@ -216,7 +223,7 @@ class AdamW(Optimizer):
 
 
 def _adam(kind: Any, betas: Any, eps: float, decay: float, clip_norm: float | None) -> Method:
-    if np.shape(betas) != (2,):
+    if np.array(betas, object).shape != (2,):
         raise ArgumentError(f"{kind}: betas must be two numbers; got {betas!r}")
     return Method(
         kind,

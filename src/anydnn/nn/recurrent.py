@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypedDict, Unpack
 
 import anydnn as dnn
+from anydnn.arrays.operands import is_array
 from anydnn.nn.backward import Gradients, Names, Pass, through
 from anydnn.nn.layer import Layer
 from anydnn.nn.seeds import advancing
@@ -75,13 +76,15 @@ class _Recurrent(Layer):
         return y, pullback
 
     def _stored(self) -> dict[str, Any]:
-        return {"weights": self.weights.flat}
+        return {"weights": self.weights.flat} | {n: v for n, v in vars(self).items() if is_array(v)}
 
     def _store(self, name: str, array: Any) -> None:
-        self.weights = self.weights.with_flat(array)
+        setattr(self, name, self.weights.with_flat(array) if name == "weights" else array)
 
     def _arrays(self) -> dict[str, Any]:
-        return self.weights.state_dict()
+        return self.weights.state_dict() | {
+            n: a for n, a in self._stored().items() if n != "weights"
+        }
 
     def _shown(self) -> dict[str, Any]:
         defaults = _Recurrent.__init__.__kwdefaults__ or {}

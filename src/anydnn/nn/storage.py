@@ -52,7 +52,9 @@ def mismatches(
             continue
         came, _ = describe(source.detach() if hasattr(source, "detach") else source, name)
         own, _ = describe(target, name)
-        if came.shape != own.shape:
+        if isinstance(target, np.ndarray) and not target.flags.writeable:
+            found.append(f"the model's {name} is read-only")
+        elif came.shape != own.shape:
             found.append(f"{name} must have shape {own.shape}; got {came.shape}")
         elif _kind(came.dtype) != _kind(own.dtype):
             found.append(f"{name} must hold {_kind(own.dtype)}; got {came.dtype}")

@@ -46,6 +46,13 @@ def _momentum(t: Trace, momentum: Tensor) -> Tensor:
     checks.floats(momentum=momentum)
     if momentum.size != 1:
         raise ArgumentError(f"momentum must be one number; got shape {momentum.shape}")
+
+    def in_range(value: np.ndarray) -> None:
+        if not 0 <= value.item() <= 1:
+            raise ArgumentError(f"momentum must lie in [0, 1]; got {value.item()!r}")
+
+    if not momentum.on_host:
+        t.check(momentum, in_range)
     # A number goes with the launch. `LiveData`, which has an axis, is read on every replay.
     return t.reading(t.on_device(momentum), ()) if momentum.ndim else momentum
 

@@ -159,6 +159,7 @@ class RNNWeights:
         try:
             if not isinstance(tensors, Mapping):
                 raise DTypeError(f"tensors must be a dict; got {type(tensors).__name__}")
+            tensors = {name: array for name, array in tensors.items() if array is not None}
             described = _described(tensors) if tensors else {}
             network = _inferred(checks.choice("cell", cell, GATES), described)
             shapes = {_name(network, *place): b.shape for place, b in network.blocks.items()}

@@ -80,7 +80,7 @@ struct Affine {
 // The moments of this block's terms of the thread's item. Each round takes deviations from the
 // mean of the rounds before it, as Welford's method does for each value.
 template <class O, class S>
-inline Moments<typename O::A> moments(const O& p, const S& sweep) {
+inline Moments<typename O::A> moments(const O& p, const Constants& k, const S& sweep) {
   using A = typename O::A;
   constexpr int V = S::V, K = S::kItems;
   A count = 0;
@@ -91,7 +91,7 @@ inline Moments<typename O::A> moments(const O& p, const S& sweep) {
     Values<A, K> sums = {}, added = {};
     each([&](int u, auto) {
       auto values = x[u].widened();
-      if (u == 0 && count == 0) {
+      if (k.centered && u == 0 && count == 0) {
         for (int i = 0; i < K; ++i) mean[i] = values[i];
       }
       for (int v = 0; v < V; ++v) {
@@ -103,6 +103,7 @@ inline Moments<typename O::A> moments(const O& p, const S& sweep) {
     });
     A share = 1 / fmax(count, A(1));
     for (int i = 0; i < K; ++i) {
+      if (!k.centered) sums[i] = 0;
       A move = sums[i] * share;
       mean[i] += move;
       squares[i] += added[i] - sums[i] * move;
@@ -148,8 +149,9 @@ inline Values<Partial, 1 + Weighted> add_up(const O& p, const S& sweep) {
 }
 
 template <class O, class S, int Blocks>
-__global__ void __launch_bounds__(kBlock, Blocks) partial_moments(O p, Scale, Constants, S sweep) {
-  auto found = moments(p, sweep);
+__global__ void __launch_bounds__(kBlock, Blocks)
+    partial_moments(O p, Scale, Constants k, S sweep) {
+  auto found = moments(p, k, sweep);
   auto* partials = static_cast<decltype(found)*>(p.partials);
   if (sweep.is_writer()) partials[sweep.own()[of::partials] + blockIdx.y] = found;
 }
@@ -167,7 +169,7 @@ __global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Const
   constexpr int V = S::V;
   Statistics<A> own;
   if constexpr (Whole) {
-    own = Statistics<A>::of(moments(p, sweep), k);
+    own = Statistics<A>::of(moments(p, k, sweep), k);
     if (sweep.is_writer()) p.record(sweep.own(), own.mean, own.variance, call, k);
   } else {
     own = {widen(p.mean[sweep.own()[of::mean]]), widen(p.variance[sweep.own()[of::variance]])};
