@@ -6,7 +6,7 @@ the same weights, and the reference is PyTorch in float32 without TF32.
 """
 
 import copy
-import gc
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -146,12 +146,11 @@ def _check_gradients(
             raise WrongResultError(f"d{name} is off by {error:.2e}, and eager's by {usual:.2e}")
 
 
-def _used_on_device() -> int:
-    gc.collect()
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return total - free
+def _bytes_held(replay: Any, model: nn.Layer, optimizer: nn.SGD, *inputs: Any) -> int:
+    """A graph holds its peak for good. The driver's own count would take in other processes."""
+    arrays = [*model.state_dict().values(), *optimizer._arrays().values(), *inputs]
+    graph = sum(int(arena.capacity) for _, arena in replay._tape._segments)
+    return graph + sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
 @dataclass(frozen=True)
@@ -167,8 +166,8 @@ class Training:
     def precompile(self) -> None:
         _Trainer(*self.operands(), compiled=True)()
 
-    def ours(self, module: torch.nn.Module) -> Callable[[], tuple[Any, dict[str, Any]]]:
-        """A step that returns the loss and the gradients."""
+    def ours(self, module: torch.nn.Module) -> tuple[Callable[[], Any], int]:
+        """A step that returns the loss and the gradients, and the memory that it takes."""
         model = _ours(module).to(self.device, dtype="bfloat16")
         optimizer = nn.SGD(model, RATE, momentum=MOMENTUM)
 
@@ -181,7 +180,8 @@ class Training:
         x = _images(self.batch, "bfloat16", self.device)
         labels = dnn.to_device(np.arange(self.batch), self.device)
         with dnn.options(tune=False):
-            return partial(dnn.capture(step, x, labels), x, labels)
+            replay = dnn.capture(step, x, labels)
+        return partial(replay, x, labels), _bytes_held(replay, model, optimizer, x, labels)
 
     def measure(self, outcome: Outcome, compiled: bool) -> Timing:
         module, images, labels = self.operands()
@@ -196,11 +196,8 @@ class Training:
         eager()
         peak = {"eager": torch.cuda.max_memory_allocated() - before}
 
-        # A graph holds its peak for good. The driver's count takes in kernels and slack too.
-        before = _used_on_device()
-        step = self.ours(module)
+        step, peak["ours"] = self.ours(module)
         loss, gradients = step()
-        peak["ours"] = _used_on_device() - before
         _check_gradients({n: _tensor(g, "cpu") for n, g in gradients.items()}, usual, expected)
         found = [_tensor(loss, "cpu"), *(_tensor(step()[0], "cpu") for _ in losses[1:])]
         error = check("the losses", torch.stack(found), losses, TOLERANCE[torch.bfloat16])
