@@ -65,7 +65,6 @@ def test_a_case_that_a_version_gets_wrong_goes_elsewhere(version, family, chosen
 @pytest.mark.parametrize(
     ("kind", "coef"),
     [
-        ("clipped_relu", 1.5),
         ("leaky_relu", 0.25),
         ("elu", 0.5),
         ("sigmoid", None),
@@ -107,8 +106,9 @@ def test_dense_without_tensor_cores_runs_on_cublas(forms, limit, element, gpu):
 
 def test_a_workspace_that_does_not_fit_gives_way_to_a_smaller_one(gpu, monkeypatch):
     x, w = (dnn.to_device(np.ones(s, np.float16), gpu) for s in [(8, 64, 56, 56), (64, 64, 3, 3)])
-    run = dnn.plan(dnn.conv, x, w)
-    y, wanted, allocate = run(x, w), run.workspace_size, memory._allocate
+    y = dnn.conv(x, w)
+    run = dnn.plan(dnn.conv, x, w, out=y)
+    wanted, allocate = run.workspace_size, memory._allocate
     assert wanted > 1 << 20  # cuDNN reorders channels-first data in its workspace
 
     def tight(function, size, device, *arguments):

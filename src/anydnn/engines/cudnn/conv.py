@@ -21,7 +21,6 @@ Pass = Conv | ConvBackwardData | ConvBackwardFilter
 _MOST_COMPILED = 4
 _ACTIVATIONS = {
     "relu": ("relu_fwd", None),
-    "clipped_relu": ("relu_fwd", "relu_upper_clip"),
     "leaky_relu": ("relu_fwd", "relu_lower_clip_slope"),
     "elu": ("elu_fwd", "elu_alpha"),
     "sigmoid": ("sigmoid_fwd", None),
