@@ -7,7 +7,7 @@ import pytest
 
 import anydnn as dnn
 from anydnn.cuda import replays
-from tests.ops.test_rnn import CELLS, compare
+from tests.ops.test_rnn import CELLS, compare, module_of
 from tests.samples import assert_close, on, random, values
 
 torch = pytest.importorskip("torch")
@@ -47,14 +47,27 @@ def in_torch(*arrays):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("name", ["standard", "standard_plain", "persistent", "persistent_small"])
-def test_each_algorithm_matches_pytorch(gpu, name, cell):
-    weights = dnn.RNNWeights(cell, 6, 8, layers=2, bidirectional=True, dtype="float16", device=gpu)
-    plan = dnn.plan(dnn.rnn, on(gpu, random((5, 3, 6), np.float16)), weights)
-    if name.startswith("persistent") and f"cudnn:{name}" not in plan.candidates:
-        pytest.skip("cuDNN does not have it for this GPU")
+@pytest.mark.parametrize("name", ["standard", "standard_plain"])
+def test_each_way_to_launch_matches_pytorch(gpu, name, cell):
     with dnn.options(engine=f"cudnn:{name}"):
         compare(gpu, cell, np.float16, layers=2, bidirectional=True)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_persistent_algorithm_runs_inference_and_never_training(gpu, cell):
+    weights, x = (
+        dnn.RNNWeights(cell, 128, 128, dtype="float16", rng=0),
+        random((5, 8, 128), np.float16),
+    )
+    expected, _ = module_of(weights)(torch.tensor(values(x)))
+    x, weights = on(gpu, x), weights.to(gpu)
+    if "cudnn:persistent" not in dnn.plan(dnn.rnn, x, weights).candidates:
+        pytest.skip("it is not used on this GPU")
+    with dnn.options(engine="cudnn:persistent"):
+        for _ in range(4):
+            assert_close(dnn.rnn(x, weights)[0], expected.detach())
+        with pytest.raises(dnn.UnsupportedError):
+            dnn.vjp(dnn.rnn, x, weights)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,6 @@ _METHODS = {
     "standard": _Method(Algorithm.CUDNN_RNN_ALGO_STANDARD, is_staged=True),
     "standard_plain": _Method(Algorithm.CUDNN_RNN_ALGO_STANDARD, is_replayed=False),
     "persistent": _Method(Algorithm.CUDNN_RNN_ALGO_PERSIST_STATIC),
-    "persistent_small": _Method(Algorithm.CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H),
 }
 
 
@@ -73,20 +72,32 @@ def _refuse(problem: Rnn | RnnBackward, target: Target) -> None:
 
 def _preferred(problem: Rnn | RnnBackward, target: Target) -> list[str]:
     """In the order that was fastest on compute capability 9.0."""
-    dtype, batch = problem.x.dtype, problem.x.shape[1]
-    if problem.lengths:  # they set the launches, and the persistent algorithms refuse them
+    if problem.lengths:  # they set the launches, and the persistent algorithm refuses them
         return ["standard_plain"]
     names = ["standard", "standard_plain"]
-    # In float32 their tanh is good to only 1e-5; in bfloat16 cuDNN runs the standard one instead.
-    if dtype == dtypes.FLOAT16 or (dtype == dtypes.FLOAT32 and target.options.tf32):
-        is_measured = target.device.capability == 90
-        leads = is_measured and dtype == dtypes.FLOAT16 and batch <= 32
-        names.insert(0 if leads else 1, "persistent")
-        # Beyond these sizes its backward pass declines, but only once it is launched.
-        most = 256 if problem.network.gates == 1 else 128
-        if isinstance(problem, Rnn) or problem.network.hidden_size <= most:
-            names.insert(0 if is_measured else 1, "persistent_small")
+    if _may_persist(problem, target):
+        names.insert(0 if problem.x.shape[1] <= 32 else 1, "persistent")
     return names
+
+
+def _may_persist(problem: Rnn | RnnBackward, target: Target) -> bool:
+    """Only inference, on the regular shapes for which PyTorch also takes this algorithm.
+
+    In 9.19, on a GPU shared between processes, training on it and on its variant for small states
+    now and then gave garbage. In float32 its tanh is good to only 1e-5, and in bfloat16 cuDNN runs
+    the standard algorithm in its place.
+    """
+    network, batch = problem.network, problem.x.shape[1]
+    return (
+        isinstance(problem, Rnn)
+        and target.device.capability == 90
+        and problem.x.dtype == dtypes.FLOAT16
+        and network.sweeps == 1
+        and network.hidden_size <= 1024
+        and network.hidden_size % 128 == network.input_size % 128 == 0
+        and batch <= 128
+        and batch % 8 == 0
+    )
 
 
 def _build(problem: Rnn | RnnBackward, target: Target, name: str) -> Kernel:
