@@ -100,12 +100,6 @@ FUSED = {
     "causal": (BFLOAT16, {"lengths": (200, 200), "widths": (128, 128)}, None, True),
     "more-queries": (FLOAT16, {"lengths": (150, 64), "heads": (6, 2)}, None, True),
     "more-keys": (BFLOAT16, {"lengths": (33, 77), "widths": (72, 40)}, None, True),
-    "padding-mask": (
-        BFLOAT16,
-        {"lengths": (50, 77), "heads": (4, 1)},
-        ((2, 1, 1, 77), bool),
-        False,
-    ),
     "causal-mask": (FLOAT16, {"lengths": (77, 77)}, ((77, 77), bool), True),
     "additive": (FLOAT16, {"batch": 1}, ((2, 40, 72), FLOAT16), False),
     "float32-mask": (BFLOAT16, {}, ((2, 1, 40, 72), np.float32), False),
@@ -123,6 +117,13 @@ def test_the_fused_kernel_reads_the_slices_of_one_projection_in_place(fused):
     q, k, v = random((2, 72, 3, 4, 32), FLOAT16).transpose(2, 0, 3, 1, 4)
     check(dnn.attention, formula, {"q": q, "k": k, "v": v}, on=fused, form=np.ascontiguousarray)
     assert "+" not in dnn.plan(dnn.attention, *on(fused[0][0], q, k, v)).engine
+
+
+@pytest.mark.parametrize(("heads", "rows"), [((4, 1), 1), ((4, 1), 50), ((4, 4), 1)], ids=str)
+def test_one_key_head_or_one_row_of_mask_for_all(heads, rows, device):
+    arrays = operands(BFLOAT16, heads=heads, lengths=(50, 77))
+    arrays["mask"] = masking((2, 1, rows, 77), bool)
+    check(dnn.attention, formula, arrays, on=[(device, None)])
 
 
 def test_what_cudnn_declines_still_runs(gpu):

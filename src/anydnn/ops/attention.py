@@ -82,7 +82,8 @@ def attention(
     """``dropout(softmax(scale * q @ k.T + mask)) @ v`` for each head, of shape (B, H, L, E).
 
     The scores are never held whole, so memory grows with the length and not with its square.
-    A query that may see no key gives zeros. 16-bit data runs on cuDNN's fused kernel.
+    A query that may see no key gives zeros. Most 16-bit calls run on cuDNN's fused kernel;
+    `plan` tells which.
 
     Parameters
     ----------

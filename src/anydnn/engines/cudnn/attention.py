@@ -14,6 +14,8 @@ from anydnn.problems.attention import Attention, AttentionBackward, AttentionPas
 from anydnn.problems.problem import Tensor
 
 _GRID = 65535
+_FEWEST_KEYS = 16
+"""cuDNN rounds the weights to 16 bits. With fewer keys that shows, and there is little to gain."""
 
 
 @offers(Attention, AttentionBackward)
@@ -39,8 +41,10 @@ def _refuse_sizes(problem: AttentionPass, target: Target) -> None:
         raise UnsupportedError(f"needs head widths that are multiples of 8, up to {widest}")
     if max(problem.q.shape[:2]) > _GRID or any(t.span >> 31 for t in problem.tensors.values()):
         raise UnsupportedError(f"needs batch and heads up to {_GRID}, and under 2**31 elements")
-    if problem.k.shape[2] == 1 or problem.rate.p == 1 or problem.scale <= 0:
-        raise UnsupportedError("needs two keys or more, dropout below 1 and a positive scale")
+    if problem.k.shape[2] < _FEWEST_KEYS:
+        raise UnsupportedError(f"needs {_FEWEST_KEYS} keys or more")
+    if problem.rate.p == 1 or problem.scale <= 0:
+        raise UnsupportedError("needs dropout below 1 and a positive scale")
     if is_backward and target.options.deterministic:
         raise UnsupportedError("sums the gradient of the queries in no fixed order")
 

@@ -22,6 +22,11 @@ def _is_16_bit_volume(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> 
     return len(size) == 3 and max(size) > 1 and problem.roles[0].dtype.itemsize == 2
 
 
+def _broadcasts_mask_or_keys(problem: AttentionBackward) -> bool:
+    has_one_row = problem.mask is not None and problem.mask.shape[2] == 1
+    return has_one_row or problem.k.shape[1] == 1 < problem.q.shape[1]
+
+
 _UNFIXED = range(100000)
 
 FAULTS = (
@@ -48,6 +53,15 @@ FAULTS = (
         lambda problem: problem.q.shape[2] == 1,
         "the gradient of attention of one query",
     ),
+    # Seen on 9.19 in a case that had both, where most of the queries' gradient was zero.
+    Fault(
+        _UNFIXED,
+        (AttentionBackward,),
+        _broadcasts_mask_or_keys,
+        "the gradient of attention with one row of mask, or one key head, for all",
+    ),
+    # Seen on 9.19: the masks of two seeds correlate by up to 3.5%, which is seven deviations.
+    Fault(_UNFIXED, (Attention,), lambda problem: bool(problem.rate), "dropout in attention"),
 )
 
 
