@@ -19,6 +19,7 @@ import anydnn as dnn
 from anydnn import nn
 from anydnn.engines.kernels import launches
 
+KERNEL_NAME = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+|[A-Z_]+\s+)?(\w+)\(")
 VARIANTS = {
     "odd": ("bfloat16", 7, False),
     "packs": ("float16", 24, True),
@@ -108,8 +109,7 @@ def run(dtype: str, c: int, channels_last: bool) -> None:
 
 def main() -> None:
     sources = Path(launches.__file__).parent.glob("*.cu")
-    pattern = r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+|[A-Z_]+\s+)?(\w+)\("
-    unreached = {(s.stem, name) for s in sources for name in re.findall(pattern, s.read_text())}
+    unreached = {(s.stem, name) for s in sources for name in KERNEL_NAME.findall(s.read_text())}
     compile_kernel = launches.compile_kernel
 
     def noting(source: Path, expression: str, capability: int) -> Any:

@@ -3,7 +3,6 @@
 Kernels are templates, so the instances come from building every candidate for some sample calls.
 """
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +18,8 @@ from anydnn.nn import update
 from anydnn.planning import adapters
 from anydnn.planning.routes import Search
 from anydnn.problems.update import Method
-from tools import op_table
+from tools import op_table, sanitize
 
-_GLOBAL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+|[A-Z_]+\s+)?(\w+)\(")
 _SOURCES = sorted(Path(launches.__file__).parent.glob("*.cu"))
 
 
@@ -85,7 +83,7 @@ def instances(request):
 def test_every_kernel_compiles(source, instances):
     capability, found = instances
     text = source.read_text()
-    names = _GLOBAL.findall(text)
+    names = sanitize.KERNEL_NAME.findall(text)
     assert len(names) == text.count("__global__")
     assert found[source].keys() == set(names), "each kernel needs a sample call that reaches it"
     for expression in found[source].values():

@@ -2,9 +2,11 @@
 
 import importlib
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from anydnn.arrays.library import Library
+from anydnn.arrays.view import View
+from anydnn.cuda.device import Device
 from anydnn.errors import ArgumentError, DTypeError
 
 ALIGNMENT = 16
@@ -63,6 +65,31 @@ class Reading:
         except (ArgumentError, DTypeError) as error:
             raise prefixed(error, f"{names[len(key) // 2]} ") from None
         self.key = tuple(key)
+
+
+class Opened(NamedTuple):
+    """One array, read and described."""
+
+    library: Library
+    holder: Any
+    pointer: int
+    view: View
+    device: Device
+
+    @classmethod
+    def of(cls, name: str, array: Any) -> "Opened":
+        """`name` begins the message of an error."""
+        library = LIBRARIES[type(array)]
+        try:
+            holder, pointer, _ = library.read(array)
+            return cls(library, holder, pointer, *library.describe(holder))
+        except (ArgumentError, DTypeError) as error:
+            raise prefixed(error, f"{name} ") from None
+
+    @property
+    def addresses(self) -> range:
+        low, high = self.view.extent
+        return range(self.pointer + low, self.pointer + high)
 
 
 def prefixed(error: Exception, prefix: str) -> Exception:

@@ -9,7 +9,7 @@ from anydnn.arrays import operands
 from anydnn.arrays.array import Array, empty
 from anydnn.arrays.library import Library
 from anydnn.arrays.numpy import LIBRARY as NUMPY
-from anydnn.arrays.view import View, packed_strides
+from anydnn.arrays.view import View
 from anydnn.cuda import driver, memory, streams
 from anydnn.cuda.device import Device, parse
 from anydnn.errors import ArgumentError, DTypeError
@@ -42,7 +42,7 @@ def to_device(a: Any, device: object, *, stream: object = None) -> Any:
     try:
         target = parse(device)
         queue = streams.Stream.of(0 if stream is None else stream)
-        library, holder, pointer, view, source = _open(a)
+        library, holder, pointer, view, source = operands.Opened.of("a", a)
         if source is target:
             return a
         _refuse_recording()
@@ -66,7 +66,7 @@ def to_numpy(a: Any) -> np.ndarray:
     array([1., 1.])
     """
     try:
-        library, holder, pointer, view, device = _open(a)
+        library, holder, pointer, view, device = operands.Opened.of("a", a)
         if device.is_gpu:
             _refuse_recording()
     except (ArgumentError, DTypeError) as error:
@@ -74,15 +74,6 @@ def to_numpy(a: Any) -> np.ndarray:
     if isinstance(a, np.ndarray):
         return a
     return _to_host(library, holder, pointer, view, device)
-
-
-def _open(a: Any) -> tuple[Library, Any, int, View, Device]:
-    library = operands.LIBRARIES[type(a)]
-    try:
-        holder, pointer, _ = library.read(a)
-        return library, holder, pointer, *library.describe(holder)
-    except (ArgumentError, DTypeError) as error:
-        raise operands.prefixed(error, "a ") from None
 
 
 def _refuse_recording() -> None:
@@ -105,7 +96,7 @@ def _to_host(library: Library, holder: Any, pointer: int, view: View, device: De
 
 def _packed(host: np.ndarray) -> np.ndarray:
     view, device = NUMPY.describe(host)
-    view = View(view.shape, packed_strides(view.shape, view.order), view.dtype)
+    view = view.packed(view.order)
     copy: np.ndarray = NUMPY.allocator(view, device)(0)[0]
     copy[...] = host
     return copy
@@ -115,7 +106,7 @@ def _upload(host: np.ndarray, device: Device, stream: int) -> Array:
     view, _ = NUMPY.describe(host)
     if not view.is_packed():
         host = _packed(host)
-    view = View(view.shape, packed_strides(view.shape, view.order), view.dtype)
+    view = view.packed(view.order)
     with device.active():
         array = empty(view, device, stream)
         memory.copy(array._pointer, host.ctypes.data, view.nbytes, stream)

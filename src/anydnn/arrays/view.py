@@ -92,6 +92,10 @@ class View:
             n <= 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True)
         )
 
+    def packed(self, order: Order) -> "View":
+        """The view of a copy that has no gaps."""
+        return View(self.shape, packed_strides(self.shape, order), self.dtype)
+
     @property
     def overlaps_itself(self) -> bool:
         """Whether two elements may have the same address."""

@@ -7,18 +7,15 @@ import numpy as np
 
 import anydnn as dnn
 from anydnn.arrays import dtypes
-from anydnn.arrays.operands import LIBRARIES, is_array, prefixed
+from anydnn.arrays.operands import Opened, is_array
 from anydnn.arrays.view import Order, View, row_major
 from anydnn.cuda.device import Device
-from anydnn.errors import ArgumentError, DTypeError
+from anydnn.errors import ArgumentError
 
 
 def describe(array: Any, name: str = "x") -> tuple[View, Device]:
-    library = LIBRARIES[type(array)]
-    try:
-        return library.describe(library.read(array)[0])
-    except (ArgumentError, DTypeError) as error:
-        raise prefixed(error, f"{name} ") from None
+    opened = Opened.of(name, array)
+    return opened.view, opened.device
 
 
 def placed(

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from anydnn.arrays.library import Library
-from anydnn.arrays.operands import LIBRARIES, is_array, prefixed
+from anydnn.arrays.operands import Opened, is_array
 from anydnn.arrays.transfer import recording
-from anydnn.arrays.view import View, packed_strides
+from anydnn.arrays.view import View, row_major
 from anydnn.cuda import graphs, streams
-from anydnn.cuda.device import Device
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning.op import A, op
 from anydnn.planning.recording import OnCpuError, Recording
@@ -34,19 +32,6 @@ def _copy(t: Trace, x: Tensor) -> None:
 def captured(x: A, out: A | None = None) -> A:
     """Copies an argument in or out. Its name is what the errors begin with."""
     return _copy.call(x, locals())
-
-
-class _Array(NamedTuple):
-    library: Library
-    holder: Any
-    view: View
-    device: Device
-    pointer: int
-
-    @property
-    def addresses(self) -> range:
-        low, high = self.view.extent
-        return range(self.pointer + low, self.pointer + high)
 
 
 class _Input(NamedTuple):
@@ -145,10 +130,8 @@ class _Replay:
         """A copy, for a library whose arrays must not change with the next replay."""
         if not is_array(value):
             return value
-        library, (_, _, view, device, _) = self._tape.library, _open(name, value)
-        allocate = library.allocator(
-            View(view.shape, packed_strides(view.shape), view.dtype), device
-        )
+        library, (_, _, _, view, device) = self._tape.library, _open(name, value)
+        allocate = library.allocator(view.packed(row_major(view.ndim)), device)
         return library.deliver(captured(value, allocate(0)[0]))
 
 
@@ -193,9 +176,9 @@ def capture(f: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Callable
     def stand_in(name: str, value: Any) -> Any:
         if name not in on_gpu:
             return value
-        library, holder, view, device, _ = on_gpu[name]
+        library, holder, _, view, device = on_gpu[name]
         tape.meet(library, holder, device)
-        view = View(view.shape, packed_strides(view.shape, view.order), view.dtype)
+        view = view.packed(view.order)
         expected[name] = _Input(*tape.allocate(library, view), view)
         return expected[name].buffer
 
@@ -228,13 +211,8 @@ def _other_work() -> ArgumentError:
     )
 
 
-def _open(name: str, array: Any) -> _Array:
-    library = LIBRARIES[type(array)]
-    try:
-        holder, pointer, _ = library.read(array)
-        return _Array(library, holder, *library.describe(holder), pointer)
-    except (ArgumentError, DTypeError) as error:
-        raise prefixed(error, f"capture: {name} ") from None
+def _open(name: str, array: Any) -> Opened:
+    return Opened.of(f"capture: {name}", array)
 
 
 def _map(function: Callable[[str, Any], Any], tree: Any, name: str = "result") -> Any:
