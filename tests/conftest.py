@@ -46,9 +46,9 @@ def device(request):
     return _present(request.param)
 
 
-@pytest.fixture(params=["cpu", "cuda:0", "cuda:0-kernels"])
+@pytest.fixture(params=["cpu", "cpu-numpy", "cuda:0", "cuda:0-kernels"])
 def anywhere(request):
-    """Each device; and the GPU again on our own kernels, which cuDNN would otherwise hide."""
+    """Each device; and again on our own engine, which the vendor's library would otherwise hide."""
     device, _, family = request.param.partition("-")
     with dnn.options(engine=family or None):
         yield _present(device)
