@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.planning.schedule import PATIENCE
 from tests.samples import FORMS, Placed, assert_close, assert_equal, on, random, values
 
 X, W, Y = (2, 4, 6, 6), (3, 4, 3, 3), (2, 3, 4, 4)
@@ -104,3 +105,27 @@ def test_only_an_op_with_its_own_arguments_is_taken(caller):
         caller(dnn.softmax, random(3), dim=0)
     with pytest.raises(dnn.DTypeError, match=r"conv: .*'w'"):
         caller(dnn.conv, random(X))
+
+
+def test_a_call_that_repeats_on_the_same_memory_follows_new_values_and_factors(writable_library):
+    put, get = writable_library.put, writable_library.get
+    w = random((4, 4, 3, 3))
+    x, on_device, y = put(random((1, 4, 6, 6))), put(w), put(random((1, 4, 6, 6)))
+    run = dnn.plan(dnn.conv, x, on_device, padding=1)
+    for count in range(5 * PATIENCE):
+        new, alpha = random((1, 4, 6, 6)), 1 + count // (4 * PATIENCE) * count
+        dnn.transform(put(new), out=x)
+        run(x, on_device, out=y, alpha=alpha)
+        assert_close(get(y), alpha * dnn.conv(new, w, padding=1))
+
+
+def test_a_call_that_repeats_on_the_same_memory_becomes_a_graph(gpu):
+    x, y = (dnn.to_device(random((2, 8)), gpu) for _ in range(2))
+    run = dnn.plan(dnn.softmax, x, out=y)
+    graphs = run._program.schedule._replays._graphs
+    for _ in range(PATIENCE):
+        run(x, out=y)
+    assert not graphs
+    for _ in range(2 * PATIENCE):
+        run(x, out=y)
+    assert len(graphs) == 1

@@ -48,23 +48,22 @@ class Reading:
     __slots__ = ("arrays", "holders", "key", "names", "pointers")
 
     def __init__(self, arrays: Sequence[Any], names: Sequence[str]) -> None:
-        self.arrays, self.names = arrays, names
-        self.holders: list[Any] = []
-        self.pointers: list[int] = []
-        holders, pointers = self.holders, self.pointers
+        holders: list[Any] = []
+        pointers: list[int] = []
         key: list[Hashable] = []
         try:
             for array in arrays:
                 if array is None:
-                    key += (None, None)
+                    key.append(None)
                 else:
                     holder, pointer, form = LIBRARIES[type(array)].read(array)
                     holders.append(holder)
                     pointers.append(pointer)
-                    key += (form, pointer % ALIGNMENT)
+                    key.append((form, pointer % ALIGNMENT) if pointer % ALIGNMENT else form)
         except (ArgumentError, DTypeError) as error:
-            raise prefixed(error, f"{names[len(key) // 2]} ") from None
-        self.key = tuple(key)
+            raise prefixed(error, f"{names[len(key)]} ") from None
+        self.arrays, self.names = arrays, names
+        self.holders, self.pointers, self.key = holders, pointers, tuple(key)
 
 
 class Opened(NamedTuple):

@@ -62,6 +62,11 @@ class Graph:
             raise CudaError("the capture was spoilt: another thread may have waited for the device")
         self._handle = driver.call("cuGraphInstantiate", capture.graph, 0)
         driver.release_with(self, driver.api().cuGraphExecDestroy, self._handle)
+        self._launch = driver.api().cuGraphLaunch
+        self._lock = threading.Lock()  # a graph is not thread-safe
 
     def launch(self, stream: int) -> None:
-        driver.call("cuGraphLaunch", self._handle, stream)
+        with self._lock:
+            (status,) = self._launch(self._handle, stream)
+        if status:
+            raise driver.failure("cuGraphLaunch", status)

@@ -1,4 +1,4 @@
-"""Long runs of launches that turn into CUDA graphs once they repeat on the same addresses."""
+"""Runs of launches that turn into CUDA graphs once they repeat on the same addresses."""
 
 import threading
 import weakref
@@ -32,15 +32,20 @@ class Replays:
         self._share = max(launches, _LEAST)
         self._graphs: dict[Hashable, Graph] = {}
         self._reference = weakref.ref(self)
-        self._launching = threading.Lock()
 
-    def launch(self, key: Hashable, queue: Callable[[int], None], stream: int) -> None:
-        """``queue(stream)``, or the same from a graph. `key` holds all that `queue` depends on.
+    def launch(self, key: Hashable, queue: Callable[[int], None], stream: int) -> bool:
+        """``queue(stream)``, or the same from a graph, in which case it returns True.
 
-        The caller makes the device current. `stream` must not be under capture.
+        `key` holds all that `queue` depends on. The caller makes the device current. `stream` must
+        not be under capture.
         """
         graph = self._graphs.get(key)
-        if self._is_recent(key) and graph is None and _is_alone():
+        if graph is not None:
+            try:  # noqa: SIM105
+                _recent.move_to_end((self._reference, key))
+            except KeyError:  # another thread has just dropped it
+                pass
+        elif self._is_recent(key) and _is_alone():
             # A daemon thread can still spoil it. A fault of `queue` itself shows again below.
             with suppress(CudaError, CudnnError), driver.relaxed():
                 graph = Graph(queue)
@@ -50,8 +55,8 @@ class Replays:
         if graph is None:
             queue(stream)
         else:
-            with self._launching:  # a graph is not thread-safe
-                graph.launch(stream)
+            graph.launch(stream)
+        return graph is not None
 
     def _is_recent(self, key: Hashable) -> bool:
         """Whether the key has been seen lately. From now on it has."""

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from anydnn.arrays.operands import Opened, is_array
+from anydnn.arrays.operands import Opened, Reading, is_array
 from anydnn.arrays.transfer import recording
 from anydnn.arrays.view import View, row_major
 from anydnn.cuda import graphs, streams
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning.op import A, op
+from anydnn.planning.program import Program
 from anydnn.planning.recording import OnCpuError, Recording
 from anydnn.planning.trace import Trace
 from anydnn.problems.elementwise import Copy
-from anydnn.problems.problem import Tensor
+from anydnn.problems.problem import Blend, Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,11 +50,16 @@ class _Replay:
     def __init__(self, tape: Recording, expected: dict[str, Any], result: Any) -> None:
         self._tape, self._expected, self._result = tape, expected, result
         self._inputs = {name: item for name, item in expected.items() if isinstance(item, _Input)}
+        self._frozen = {name: item for name, item in expected.items() if name not in self._inputs}
+        self._labels = [f"capture: {name}" for name in self._inputs]
         self._written = [
             n for n, item in self._inputs.items() if any(map(item.holds, tape.written))
         ]
         self._reached, self._changed = sorted(tape.reached), sorted(tape.reached & tape.written)
         self._lock = threading.Lock()
+        self._stream = 0
+        self._last: tuple[object, list[int], list[Program]] = (None, [], [])
+        """The key and addresses of the arguments that last passed, and what copies them in."""
         kinds = {
             (library, library.stream(holder, tape.device)): (library, holder)
             for library, holder in tape.outsiders.values()
@@ -66,25 +72,40 @@ class _Replay:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = _leaves(args, kwargs)
         self._match(given)
+        reading = Reading([given[name] for name in self._inputs], self._labels)
+        key, pointers, copies = self._last
+        if key != reading.key or pointers != reading.pointers:
+            copies = self._admit(given)
+            self._last = reading.key, reading.pointers, copies
+        device = self._tape.device
+        with self._lock:
+            entered = device.enter()
+            try:
+                return self._replay(given, reading, copies)
+            finally:
+                if entered:
+                    device.leave()
+
+    def _replay(self, given: dict[str, Any], reading: Reading, copies: list[Program]) -> Any:
         tape, device = self._tape, self._tape.device
-        with self._lock, device.active():
-            stream = tape.library.stream(tape.anchor, device)
-            others = {library.stream(holder, device) for library, holder in self._guests}
-            self._done.precede(stream)  # the last replay may have had another stream
-            for name, (buffer, _, _) in self._inputs.items():
-                captured(given[name], buffer)
-            for other in others:
-                streams.order(other, stream)
-            tape.post(stream)
-            self._graph.launch(stream)
-            for other in others:
-                streams.order(stream, other)
-            for name in self._written:
-                captured(self._inputs[name].buffer, given[name])
-            result = (
-                _map(self._handed_over, self._result) if tape.library.immutable else self._result
-            )
-            self._done.record(stream)
+        stream = tape.library.stream(tape.anchor, device)
+        if stream or self._stream:  # the last replay may have had another stream
+            self._done.precede(stream)
+        sources = zip(copies, reading.holders, reading.pointers, strict=True)
+        for (copy, holder, pointer), own in zip(sources, self._inputs.values(), strict=True):
+            copy.run([holder, own.buffer], [pointer, own.pointer], 1.0, 0.0)
+        others = {library.stream(holder, device) for library, holder in self._guests}
+        for other in others:
+            streams.order(other, stream)
+        tape.post(stream)
+        self._graph.launch(stream)
+        for other in others:
+            streams.order(stream, other)
+        for name in self._written:
+            captured(self._inputs[name].buffer, given[name])
+        result = _map(self._handed_over, self._result) if tape.library.immutable else self._result
+        self._done.record(stream)
+        self._stream = stream
         return result
 
     def _match(self, given: dict[str, Any]) -> None:
@@ -92,15 +113,17 @@ class _Replay:
             raise ArgumentError("capture: call the plain function inside another capture")
         if given.keys() != self._expected.keys():
             raise ArgumentError(f"capture: expected {list(self._expected)}; got {list(given)}")
-        spans = {}
-        for name, expected in self._expected.items():
-            if not isinstance(expected, _Input):
-                if given[name] is not expected and not np.array_equal(given[name], expected):
-                    raise ArgumentError(
-                        f"capture: {name} was frozen at {expected!r}; got {given[name]!r}. "
-                        "Only GPU arrays may change between calls"
-                    )
-                continue
+        for name, frozen in self._frozen.items():
+            if given[name] is not frozen and not np.array_equal(given[name], frozen):
+                raise ArgumentError(
+                    f"capture: {name} was frozen at {frozen!r}; got {given[name]!r}. "
+                    "Only GPU arrays may change between calls"
+                )
+
+    def _admit(self, given: dict[str, Any]) -> list[Program]:
+        """Check the arrays, and plan their copies."""
+        spans, copies = {}, []
+        for name, expected in self._inputs.items():
             array = _open(name, given[name])
             view, device, spans[name] = array.view, array.device, array.addresses
             if (view.shape, device) != (expected.view.shape, self._tape.device):
@@ -110,7 +133,10 @@ class _Replay:
                 )
             if view.dtype != expected.view.dtype:
                 raise DTypeError(f"capture: {name} must be {expected.view.dtype}; got {view.dtype}")
+            arguments = {"x": array.holder, "out": expected.buffer}
+            copies.append(_copy.planned(arguments, _copy.read(arguments), Blend.NONE).program)
         self._refuse_aliases(spans)
+        return copies
 
     def _refuse_aliases(self, spans: dict[str, range]) -> None:
         """The graph works on copies, so a write through one name would not show through another."""

@@ -31,7 +31,7 @@ NAMED_ERRORS = (ArgumentError, DTypeError, UnsupportedError)
 """These get the op's name before their message."""
 
 _ONE, _ZERO = 1, 0
-_UNBLENDED = (Blend.NONE, 1.0, 0.0)
+UNBLENDED = (Blend.NONE, 1.0, 0.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ class Op:
 
     def blend(self, arguments: Arguments) -> tuple[Blend, float, float]:
         if not self.blends or (arguments["alpha"] is _ONE and arguments["beta"] is _ZERO):
-            return _UNBLENDED
+            return UNBLENDED
         return parse_blend(
             plain(arguments["alpha"]), plain(arguments["beta"]), arguments["out"] is not None
         )
@@ -143,11 +143,11 @@ class Op:
         """Find the call's plan, or make it. A `wrt` of None means every input with a gradient."""
         options = options or settings.current()
         values = self._parameters(arguments)
-        key = (self, reading.key, blend, wrt, options, values, *_types(values))
+        key = (self, reading.key, blend, wrt, options, values, _types(values))
         found: Planned | None = cache._find(key)
         if found is None:
             values = tuple(map(plain, values))
-            key = (self, reading.key, blend, wrt, options, values, *_types(values))
+            key = (self, reading.key, blend, wrt, options, values, _types(values))
             found = cache._find(key)
             if found is None:
                 arguments = arguments | dict(zip(self.parameter_names, values, strict=True))
@@ -222,9 +222,12 @@ def plain(value: Any) -> Any:
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
 
 
-def _types(values: tuple[Any, ...]) -> list[object]:
+def _types(values: tuple[Any, ...]) -> tuple[object, ...]:
     """Keeps True and 1.0, which are refused, from finding the plan for 1; inside tuples too."""
-    return [repr(value) if type(value) is tuple else type(value) for value in values]
+    types = tuple(map(type, values))
+    if tuple not in types:
+        return types
+    return tuple([repr(value) if type(value) is tuple else type(value) for value in values])
 
 
 def _getter(names: Sequence[str]) -> Callable[[Arguments], tuple[Any, ...]]:

@@ -90,8 +90,20 @@ class WriteGuard:
             for slot, tensor in enumerate(self._tensors)
             if self._outputs and tensor.size and not tensor.on_host
         ]
+        self._apart: list[int] = []
+        """The addresses that last passed."""
 
-    def check(self, holders: Sequence[Any], pointers: Sequence[int]) -> None:
+    def check(self, holders: Sequence[Any], pointers: list[int]) -> None:
+        if pointers != self._apart:
+            self._refuse_overlap(pointers)
+            self._apart = pointers.copy()
+        for slot, will_write in self._outputs:
+            try:
+                will_write(holders[slot])
+            except ArgumentError as error:
+                raise prefixed(error, f"{self._names[slot]} ") from None
+
+    def _refuse_overlap(self, pointers: Sequence[int]) -> None:
         # In the order of their addresses: an optimizer has too many operands to try each pair.
         ranges = [(pointers[s] + low, pointers[s] + high, s) for low, high, s in self._extents]
         ranges.sort()
@@ -105,11 +117,6 @@ class WriteGuard:
                 for a, b in sorted([(slot, other), (other, slot)]):
                     if end > low and a in self.slots:
                         self._check_closely(a, b, pointers)
-        for slot, will_write in self._outputs:
-            try:
-                will_write(holders[slot])
-            except ArgumentError as error:
-                raise prefixed(error, f"{self._names[slot]} ") from None
 
     def _check_closely(self, slot: int, other: int, pointers: Sequence[int]) -> None:
         """Their ranges meet, but slices of one array can interleave without sharing an element."""

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from anydnn import settings
 from anydnn.arrays.operands import Reading, prefixed
 from anydnn.errors import ArgumentError, DTypeError
-from anydnn.planning.op import NAMED_ERRORS, Arguments, Op, of, plain
+from anydnn.planning.op import NAMED_ERRORS, UNBLENDED, Arguments, Op, of, plain
 from anydnn.planning.operands import Operands
 from anydnn.planning.program import Program
 from anydnn.problems.problem import Blend
@@ -73,14 +73,14 @@ class Plan(Generic[R]):
                 blend, alpha, beta = op.blend(arguments)
             else:
                 reading = Reading((*args, *absent, out), op.array_names)
-                blend, alpha, beta = Blend.NONE, 1.0, 0.0
+                blend, alpha, beta = UNBLENDED
             program = self._programs.get((reading.key, blend))
             if program is None:
                 program = self._variant(self._bind(args, kwargs, out), reading, blend)
-            program.run(reading.holders, reading.pointers, alpha, beta)
+            program.run(reading.holders, reading.pointers, alpha, beta, None, out is not None)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{op.name}: ") from None
-        result: R = program.results(reading.holders, out)
+        result: R = program.results(reading.holders, None) if out is None else out
         return result
 
     def _bind(self, args: tuple[Any, ...], kwargs: Arguments, out: Any) -> Arguments:
@@ -133,7 +133,8 @@ def plan(f: Callable[..., R], /, *args: Any, **kwargs: Any) -> Plan[R]:
     """Choose how to run an op on arrays like these, under the options in force now.
 
     Nothing is run on the arrays, and they are not kept. Calling the plan is the cheapest way to
-    run the op, above all with ``out``.
+    run the op, above all with ``out``: on a GPU, a call that keeps coming on the same memory is
+    replayed from a CUDA graph.
 
     Parameters
     ----------

@@ -9,7 +9,7 @@ from anydnn.arrays.library import Library
 from anydnn.arrays.transfer import recording
 from anydnn.arrays.view import View
 from anydnn.cuda import streams
-from anydnn.engines.engine import Call, Target
+from anydnn.engines.engine import Call, Launch, Target
 from anydnn.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from anydnn.planning import choice
 from anydnn.planning.operands import Operands, WriteGuard
@@ -19,6 +19,8 @@ from anydnn.settings import Options
 
 _in_foreign_graphs: set[Schedule | HostData] = set()
 """Launched under the caller's own stream capture. That graph's end cannot be seen from here."""
+_new_tuple = tuple.__new__
+"""Half the cost of calling a named tuple's class."""
 
 
 class Program:
@@ -61,6 +63,7 @@ class Program:
             for seen, check in trace.checks
         ]
         self._lead = operands.lead
+        self._may_replay = device.is_gpu and not any(own.on_host for own in operands.libraries)
         self._is_guarded = bool(self.guard.slots or self._checks or operands.live)
         for view in self.made:
             if not device.could_hold(view.nbytes):
@@ -98,8 +101,12 @@ class Program:
         alpha: float,
         beta: float,
         stream: int | None = None,
+        repeats: bool = False,
     ) -> int:
-        """Launch, and add what is made to `holders`. `stream` defaults to the first array's."""
+        """Launch, and add what is made to `holders`. `stream` defaults to the first array's.
+
+        `repeats` says that the same addresses are likely to come again.
+        """
         if self._is_guarded:
             self._admit(holders, pointers)
         device = self.device
@@ -120,10 +127,12 @@ class Program:
             schedule, allocate_scratch = self._chosen
             if allocate_scratch:
                 schedule, _scratch = self._with_scratch(pointers, stream)
+            launch = schedule.repeat if repeats and self._may_replay else schedule.launch
+            call = _new_tuple(Call, (stream, alpha, beta))
             if stream or self._guests:
-                self._launch_in_order(schedule, holders, pointers, Call(stream, alpha, beta))
+                self._launch_in_order(schedule, launch, holders, pointers, call)
             else:
-                schedule.launch(pointers, Call(0, alpha, beta))
+                launch(pointers, call)
         finally:
             if entered:
                 device.leave()
@@ -160,14 +169,19 @@ class Program:
                 holders[slot].settle()
 
     def _launch_in_order(
-        self, schedule: Schedule, holders: list[Any], pointers: list[int], call: Call
+        self,
+        schedule: Schedule,
+        launch: Launch,
+        holders: list[Any],
+        pointers: list[int],
+        call: Call,
     ) -> None:
         """With the other streams that the operands have, before the launch and after it."""
         device, stream = self.device, call.stream
         others = {library.stream(holders[slot], device) for slot, library in self._guests}
         for other in others:
             streams.order(other, stream)
-        schedule.launch(pointers, call)
+        launch(pointers, call)
         for other in others:
             streams.order(stream, other)
         if streams.is_capturing(stream):

@@ -1,11 +1,19 @@
 """Chosen kernels in a row, with every address worked out but for the base of each array."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
+from anydnn.cuda import streams
+from anydnn.cuda.replays import Replays
 from anydnn.engines.engine import Call, Kernel
 from anydnn.planning.arena import Arena
 from anydnn.problems.problem import Problem, Storage
+
+PATIENCE = 8
+"""The launches between two requests for a graph. The second one gets it."""
+_WATCHED = 8
 
 
 class Step(NamedTuple):
@@ -36,11 +44,40 @@ class Schedule:
                 if storage not in places:
                     places[storage] = (len(storages), arena.take(storage.nbytes) or 0)
             addresses = [(places[s][0], places[s][1] + offset) for s, offset in used]
-            self._launches.append((step.kernel.launch, addresses))
+            self._launches.append((step.kernel.launch, _locator(addresses)))
             for storage in {s for s, _ in used if last_use.get(s) == index}:
                 arena.give_back(places[storage][1], storage.nbytes)
         self.scratch_size = arena.peak
+        self._replays = Replays(len(steps))
+        self._sightings: dict[tuple[float, ...], int] = {}
 
     def launch(self, pointers: Sequence[int], call: Call) -> None:
-        for launch, addresses in self._launches:
-            launch([pointers[slot] + offset for slot, offset in addresses], call)
+        for launch, locate in self._launches:
+            launch(locate(pointers), call)
+
+    def repeat(self, pointers: Sequence[int], call: Call) -> None:
+        """`launch` on a GPU, from a CUDA graph if these addresses keep coming.
+
+        Launching a graph costs the host a third of what cuDNN takes to launch one kernel.
+        """
+        stream, alpha, beta = call
+        key = (*pointers, alpha, beta)
+        count = self._sightings.get(key, 0)
+        if count < PATIENCE:
+            if not count and len(self._sightings) >= _WATCHED:
+                self._sightings.clear()
+            self._sightings[key] = count + 1
+        if count < PATIENCE or (stream and streams.is_capturing(stream)):
+            self.launch(pointers, call)
+        elif not self._replays.launch(key, partial(self._queue, pointers, call), stream):
+            self._sightings[key] = 1
+
+    def _queue(self, pointers: Sequence[int], call: Call, stream: int) -> None:
+        self.launch(pointers, call._replace(stream=stream))
+
+
+def _locator(addresses: list[tuple[int, int]]) -> Callable[[Sequence[int]], Sequence[int]]:
+    """From the base of each slot to these (slot, offset) addresses."""
+    if len(addresses) > 1 and not any(offset for _, offset in addresses):
+        return itemgetter(*(slot for slot, _ in addresses))
+    return lambda pointers: [pointers[slot] + offset for slot, offset in addresses]
