@@ -56,7 +56,9 @@ def _compile(files: dict[bytes, bytes], expression: str, capability: int) -> Bin
     program = _call("nvrtcCreateProgram", text, name, len(names), texts, names)
     try:
         _call("nvrtcAddNameExpression", program, expression.encode())
-        flags = [b"--gpu-architecture=sm_%d" % capability, b"--std=c++20", b"-default-device"]
+        # Machine code is for one kind of GPU anyway, and the suffix allows its matrix instructions.
+        architecture = b"sm_90a" if capability == 90 else b"sm_%d" % capability
+        flags = [b"--gpu-architecture=" + architecture, b"--std=c++20", b"-default-device"]
         if _api().nvrtcCompileProgram(program, len(flags), flags)[0]:
             log = _output("ProgramLog", program).decode()
             raise CudaError(f"NVRTC could not compile {expression}:\n{log}")

@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from anydnn.cuda import driver
@@ -61,3 +61,36 @@ class Launcher:
             (status,) = driver.api().cuLaunchKernel(*self._fixed, stream, self._table_address, 0)
         if status:
             raise driver.failure("cuLaunchKernel", status)
+
+
+class EarlyLauncher(Launcher):
+    """For a kernel that may start before the one ahead of it has ended, and waits for that itself.
+
+    Blocks that differ only along x form a cluster. Both need compute capability 9.0.
+    """
+
+    @cached_property
+    def _config(self) -> Any:
+        api = driver.api()
+        early, cluster = api.CUlaunchAttribute(), api.CUlaunchAttribute()
+        early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = self._fixed[1], 1, 1
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._fixed[1:4]
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._fixed[4:7]
+        config.sharedMemBytes = self._fixed[7]
+        attributes = [early, cluster] if config.gridDimX > 1 else [early]
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def __call__(self, stream: int, *values: float | bytes) -> None:
+        with self._lock:
+            self._codes.pack_into(self._values, 0, *values)
+            config, function = self._config, self._fixed[0]
+            config.hStream = stream
+            (status,) = driver.api().cuLaunchKernelEx(config, function, self._table_address, 0)
+        if status:
+            raise driver.failure("cuLaunchKernelEx", status)

@@ -1,8 +1,9 @@
 """Turning descriptions of launches into a kernel that the planner can run."""
 
 import ctypes
+import operator
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from anydnn.arrays.operands import ALIGNMENT
+from anydnn.arrays.view import Shape
+from anydnn.cuda import tensor_maps
 from anydnn.cuda.compiler import compile_kernel
-from anydnn.cuda.launch import Launcher
+from anydnn.cuda.launch import EarlyLauncher, Launcher
 from anydnn.engines.engine import Call, Kernel, Target
 from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Blend, Problem, Tensor
@@ -19,6 +22,20 @@ from anydnn.problems.problem import Blend, Problem, Tensor
 BLOCK = 256
 _OLDEST = 75
 _TYPES = {"float32": "float", "float64": "double", "int32": "int"}
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A ``TensorMap`` of a view with its innermost axis first: `box` elements, `steps` apart."""
+
+    tensor: Tensor
+    box: Shape
+    steps: Shape = (1,) * 5
+
+    def mapped(self) -> tensor_maps.TensorMap:
+        axes = zip(self.tensor.shape, self.tensor.byte_strides, strict=True)
+        _, *strides = (stride if n > 1 else ALIGNMENT for n, stride in axes)
+        return tensor_maps.TensorMap(self.tensor.shape, strides, self.box, self.steps)
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,8 @@ class Launch:
 
     Each constant is one parameter: an int (``int64``), a float (``Real``), bytes, or a sequence
     of these for a struct.
+
+    A kernel that has `maps` takes them before its operands, and is launched by `EarlyLauncher`.
     """
 
     kernel: str
@@ -41,6 +60,7 @@ class Launch:
     grid: tuple[int, ...]
     block: tuple[int, ...] = (BLOCK,)
     shared: int = 0
+    maps: Sequence[Boxes] = ()
 
 
 def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
@@ -53,7 +73,7 @@ def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
     steps = []
     for launch in launches:
         addresses = []
-        for tensor in _flat(launch.operands):
+        for tensor in [boxes.tensor for boxes in launch.maps] + _flat(launch.operands):
             if tensor is not None and tensor.storage not in places:
                 places[tensor.storage] = (workspace, size)
                 size += -(-tensor.storage.nbytes // ALIGNMENT) * ALIGNMENT
@@ -88,14 +108,23 @@ def _spelt(argument: object) -> str:
     return str(argument).lower() if isinstance(argument, bool) else str(argument)
 
 
-def _launcher(launch: Launch, target: Target) -> Launcher:
+def _launcher(launch: Launch, target: Target) -> Callable[..., None]:
     stem, name = launch.kernel.split(".")
     source = Path(__file__).with_name(f"{stem}.cu")
     binary = compile_kernel(source, instance(name, *launch.template), target.device.capability)
     pointers = ["Q" * (len(item) if isinstance(item, list) else 1) for item in launch.operands]
     fields: list[str | bytes] = [*pointers, "dd", *map(_encoded, launch.constants)]
     grid, block = ((*sizes, 1, 1)[:3] for sizes in (launch.grid, launch.block))
-    return Launcher(binary, target.device, grid, block, launch.shared, fields)
+    if not launch.maps:
+        return Launcher(binary, target.device, grid, block, launch.shared, fields)
+    fields = [*[f"{tensor_maps.SIZE}s"] * len(launch.maps), *fields]
+    launcher = EarlyLauncher(binary, target.device, grid, block, launch.shared, fields)
+    maps = [boxes.mapped().at for boxes in launch.maps if target.device.has_context]
+
+    def with_maps(stream: int, *values: float) -> None:
+        launcher(stream, *map(operator.call, maps, values), *values[len(maps) :])
+
+    return with_maps
 
 
 def _flat(operands: Iterable[Tensor | list[Tensor] | None]) -> list[Tensor | None]:
