@@ -1,0 +1,118 @@
+"""The tensor-core kernels for convolutions from a few channels to many."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import anydnn as dnn
+from anydnn.cuda.device import parse
+from tests import formulas
+from tests.cases import filters
+from tests.reference import check
+from tests.samples import (
+    DTYPES,
+    assert_close,
+    channels_last,
+    flipped,
+    misaligned,
+    on,
+    random,
+    row_major,
+    sliced,
+    values,
+)
+from tools import op_table
+
+HALF, BRAIN = DTYPES[:2]
+RESNET = {"stride": 2, "padding": 3}
+
+
+@pytest.fixture
+def stem(gpu):
+    if parse(gpu).capability < 80:
+        pytest.skip("needs compute capability 8.0")
+    return gpu
+
+
+def engines(x, w, **keywords):
+    """Those of the forward pass and of the filter's gradient."""
+    forward = dnn.plan(dnn.conv, x, w, **keywords)
+    keywords.pop("activation", None)
+    backward = dnn.plan(dnn.conv_backward_filter, forward(x, w), x, w.shape, **keywords)
+    return forward.engine, backward.engine
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "form", "keywords"),
+    [
+        ((2, 3, 45, 37), (64, 7, 7), BRAIN, channels_last, {**RESNET, "activation": "relu"}),
+        ((2, 3, 21, 48), (64, 7, 7), BRAIN, row_major, {**RESNET, "activation": "relu"}),
+        ((3, 3, 18, 21), (107, 5, 3), BRAIN, row_major, {"stride": 2, "activation": "relu"}),
+        ((1, 3, 19, 23), (40, 15, 13), BRAIN, misaligned, {**RESNET, "activation": "relu"}),
+        ((70, 1, 5, 4), (24, 3, 3), HALF, channels_last, {"padding": 1, "activation": "gelu"}),
+        ((2, 1, 17, 30), (9, 2, 4), HALF, flipped, {"padding": ((0, 3), (2, 1)), "flip": True}),
+        ((1, 1, 31, 40), (96, 3, 3), HALF, sliced, {"stride": (3, 5), "dilation": (2, 3)}),
+        ((3, 7, 700), (33, 9), HALF, row_major, {"stride": 4, "padding": 9}),
+        (
+            (2, 2, 7, 9, 11),
+            (16, 3, 2, 3),
+            BRAIN,
+            channels_last,
+            {"stride": (2, 1, 1), "padding": 1},
+        ),
+    ],
+)
+def test_values_and_filter_gradients_match_pytorch(x, w, dtype, form, keywords, stem):
+    w = (w[0], x[1], *w[1:])
+    arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
+    assert engines(*on(stem, *arrays.values()), **keywords) == ("kernels:stem",) * 2
+    arrays["bias"] = form(random(w[:1], dtype))
+    check(dnn.conv, formulas.conv, arrays, wrt=("w",), form=form, on=[(stem, None)], **keywords)
+
+
+def test_blending_and_a_residual_go_around_the_kernels(stem):
+    arrays = {"x": random((2, 3, 12, 14), BRAIN), "w": filters((64, 3, 7, 7), BRAIN)}
+    arrays["residual"] = random((2, 64, 6, 7), BRAIN)
+    check(dnn.conv, formulas.conv, arrays, wrt=("w",), blend=(2, 3), on=[(stem, None)], **RESNET)
+
+
+@pytest.mark.parametrize("stride", [2, 1])
+@pytest.mark.parametrize("poison", [np.inf, np.nan])
+def test_what_is_not_finite_reaches_only_the_windows_that_hold_it(poison, stride, stem):
+    x, w = random((1, 3, 20, 22), BRAIN), np.abs(filters((64, 3, 7, 7), BRAIN))
+    x[0, 0, 0, 0] = x[0, 0, 11, 13] = poison
+    expected = dnn.conv(values(x), values(w), stride=stride)
+    assert 0 < np.isfinite(expected).mean() < 1
+    assert_close(dnn.conv(*on(stem, x, w), stride=stride), expected)
+
+
+def test_a_cell_that_no_window_holds_stays_out_of_the_filter_gradient(stem):
+    x, dy = random((1, 3, 20, 16), BRAIN), random((1, 64, 7, 5), BRAIN)
+    expected = dnn.conv_backward_filter(values(dy), values(x), (64, 3, 7, 7), stride=2)
+    x[:, :, -1] = x[:, :, :, -1] = np.nan
+    assert_close(dnn.conv_backward_filter(*on(stem, dy, x), (64, 3, 7, 7), stride=2), expected)
+
+
+def test_blocks_that_take_many_tiles_are_right_and_repeat_their_bits(stem):
+    x, w = channels_last(random((24, 3, 250, 190), BRAIN)), filters((64, 3, 3, 3), BRAIN)
+    y, backward = dnn.vjp(dnn.conv, *on(stem, x, w), wrt=("w",), stride=2)
+    wide = [a.astype(np.float32) for a in (dnn.to_numpy(y), x, w)]
+    assert_close(y, dnn.conv(*wide[1:], stride=2))
+    first, second = (values(backward(y)["w"]) for _ in range(2))
+    assert_close(first, dnn.conv_backward_filter(*wide[:2], w.shape, stride=2), dtype=BRAIN)
+    assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("capability", "size", "is_taken"), [(80, 7, True), (75, 7, False), (80, 41, False)]
+)
+def test_it_declines_an_old_gpu_and_a_filter_that_does_not_fit(capability, size, is_taken):
+    device = replace(op_table.h100(), capability=capability)
+    x, w = (op_table.StandIn(s, BRAIN, device) for s in [(1, 3, 64, 64), (64, 3, size, size)])
+    with dnn.options(engine="kernels"):
+        try:
+            engine = dnn.plan(dnn.conv, x, w, stride=2).engine
+        except dnn.LibraryError as error:
+            pytest.skip(f"needs NVRTC: {error}")
+    assert (engine == "kernels:stem") == is_taken
