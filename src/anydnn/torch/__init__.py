@@ -1,0 +1,91 @@
+"""Every op that has a gradient, under PyTorch's autograd, autocast and ``torch.compile``.
+
+Each function takes the arguments of its namesake in `anydnn`.
+
+Examples
+--------
+>>> import torch
+>>> import anydnn.torch as F
+>>> x = torch.tensor([[[1.0, 2.0, 3.0]]], requires_grad=True)
+>>> F.conv(x, torch.tensor([[[1.0, 10.0]]])).sum().backward()
+>>> x.grad
+tensor([[[ 1., 11., 10.]]])
+"""
+
+import anydnn as _dnn
+from anydnn.torch._autocast import float32_on as _float32_on
+from anydnn.torch._autocast import lower as _lower
+from anydnn.torch._autocast import widest as _widest
+from anydnn.torch._dispatch import differentiable as _twin
+
+__all__ = [
+    "activation",
+    "add",
+    "affine_grid",
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "concat",
+    "conv",
+    "conv_transpose",
+    "cross_entropy",
+    "ctc_loss",
+    "dense",
+    "dropout",
+    "embedding",
+    "grid_sample",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "log_softmax",
+    "max_pool",
+    "maximum",
+    "minimum",
+    "mse_loss",
+    "multiply",
+    "pad",
+    "reduce",
+    "resize",
+    "rms_norm",
+    "rnn",
+    "softmax",
+    "transform",
+]
+
+# The second argument is what autocast does to PyTorch's op of the same kind.
+_float32, _float32_on_gpu = _float32_on("cpu", "cuda"), _float32_on("cuda")
+_STATISTICS = ("running_mean", "running_var", "momentum")
+
+activation = _twin(_dnn.activation, _float32_on("cuda", kind=["softplus"]))
+add = _twin(_dnn.add, _widest)
+affine_grid = _twin(_dnn.affine_grid, _widest)
+attention = _twin(_dnn.attention, _lower)
+avg_pool = _twin(_dnn.avg_pool, _widest)
+batch_norm = _twin(_dnn.batch_norm, _widest, spared=("scale", "bias", *_STATISTICS))
+concat = _twin(_dnn.concat, _widest)
+conv = _twin(_dnn.conv, _lower)
+conv_transpose = _twin(_dnn.conv_transpose, _lower)
+cross_entropy = _twin(_dnn.cross_entropy, _float32)
+ctc_loss = _twin(_dnn.ctc_loss, _float32)
+dense = _twin(_dnn.dense, _lower)
+dropout = _twin(_dnn.dropout, _widest)
+embedding = _twin(_dnn.embedding, _widest)
+grid_sample = _twin(_dnn.grid_sample, _float32_on("cpu"))
+group_norm = _twin(_dnn.group_norm, _float32_on_gpu, spared=("scale", "bias"))
+instance_norm = _twin(_dnn.instance_norm, _widest, spared=("scale", "bias"))
+layer_norm = _twin(_dnn.layer_norm, _float32_on_gpu, spared=("scale", "bias"))
+local_response_norm = _twin(_dnn.local_response_norm, _float32)
+log_softmax = _twin(_dnn.log_softmax, _float32_on_gpu)
+max_pool = _twin(_dnn.max_pool, _widest)
+maximum = _twin(_dnn.maximum, _widest)
+minimum = _twin(_dnn.minimum, _widest)
+mse_loss = _twin(_dnn.mse_loss, _float32)
+multiply = _twin(_dnn.multiply, _widest)
+pad = _twin(_dnn.pad, _float32_on("cpu", mode=["reflect", "symmetric", "replicate"]))
+reduce = _twin(_dnn.reduce, _float32_on("cuda", kind=["sum", "prod", "norm1", "norm2"]))
+resize = _twin(_dnn.resize, _float32_on_gpu)
+rms_norm = _twin(_dnn.rms_norm, _float32_on_gpu, spared=("scale",))
+rnn = _twin(_dnn.rnn, _lower)
+softmax = _twin(_dnn.softmax, _float32_on_gpu)
+transform = _twin(_dnn.transform, _widest)

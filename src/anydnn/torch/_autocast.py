@@ -1,0 +1,56 @@
+"""What ``torch.autocast`` does to an op's inputs."""
+
+from collections.abc import Callable, Collection
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from anydnn.planning.bundles import unpack
+from anydnn.planning.op import Arguments, Op
+from anydnn.torch._passes import parts
+
+Policy = Callable[[str, Arguments, dict[str, Tensor]], torch.dtype]
+"""From the device's type, the arguments and the tensors that may be cast, to their dtype."""
+
+_ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def lower(device: str, arguments: Arguments, tensors: dict[str, Tensor]) -> torch.dtype:
+    return torch.get_autocast_dtype(device)
+
+
+def widest(device: str, arguments: Arguments, tensors: dict[str, Tensor]) -> torch.dtype:
+    return reduce(torch.promote_types, [tensor.dtype for tensor in tensors.values()])
+
+
+def float32_on(*devices: str, **cases: Collection[str]) -> Policy:
+    """float32 on these devices, if the named arguments have such values; else `widest`."""
+
+    def policy(device: str, arguments: Arguments, tensors: dict[str, Tensor]) -> torch.dtype:
+        applies = device in devices and all(arguments[n] in case for n, case in cases.items())
+        return torch.float32 if applies else widest(device, arguments, tensors)
+
+    return policy
+
+
+def cast(op: Op, policy: Policy, spared: Collection[str], arguments: Arguments) -> Arguments:
+    """The arguments, cast by PyTorch's own differentiable casts. float64 stays as it is."""
+    tensors = {
+        part: tensor
+        for name in op.inputs
+        if name not in spared
+        for part, tensor in parts(op, name, arguments[name]).items()
+        if isinstance(tensor, Tensor) and tensor.dtype in _ELIGIBLE
+    }
+    if not tensors or arguments.get("out") is not None:
+        return arguments
+    device = next(iter(tensors.values())).device.type
+    if not torch.is_autocast_enabled(device):
+        return arguments
+    dtype = policy(device, arguments, tensors)
+    changed = {part: tensor.to(dtype) for part, tensor in tensors.items() if tensor.dtype != dtype}
+    for name in op.traits.get("bundles", ()):
+        arrays, _, pack = unpack(name, arguments[name])
+        changed[name] = pack([changed.pop(part, array) for part, array in arrays.items()])
+    return arguments | changed

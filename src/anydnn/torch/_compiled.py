@@ -1,0 +1,199 @@
+"""A call inside ``torch.compile``: one custom operator runs any forward pass, one any backward.
+
+The graph carries the whole call as JSON, with a description in the place of each tensor, so it
+means the same in any process. The plan of that call tells the compiler what the operators return.
+They are pure, as it assumes: a seed is an input, and updated statistics are outputs.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import lru_cache, partial
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+import anydnn
+from anydnn import settings
+from anydnn.arrays.host import HostData
+from anydnn.arrays.operands import prefixed
+from anydnn.ops.random import Generator
+from anydnn.ops.rnn_weights import RNNWeights, _over
+from anydnn.planning.bundles import unpack
+from anydnn.planning.op import NAMED_ERRORS, Arguments, Op, of
+from anydnn.planning.trace import gradient_name
+from anydnn.planning.vjp import _trace
+from anydnn.problems import problem
+from anydnn.problems.network import Network
+from anydnn.problems.problem import Blend
+from anydnn.torch._autograd import Adjoint, Anydnn, tracked
+from anydnn.torch._passes import Passes, laid_out, parts
+
+
+def run(op: Op, arguments: Arguments) -> Any:
+    """Put the operators into the graph. The tensors have no data."""
+    wrt, inputs = tracked(op, arguments)
+    text = json.dumps(
+        [anydnn.__version__, op.name, arguments, wrt, settings.current()], default=_encoded
+    )
+    call = _call(text)
+    tensors = _tensors(op, arguments)
+    operands = list(tensors.values())
+    if call.draws:
+        operands.append(torch.randint(2**63 - 1, (1,), device="cpu"))
+
+    def forward() -> tuple[Any, list[Tensor], Adjoint]:
+        outputs = getattr(torch.ops.anydnn.forward, call.overload)(text, operands)
+        holders: Any = {call.slots[name]: t for name, t in tensors.items() if name in call.slots}
+        for slot, output in zip(call.returned, outputs, strict=True):
+            if slot in call.written:
+                holders[slot].copy_(output)
+            holders[slot] = output
+        saved = [holders[slot] for slot in call.passes.borrowed]
+        adjoint = partial(getattr(torch.ops.anydnn.backward, call.overload), text)
+        return call.program.results(holders, None), saved, adjoint
+
+    return Anydnn.apply(op.name, forward, *inputs) if wrt else forward()[0]
+
+
+def _tensors(op: Op, arguments: Arguments) -> dict[str, Tensor]:
+    named = [item for name in op.inputs for item in parts(op, name, arguments[name]).items()]
+    return {name: value for name, value in named if isinstance(value, Tensor)}
+
+
+def _encoded(value: Any) -> Any:
+    """Reading a symbolic number makes the compiler guard on its value."""
+    if isinstance(value, Tensor):
+        return {"tensor": [value.shape, value.stride(), value.dtype, str(value.device)]}
+    if isinstance(value, RNNWeights):
+        return {"network": astuple(value._network), "flat": value.flat}
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](value)
+
+
+def decoded(fields: dict[str, Any]) -> Any:
+    if "tensor" in fields:
+        shape, strides, dtype, device = fields["tensor"]
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
+    return _over(Network(*fields["network"]), fields["flat"]) if "network" in fields else fields
+
+
+class _Call:
+    """A call that is planned from its JSON.
+
+    Attributes
+    ----------
+    slots : dict
+        The slot in `program` of each operand, by name.
+    returned : list
+        The slots that the forward operator returns: all that it makes, updates or draws.
+    """
+
+    def __init__(self, text: str) -> None:
+        _, name, arguments, wrt, options = json.loads(text, object_hook=decoded)
+        self._op = op = of("anydnn.torch", getattr(anydnn, name))
+        unseeded = arguments.get("rng", 0) is None
+        reading = op.read(arguments)
+        blend, alpha, _ = op.blend(arguments)
+        planned = op.planned(arguments, reading, blend, tuple(wrt), settings.Options(*options))
+        self.passes, self.program = Passes(op, planned, arguments, alpha), planned.program
+
+        operands = self.program.operands.tensors
+        self.slots = {name: slot for slot, name in enumerate(operands)}
+        self._likes = [*operands.values(), *self.program.trace.made]
+        self.draws = unseeded and "rng" in operands
+        self.written = self.program.guard.slots
+        lent = [slot for slot, like in self.passes.borrowed.items() if like.on_host]
+        self.returned = [*range(len(operands), len(self._likes)), *self.written, *lent]
+
+        tensors = _tensors(op, arguments)
+        reads_host = len({tensor.device for tensor in tensors.values()}) > 1
+        self.overload = "with_host_data" if self.draws or lent or reads_host else "default"
+        self._names = list(tensors)
+        self._places = []
+        for name in op.inputs:
+            if name in op.traits.get("bundles", ()):
+                arrays, _, pack = unpack(name, arguments.pop(name))
+                self._places.append((name, len(arrays), pack))
+            elif name in tensors:
+                del arguments[name]
+                self._places.append((name, 1, itemgetter(0)))
+        self._arguments = arguments
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        operands = map(self._operand, self._names, tensors)
+        arguments = {name: pack(list(islice(operands, n))) for name, n, pack in self._places}
+        if self.draws:
+            arguments["rng"] = Generator(int(tensors[-1]))
+        try:
+            holders = self.passes.forward(self._op.read(self._arguments | arguments))
+        except NAMED_ERRORS as error:
+            raise prefixed(error, f"{self._op.name}: ") from None
+        return [
+            torch.tensor(holders[slot].values, device="cpu")
+            if self._likes[slot].on_host
+            else holders[slot]
+            for slot in self.returned
+        ]
+
+    def _operand(self, name: str, tensor: Tensor) -> Tensor:
+        slot = self.slots.get(name)
+        if slot is None or self._likes[slot].on_host:
+            return tensor
+        return laid_out(tensor.clone() if slot in self.written else tensor, self._likes[slot])
+
+    def backward(self, saved: list[Tensor], dys: Sequence[Tensor | None]) -> list[Tensor]:
+        kept = [
+            HostData(tensor.numpy(), like.dtype) if like.on_host else tensor
+            for tensor, like in zip(saved, self.passes.borrowed.values(), strict=True)
+        ]
+        return self.passes.backward(kept, dys)
+
+    def forward_outputs(self) -> list[Tensor]:
+        return [self._empty(self._likes[slot]) for slot in self.returned]
+
+    def backward_outputs(self) -> list[Tensor]:
+        planned = self.passes.planned
+        results = _trace(
+            planned, {}, [None] * len(self.program.result_slots), Blend.NONE, None
+        ).results
+        names = [gradient_name(part) for parts in planned.wrt.values() for part in parts]
+        return [self._empty(results[name]) for name in names]
+
+    def _empty(self, like: problem.Tensor) -> Tensor:
+        dtype, device = getattr(torch, like.dtype.name), str(self.program.device)
+        device = "cpu" if like.on_host else device
+        return torch.empty_strided(like.shape, like.strides, dtype=dtype, device=device)
+
+
+@lru_cache(maxsize=1024)
+def _call(text: str) -> _Call:
+    with _disable_current_modes():  # planning takes real tensors, though it does not read them
+        return _Call(text)
+
+
+_library = torch.library.Library("anydnn", "DEF")
+
+
+def _define(name: str, parameters: str, real: Any, fake: Any) -> None:
+    exact = torch.Tag.needs_exact_strides
+    # A CUDA graph would replay the seeds and lengths that it was captured with.
+    for overload, tags in ("", [exact]), (".with_host_data", [exact, torch.Tag.cudagraph_unsafe]):
+        _library.define(f"{name}{overload}(str call, {parameters}) -> Tensor[]", tags=tags)
+        _library.impl(
+            name + overload,
+            torch.compiler.disable(lambda text, *tensors: real(_call(text), *tensors)),
+            "CompositeExplicitAutograd",
+        )
+        torch.library.register_fake(
+            f"anydnn::{name}{overload}", lambda text, *_: fake(_call(text)), lib=_library
+        )
+
+
+_define("forward", "Tensor[] inputs", _Call.forward, _Call.forward_outputs)
+_define("backward", "Tensor[] saved, Tensor?[] dys", _Call.backward, _Call.backward_outputs)
