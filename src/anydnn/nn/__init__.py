@@ -21,6 +21,7 @@ from anydnn.nn.layer import Layer
 from anydnn.nn.linear import Conv, ConvTranspose, Dense, Embedding
 from anydnn.nn.norm import BatchNorm, GroupNorm, LayerNorm
 from anydnn.nn.optimizers import SGD, Adam, AdamW
+from anydnn.nn.parallel import DataParallel
 from anydnn.nn.pointwise import Activation, Dropout, Identity
 from anydnn.nn.recurrent import GRU, LSTM, RNN
 from anydnn.nn.shapes import Flatten, Permute, Unflatten
@@ -39,6 +40,7 @@ __all__ = [
     "Concat",
     "Conv",
     "ConvTranspose",
+    "DataParallel",
     "Dense",
     "Dropout",
     "Embedding",

@@ -1,0 +1,124 @@
+"""Data-parallel training over MPI."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import anydnn as dnn
+from anydnn.arrays import dtypes
+from anydnn.arrays.transfer import recording
+from anydnn.arrays.view import View
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.nn.agreement import agreed
+from anydnn.nn.optimizers import Optimizer
+from anydnn.nn.packing import Gradients, pack
+from anydnn.nn.storage import describe, overwrite, placed
+from anydnn.problems import checks
+
+
+class DataParallel(Optimizer):
+    """An optimizer that steps with the mean of every MPI rank's gradients.
+
+    Making it gives every rank the parameters, running statistics and optimizer state of rank 0.
+    From then on it stands in for `optimizer`, whose state it shares, in `save` and `load` too.
+    Every rank must make it, and call `step`, at the same points. If one fails there, or differs
+    in its model, learning rate or choice of gradients, all raise an error and none has stepped.
+
+    Parameters
+    ----------
+    optimizer : SGD, Adam or AdamW
+    comm : mpi4py communicator
+        Such as ``MPI.COMM_WORLD``.
+    cuda_aware : bool
+        Hand GPU memory to MPI, which must have been built for that. By default it is copied
+        through the host.
+    timeout : float
+        The seconds to wait for the other ranks to come, before raising an error.
+    """
+
+    __slots__ = ("_comm", "_cuda_aware", "_flat", "_means", "_timeout")
+
+    def __init__(
+        self, optimizer: Optimizer, comm: Any, *, cuda_aware: bool = False, timeout: float = 600
+    ) -> None:
+        if not hasattr(comm, "Iallgather"):
+            came = type(comm).__name__
+            raise DTypeError(f"DataParallel: comm must be an mpi4py communicator; got {came}")
+        if checks.number("DataParallel: timeout", timeout) <= 0:
+            raise ArgumentError(f"DataParallel: timeout must be above 0; got {timeout!r}")
+        self._comm, self._timeout = comm, timeout
+        self._cuda_aware = checks.flag("DataParallel: cuda_aware", cuda_aware)
+        with agreed(comm, timeout) as facts:
+            if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DataParallel):
+                raise DTypeError(
+                    "DataParallel: optimizer must be nn.SGD, nn.Adam or nn.AdamW; "
+                    f"got {type(optimizer).__name__}"
+                )
+            for name in set(Optimizer.__slots__) - {"__weakref__"}:
+                setattr(self, name, getattr(optimizer, name))
+            arrays = self._model.state_dict() | {
+                f"optimizer/{n}": a for n, a in self._arrays().items()
+            }
+            hosted = {name: np.array(dnn.to_numpy(a), order="C") for name, a in arrays.items()}
+            facts["the optimizer"] = self._method
+            facts |= {name: f"{a.dtype} {a.shape}" for name, a in sorted(hosted.items())}
+            if not self._state:
+                raise ArgumentError("DataParallel: the model has no parameters")
+            self._allocate()
+        for _, array in sorted(hosted.items()):
+            comm.Bcast(array.reshape(-1).view(np.uint8))
+        overwrite(arrays, hosted)
+
+    def step(self, gradients: Mapping[str, Any]) -> None:
+        """Average the gradients over the ranks, in float32 or better, and update the parameters.
+
+        It waits for the other ranks, so it cannot be part of a `capture`.
+
+        Parameters
+        ----------
+        gradients : dict
+            As for the optimizer itself. Each rank's count equally, so batches of one size give
+            the gradient of their joined batch's mean loss.
+        """
+        from mpi4py import MPI
+
+        if recording.get() is not None:
+            raise ArgumentError(
+                "DataParallel: MPI cannot be captured. Capture a function that returns the "
+                "gradients, and pass them to step outside it"
+            )
+        with agreed(self._comm, self._timeout) as facts:
+            self._refuse_stale()
+            if not isinstance(gradients, Mapping):
+                came = type(gradients).__name__
+                raise DTypeError(f"DataParallel: gradients must be a dict; got {came}")
+            facts |= {"lr": self.lr, "the count of steps": self._steps.max()}
+            names = [name for name, a in gradients.items() if a is not None and name != "x"]
+            facts |= {f"the gradient of {name}": "given" for name in names}
+            given = {name: gradients[name] for name in sorted(self._means.keys() & names)}
+            views = tuple(self._means[name][1] for name in given)
+            flat = self._flat[: sum(view.size for view in views)]
+            pack(flat, Gradients(given, views))
+            with dnn.options(engine=None, tune=False):
+                dnn.transform(flat, out=flat, alpha=1 / self._comm.size)
+            if self._cuda_aware:
+                dnn.to_numpy(flat[:1])  # waits for the stream, which MPI knows nothing of
+            total = flat if self._cuda_aware else dnn.to_numpy(flat)
+        self._comm.Allreduce(MPI.IN_PLACE, total)
+        means = {name: self._means[name][0] for name in given}
+        pack(dnn.to_device(total, describe(flat)[1]), Gradients(means, views), reverse=True)
+        super().step({**gradients, **means})
+
+    def __repr__(self) -> str:
+        return f"<DataParallel, rank {self._comm.rank} of {self._comm.size}: {super().__repr__()}>"
+
+    def _allocate(self) -> None:
+        """An array for each parameter's mean gradient, and a wide buffer that can hold them all."""
+        self._means: dict[str, tuple[Any, View]] = {}
+        for name, (parameter, *_) in self._state.items():
+            view, device = describe(parameter, name)
+            self._means[name] = placed(name, parameter, device, view.dtype, view.order), view
+        views = [view for _, view in self._means.values()]
+        dtype = np.result_type(*{dtypes.accumulator(view.dtype) for view in views})
+        self._flat = dnn.to_device(np.empty(sum(view.size for view in views), dtype), device)

@@ -1,0 +1,22 @@
+"""Running a script on two MPI ranks of this machine."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+
+def on_two_ranks(script, *args):
+    """What they print. Under ``-m mpi4py``, an exception on one rank ends the other too."""
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    if not (mpiexec and find_spec("mpi4py")):
+        pytest.skip("needs mpi4py and mpiexec")
+    command = [mpiexec, "-n", "2", sys.executable, "-m", "mpi4py", script, *args]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "120"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
