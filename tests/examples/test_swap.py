@@ -1,0 +1,27 @@
+"""examples/swap.py, at a small size."""
+
+import re
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from examples import swap  # noqa: E402
+
+
+def test_both_models_report_the_same_losses_and_a_speed(capsys, device):
+    swap.main(f"--device {device} --steps 4 --batch 16 --size 32 --width 8".split())
+    out = capsys.readouterr().out
+    plain, swapped = (list(map(float, pair)) for pair in re.findall(r"loss (\S+) to (\S+),", out))
+    assert swapped == pytest.approx(plain, rel=1e-3 if device == "cpu" else 0.02)
+    assert re.search(r"[\d.]+x PyTorch's", out)
+
+
+def test_a_step_leaves_both_models_in_the_same_state():
+    plain = swap.resnet50(2, swap.Norm, torch.nn.MaxPool2d).double()
+    swapped = swap.resnet50(2, swap.SwappedNorm, swap.SwappedPool).double()
+    images, labels = swap.stripes(4, 40, torch.device("cpu"))
+    for step in map(swap.trainer, (plain, swapped)):
+        step(images.double(), labels)
+        step(images.double(), labels)  # the first leaves the blocks' bodies as they were
+    torch.testing.assert_close(swapped.state_dict(), plain.state_dict())
