@@ -10,12 +10,17 @@
 
 constexpr int kThreads = 128;
 
-// One access moves `Channels` output channels.
-template <int Channels>
+// One access moves `Channels` output channels. `Step` is the last of `tap`, if it is not 0.
+template <int Channels, int Step>
 struct Filter {
   int64 group, output, input, tap[3];
 
   static constexpr int channels = Channels;
+
+  template <class Index>
+  Index across(Index x) const {
+    return x * Index(Step ? Step : tap[2]);
+  }
 };
 
 template <bool HasBias, bool HasResidual, Kind kind>
@@ -49,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, MinBlocks)
     weights.template for_each<Filter::channels>([&](int z, int y, int x, int v) {
       const W* row =
           taps + (z * Index(filter.tap[0]) + y * Index(filter.tap[1]) + v * next_channel);
-      auto values = load<Filter::channels>(row + x * Index(filter.tap[2]));
+      auto values = load<Filter::channels>(row + filter.across(Index(x)));
 #pragma unroll
       for (int i = 0; i < Filter::channels; ++i) weights.at[z][y][x][v + i] = values[i];
     });
@@ -66,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, MinBlocks)
       for_each_chunk<typename Tiles::Y>([&](auto height, Index ky, Index dy) {
         for_each_chunk<typename Tiles::X>([&](auto width, Index kx, Index dx) {
           Index tap = c * Index(filter.input) + kz * Index(filter.tap[0]) +
-                      ky * Index(filter.tap[1]) + kx * Index(filter.tap[2]);
+                      ky * Index(filter.tap[1]) + filter.across(kx);
           Cell<3, Index> first = {
               input.n, input.c + c, {input.at[0] + dz, input.at[1] + dy, input.at[2] + dx}};
           add_chunk(depth, height, width, w + tap, first);

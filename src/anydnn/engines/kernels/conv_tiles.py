@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from anydnn.arrays import dtypes
+from anydnn.arrays.view import Shape
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels import reduce
-from anydnn.engines.kernels.conv_tiling import THREADS, Pass, Sweep, Tiling, rank, tilings
+from anydnn.engines.kernels.conv_tiling import THREADS, Pass, Sweep, Tiling, rank, split, tilings
 from anydnn.engines.kernels.elementwise import copying, kind
 from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
@@ -18,6 +19,7 @@ from anydnn.problems.reduce import Reduce
 
 _FEW_FILTERS = 4
 """A warp reads from this many filters at once about as fast as from one."""
+_WORTH_A_LAUNCH = 1 << 28
 _MOST_TILES_PER_THREAD = 64
 """It bounds the rounding error of a thread's sums."""
 
@@ -37,14 +39,14 @@ def _build(problem: Pass, target: Target, sweep: Sweep, tiling: Tiling) -> Kerne
 
 def _conv(problem: Conv | ConvBackwardData, sweep: Sweep, tiling: Tiling) -> Iterator[Launch]:
     x, w, y, bias, residual = sweep.x, sweep.w, sweep.y, problem.bias, sweep.residual
-    together = 1
-    if sweep.channels_last and y.shape[1] > _FEW_FILTERS * tiling.channels:
-        w = Tensor.empty(w.shape, dtypes.accumulator(w.dtype), (2, 3, 4, 5, 0, 1))
-        together = math.gcd(tiling.channels, 16 // w.dtype.itemsize)
-        yield copying(sweep.w, w)
+    together, strides = 1, w.strides
+    if _repacks(sweep, tiling.channels):
+        together = tiling.channels
+        w, strides, copy = _repacked(sweep, together)
+        yield copy
     layout = sweep.layout(tiling, y.shape[1] // tiling.channels)
     epilogue = instance("Epilogue", bool(bias), bool(residual), kind(problem.activation))
-    filter_ = instance("Filter", together)
+    filter_ = instance("Filter", together, strides[-1] if abs(strides[-1]) == together else 0)
     yield Launch(
         "conv_tiles.conv",
         (
@@ -62,13 +64,34 @@ def _conv(problem: Conv | ConvBackwardData, sweep: Sweep, tiling: Tiling) -> Ite
         (
             layout.encoded,
             (x.shape[2:], x.strides),
-            w.strides,
+            strides,
             (y.shape[2:], y.strides),
             (problem.activation.coef, bias.strides[1] if bias else 0, (residual or y).strides),
         ),
         (blocks(layout.count, THREADS),),
         (THREADS,),
     )
+
+
+def _repacks(sweep: Sweep, channels: int) -> bool:
+    """Whether it pays to copy the filter, so that one access reads a thread's channels."""
+    if channels & channels - 1:
+        return False
+    if sweep.channels_last and sweep.y.shape[1] > _FEW_FILTERS * channels:
+        return True
+    return channels > 1 and sweep.products > _WORTH_A_LAUNCH
+
+
+def _repacked(sweep: Sweep, channels: int) -> tuple[Tensor, Shape, Launch]:
+    """The filter in the type of arithmetic, its strides for the kernel, and the copy."""
+    w, wide = sweep.w, dtypes.accumulator(sweep.w.dtype)
+    if sweep.channels_last:
+        copy = Tensor.empty(w.shape, wide, (2, 3, 4, 5, 0, 1))
+        return copy, copy.strides, copying(w, copy)
+    w = split(w, 1, channels)
+    copy = Tensor.empty(w.shape, wide, (0, 1, 3, 4, 5, 6, 2))
+    group, tile, _, *rest = copy.strides
+    return copy, (group, tile // channels, *rest), copying(w, copy)
 
 
 def _filter_sums(sweep: Sweep, tiling: Tiling, device: Device) -> Iterator[Launch]:

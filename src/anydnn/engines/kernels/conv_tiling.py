@@ -75,12 +75,7 @@ class Sweep:
         geometry, window = problem.geometry, problem.geometry.window
         units = 3 - len(window.size)
         x, w, y = (tensor.unsqueeze(2, units) for tensor in problem.roles)
-        outputs = w.shape[0] // geometry.groups
-        w = replace(
-            w,
-            shape=(geometry.groups, outputs, *w.shape[1:]),
-            strides=(outputs * w.strides[0], *w.strides),
-        )
+        w = split(w, 0, w.shape[0] // geometry.groups)
         axes = [
             Axis(taps, stride, dilation if taps > 1 else 1, 1, before)
             for taps, stride, dilation, before in zip(
@@ -125,6 +120,11 @@ class Sweep:
     def is_depthwise(self) -> bool:
         return self.outputs == self.inputs == 1
 
+    @property
+    def products(self) -> int:
+        spread = math.prod(axis.spread for axis in self.axes)
+        return self.y.size * math.prod(self.w.shape[2:]) // spread
+
     def layout(self, tiling: Tiling, channels: int) -> Layout:
         """With `channels` tiles along the channels."""
         x, y = self.x, self.y
@@ -154,6 +154,14 @@ class Sweep:
             [cells.encoded, starts, self.inputs, divisor(self.outputs)],
             math.prod(shape),
         )
+
+
+def split(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """With `axis` cut into pieces of `size`."""
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    shape[axis : axis + 1] = shape[axis] // size, size
+    strides.insert(axis, strides[axis] * size)
+    return replace(tensor, shape=tuple(shape), strides=tuple(strides))
 
 
 def width(tensors: list[Tensor], axis: int) -> int:
