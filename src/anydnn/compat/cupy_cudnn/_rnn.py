@@ -1,0 +1,190 @@
+"""Recurrent networks, on packed sequences and, in the ``_ex`` calls, on padded ones."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anydnn.compat.cupy_cudnn._arguments import Array, array, contiguous
+from anydnn.compat.cupy_cudnn._dropout import DropoutStates
+from anydnn.compat.cupy_cudnn._network import check_size, network
+from anydnn.compat.cupy_cudnn._sequences import Packed, Padded
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.ops.rnn import rnn
+from anydnn.ops.rnn_weights import _over
+from anydnn.planning.vjp import Backward, vjp
+
+
+@dataclass
+class Reserve:
+    """What a training pass leaves for the backward ones."""
+
+    backward: Backward
+    sequences: Packed | Padded
+    dw: Array | None = None
+
+
+def _forward(
+    kind: type[Packed | Padded],
+    is_training: bool,
+    states: DropoutStates,
+    direction_mode: int,
+    rnn_mode: int,
+    hx: Array,
+    cx: Array | None,
+    w: Array,
+    xs: Array,
+    lengths: Any,
+) -> tuple[Any, ...]:
+    hx, xs = contiguous("hx", hx), contiguous("xs", xs)
+    if hx.ndim != 3:
+        raise ArgumentError(f"hx must have shape (layers * directions, N, hidden); got {hx.shape}")
+    sequences = kind(lengths, xs, hx.shape[1])
+    layers = max(len(hx) // (1 + bool(direction_mode)), 1)
+    sizes = network(rnn_mode, direction_mode, xs.shape[-1], hx.shape[2], layers)
+    check_size(sizes, array("w", w))
+    cx = contiguous("cx", cx) if cx is not None and sizes.cell == "lstm" else None
+    arguments = (sequences.padded("xs", xs), _over(sizes, w.reshape(-1)), hx, cx)
+    if is_training:
+        results, backward = vjp(rnn, *arguments, lengths=sequences.lengths, **_dropout(states))
+        reserve = [Reserve(backward, sequences)]
+    else:
+        results, reserve = rnn(*arguments, lengths=sequences.lengths), []
+    ys, hy, cy = results
+    return *reserve, hy, _nothing(hy) if cx is None else cy, sequences.restored(ys)
+
+
+def _dropout(states: object) -> dict[str, Any]:
+    if not isinstance(states, DropoutStates):
+        raise DTypeError(f"states must be a DropoutStates; got {type(states).__name__}")
+    return {"dropout": states._ratio, "rng": states._generator}
+
+
+def _nothing(like: Array) -> Array:
+    return np.empty_like(like, shape=(0,))
+
+
+def _reserve(reserve_space: object) -> Reserve:
+    if not isinstance(reserve_space, Reserve):
+        came = type(reserve_space).__name__
+        raise DTypeError(f"reserve_space must be the first result of a training pass; got {came}")
+    return reserve_space
+
+
+def rnn_forward_inference(
+    states: DropoutStates,
+    direction_mode: int,
+    rnn_mode: int,
+    hx: Array,
+    cx: Array | None,
+    w: Array,
+    xs: Array,
+    lengths: Any,
+) -> tuple[Any, ...]:
+    """Run a network, without dropout, and return ``(hy, cy, ys)``.
+
+    Parameters
+    ----------
+    hx, cx : array, shape (layers * directions, N, hidden)
+        Without a `cx`, ``cy`` is empty.
+    w : array
+        All the weights, in the order of `anydnn.RNNWeights.flat`, which is cuDNN's.
+    xs : array, shape (sum(lengths), features)
+        The first step of every sequence, then the second, and so on; longest sequence first.
+    lengths : host integers
+        The size of the batch at each step.
+    """
+    return _forward(Packed, False, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
+
+
+def rnn_forward_inference_ex(
+    states: DropoutStates,
+    direction_mode: int,
+    rnn_mode: int,
+    hx: Array,
+    cx: Array | None,
+    w: Array,
+    xs: Array,
+    lengths: Any,
+) -> tuple[Any, ...]:
+    """`rnn_forward_inference` for `xs` of shape (T, N, features), and each sequence's length."""
+    return _forward(Padded, False, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
+
+
+def rnn_forward_training(
+    states: DropoutStates,
+    direction_mode: int,
+    rnn_mode: int,
+    hx: Array,
+    cx: Array | None,
+    w: Array,
+    xs: Array,
+    lengths: Any,
+) -> tuple[Any, ...]:
+    """`rnn_forward_inference` with dropout between layers: ``(reserve_space, hy, cy, ys)``."""
+    return _forward(Packed, True, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
+
+
+def rnn_forward_training_ex(
+    states: DropoutStates,
+    direction_mode: int,
+    rnn_mode: int,
+    hx: Array,
+    cx: Array | None,
+    w: Array,
+    xs: Array,
+    lengths: Any,
+) -> tuple[Any, ...]:
+    """`rnn_forward_training` for `xs` of shape (T, N, features), and each sequence's length."""
+    return _forward(Padded, True, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
+
+
+def rnn_backward_data(
+    states: DropoutStates,
+    direction_mode: int,
+    rnn_mode: int,
+    hx: Array,
+    cx: Array | None,
+    w: Array,
+    xs: Array,
+    ys: Array,
+    reserve_space: Reserve,
+    dhy: Array | None,
+    dcy: Array | None,
+    dys: Array,
+    lengths: Any,
+) -> tuple[Array, Array, Array]:
+    """The gradients ``(dhx, dcx, dxs)``, after either kind of training pass.
+
+    `reserve_space` remembers that pass, so only it and the three gradients are read. The arrays
+    of that pass must not have changed.
+    """
+    reserve = _reserve(reserve_space)
+    has_cell = "c0" in reserve.backward.inputs
+    dys = reserve.sequences.padded("dys", array("dys", dys))
+    gradients = reserve.backward((dys, dhy, dcy if has_cell else None))
+    dhx, reserve.dw = gradients["h0"], gradients["weights"].flat
+    dcx = gradients["c0"] if has_cell else _nothing(dhx)
+    return dhx, dcx, reserve.sequences.restored(gradients["x"])
+
+
+def rnn_backward_weights(
+    states: DropoutStates,
+    direction_mode: int,
+    rnn_mode: int,
+    xs: Array,
+    hx: Array,
+    ys: Array,
+    w: Array,
+    reserve_space: Reserve,
+    lengths: Any,
+) -> Array:
+    """The gradient of `w`, which `rnn_backward_data` has left in `reserve_space`."""
+    dw = _reserve(reserve_space).dw
+    if dw is None:
+        raise ArgumentError("rnn_backward_data must run first, with the same reserve_space")
+    return dw.reshape(w.shape).copy()
+
+
+rnn_backward_data_ex = rnn_backward_data
+rnn_backward_weights_ex = rnn_backward_weights

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from anydnn import cudnn
+from anydnn.errors import LibraryError
+
+
+@pytest.fixture(scope="session")
+def cupy(gpu):
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture(params=["numpy", "cupy"])
+def xp(request):
+    return np if request.param == "numpy" else request.getfixturevalue("cupy")
+
+
+@pytest.fixture(params=["float16", "float32", "float64"])
+def dtype(request):
+    return np.dtype(request.param)
+
+
+@pytest.fixture
+def library():
+    try:
+        return cudnn.library()
+    except LibraryError as error:
+        pytest.skip(f"needs cuDNN: {error}")

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from anydnn.compat import cupy_cuda_cudnn as constants
+from anydnn.compat import cupy_cudnn as cudnn
+from tests.compat.oracle import F, assert_result, differentiated
+from tests.samples import random
+
+MAX = constants.CUDNN_POOLING_MAX
+INCLUDING = constants.CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING
+EXCLUDING = constants.CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING
+
+
+def _check(xp, reference, x, *arguments):
+    y, gy, (gx,) = differentiated(reference, x)
+    x, out = xp.asfortranarray(xp.asarray(x)), xp.full(y.shape, np.nan, x.dtype)
+    assert cudnn.pooling_forward(x, out, *arguments) is out
+    assert_result(xp, out, y, x.dtype)
+    assert_result(xp, cudnn.pooling_backward(x, out, xp.asarray(gy), *arguments), gx, x.dtype)
+
+
+@pytest.mark.parametrize("mode", [MAX, constants.CUDNN_POOLING_MAX_DETERMINISTIC])
+def test_the_largest(xp, dtype, mode):
+    geometry = (3, 2), (2, 2), (1, 0)
+    _check(xp, lambda x: F.max_pool2d(x, *geometry), random((2, 3, 8, 7), dtype), *geometry, mode)
+
+
+@pytest.mark.parametrize("mode", [INCLUDING, EXCLUDING])
+def test_the_mean(xp, dtype, mode):
+    geometry = (3, 2, 2), (2, 1, 2), (1, 0, 1)
+
+    def reference(x):
+        return F.avg_pool3d(x, *geometry, count_include_pad=mode == INCLUDING)
+
+    _check(xp, reference, random((2, 3, 6, 4, 5), dtype), *geometry, mode)
+
+
+def test_a_larger_y_covers_all_of_x(xp):
+    geometry = (3, 3), (2, 2), (0, 0)
+    x = random((2, 3, 8, 7))
+    _check(xp, lambda x: F.max_pool2d(x, *geometry, ceil_mode=True), x, *geometry, MAX)
+
+
+def test_a_y_that_is_too_small_is_refused():
+    with pytest.raises(ValueError, match=r"out must have shape \(1, 1, 4\)"):
+        cudnn.pooling_forward(np.ones((1, 1, 8)), np.ones((1, 1, 3)), (2,), (2,), (0,), MAX)
