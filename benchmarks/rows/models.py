@@ -149,7 +149,7 @@ def _check_gradients(
 def _bytes_held(replay: Any, model: nn.Layer, optimizer: nn.SGD, *inputs: Any) -> int:
     """A graph holds its peak for good. The driver's own count would take in other processes."""
     arrays = [*model.state_dict().values(), *optimizer._arrays().values(), *inputs]
-    graph = sum(int(arena.capacity) for _, arena in replay._tape._segments)
+    graph = replay._tape.segments.size
     return graph + sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 

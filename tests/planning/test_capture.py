@@ -200,3 +200,22 @@ def test_a_written_argument_may_not_overlap_another_array(gpu):
         with pytest.raises(dnn.ArgumentError, match="overlaps"):
             step(first, second)
     assert dnn.to_numpy(step(a, weight)).item() == -3
+
+
+def test_what_a_backward_pass_keeps_is_reused_after_its_last_launch(gpu):
+    depth, x = 6, random((1 << 10, 1 << 11))
+
+    def there_and_back(x):
+        backwards = []
+        for _ in range(depth):
+            x, backward = dnn.vjp(dnn.activation, x, "tanh")
+            backwards.append(backward)
+        slopes = [x]
+        for backward in reversed(backwards):
+            slopes.append(backward(slopes[-1])["x"])
+        return slopes[-1]
+
+    step = dnn.capture(there_and_back, on(gpu, x))
+    for _ in range(2):
+        assert_close(step(on(gpu, x)), there_and_back(x))
+    assert step._tape.segments.size <= (depth + 4) * x.nbytes  # the dry run held 2 * depth + 1

@@ -23,9 +23,13 @@ class Arena:
             offset = -(-end // GRAIN) * GRAIN
         if offset + size > self.capacity:
             return None
-        insort(self._taken, (offset, offset + size))
-        self.peak = max(self.peak, offset + size)
+        self.pin(offset, size)
         return offset
+
+    def pin(self, offset: int, size: int) -> None:
+        """Take a block at a place that is known to be free."""
+        insort(self._taken, (offset, offset + max(size, 1)))
+        self.peak = max(self.peak, offset + size)
 
     def give_back(self, offset: int, size: int) -> None:
         self._taken.remove((offset, offset + max(size, 1)))

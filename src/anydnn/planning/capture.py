@@ -66,6 +66,7 @@ class _Replay:
         }
         self._guests = list(kinds.values())
         with tape.device.active():
+            tape.segments.pack()
             self._graph = graphs.Graph(tape.queue)
             self._done = streams.Event()
 

@@ -1,6 +1,5 @@
 """The dry run of `capture`: calls are planned and noted, and their memory set aside."""
 
-import weakref
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,25 +13,15 @@ from anydnn.cuda import graphs, memory
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Call
 from anydnn.errors import ArgumentError, OutOfMemoryError, UnsupportedError
-from anydnn.planning.arena import Arena
 from anydnn.planning.program import Program
 from anydnn.planning.schedule import Schedule
+from anydnn.planning.segments import Segments
 
-_SEGMENT = 8 << 20
 _MAIL = 1 << 20
 
 
 class OnCpuError(BaseException):
     """Stops the dry run of a function that turns out to work on the CPU."""
-
-
-class _Block(memory.Own):
-    """Memory that later calls of the recording reuse, once Python has dropped this object."""
-
-    def __init__(self, segment: memory.Reservation, arena: Arena, offset: int, size: int) -> None:
-        self.segment = segment
-        self.pointer = segment.pointer + offset
-        weakref.finalize(self, arena.give_back, offset, size)
 
 
 class Recording:
@@ -42,6 +31,7 @@ class Recording:
     """
 
     device: Device
+    segments: Segments
     library: Library
     """The first array's. Replays run on its stream."""
     anchor: Any = None
@@ -59,7 +49,6 @@ class Recording:
         self._live: dict[LiveData, int] = {}
         self._mail = np.zeros(0, np.uint8)
         self._launches: list[tuple[Schedule, list[int], Call]] = []
-        self._segments: list[tuple[memory.Reservation, Arena]] = []
         self._watches: dict[Library, graphs.Capture | None] = {}
 
     def meet(self, library: Library, holder: Any, device: Device) -> None:
@@ -68,6 +57,7 @@ class Recording:
             if not device.is_gpu:
                 raise OnCpuError
             self.device, self.library, self.anchor = device, library, holder
+            self.segments = Segments(device)
             self._home = library.stream(holder, device) if library.stream_per_array else 0
             self._scope.enter_context(device.active())
         if device is not self.device:
@@ -92,7 +82,7 @@ class Recording:
                 self._host_data.append(holders[slot])
                 continue
             self.meet(library, holders[slot], program.device)
-            if not self._owns(pointers[slot]):
+            if not self.segments.holds(pointers[slot]):
                 self.outsiders[id(holders[slot])] = library, holders[slot]
                 self.reached.add(pointers[slot])
         for slot in program.operands.live:
@@ -105,14 +95,16 @@ class Recording:
         while True:
             schedule = program.schedule
             try:
-                scratch = self._take(schedule.scratch_size).pointer if schedule.scratch_size else 0
+                size = schedule.scratch_size
+                scratch = self.segments.take(size).pointer if size else 0
                 break
             except OutOfMemoryError:
                 program.economize(schedule)
-        self._launches.append((schedule, [*pointers, scratch], call))
+        self._launches.append((schedule, addresses := [*pointers, scratch], call))
+        self.segments.use(addresses)
 
     def allocate(self, library: Library, view: View) -> tuple[Any, int]:
-        block = self._take(view.nbytes)
+        block = self.segments.take(view.nbytes)
         return library.adopt(
             wrap(block.pointer, view, self.device, self._home, block)
         ), block.pointer
@@ -138,18 +130,3 @@ class Recording:
             if self._mail.size > _MAIL:
                 raise UnsupportedError("too many draws of generators and optimizers for one graph")
         return self._box.pointer + self._live[data]
-
-    def _owns(self, pointer: int) -> bool:
-        return any(0 <= pointer - part.pointer < arena.capacity for part, arena in self._segments)
-
-    def _take(self, size: int) -> _Block:
-        """From the smallest segment with room, which leaves the large ones whole."""
-        for segment, arena in sorted(self._segments, key=lambda pair: pair[1].capacity):
-            offset = arena.take(size)
-            if offset is not None:
-                return _Block(segment, arena, offset, size)
-        # As large as any so far, where that wastes little: once empty, it can take whatever comes.
-        sizes = [int(arena.capacity) for _, arena in self._segments]
-        capacity = max(size, _SEGMENT, min(max(sizes, default=0), sum(sizes) // 8))
-        self._segments.append((memory.Reservation(capacity, self.device), Arena(capacity)))
-        return self._take(size)
