@@ -19,7 +19,7 @@ import anydnn as dnn
 from anydnn import nn
 from anydnn.engines.kernels import launches
 
-KERNEL_NAME = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+|[A-Z_]+\s+)?(\w+)\(")
+KERNEL_NAME = re.compile(r"__global__\s+void\s+(?:__\w+__\(.*?\)\s+|[A-Z_]+\s+)*(\w+)\(")
 VARIANTS = {
     "odd": ("bfloat16", 7, False),
     "packs": ("float16", 24, True),
@@ -45,6 +45,8 @@ def calls(
     x, w, v, rows = floats(3, c, 37, 19), floats(c, c, 3, 2), floats(c), floats(35, 8 * c + 3)
     yield dnn.conv, [x, w, v], {"padding": 2, "padding_mode": "reflect", "activation": "gelu"}
     yield dnn.conv_transpose, [x, w], {"stride": 2}
+    stem = [floats(3, 3, 37, 19), floats(5 * c, 3, 3, 2), floats(5 * c)]
+    yield dnn.conv, stem, {"stride": 2, "padding": 1}
     for pool in dnn.max_pool, dnn.avg_pool:
         yield pool, [x, 3], {"stride": 2, "padding": 1, "ceil_mode": True}
         yield pool, [x, (37, 19)], {}
@@ -83,6 +85,8 @@ def calls(
             cell, c, 13, layers=2, bidirectional=True, dtype=dtype, device="cuda"
         )
         yield dnn.rnn, [floats(9, 3, c), weights], {"lengths": [9, 0, 4]}
+    weights = dnn.RNNWeights("lstm", c, 72, bidirectional=True, dtype=dtype, device="cuda")
+    yield dnn.rnn, [floats(4, 3, c), weights], {"lengths": [4, 0, 2]}
 
 
 def run(dtype: str, c: int, channels_last: bool) -> None:

@@ -21,6 +21,8 @@ from anydnn.problems.update import Method
 from tools import op_table, sanitize
 
 _SOURCES = sorted(Path(launches.__file__).parent.glob("*.cu"))
+_NEEDS = {"recurrence_cluster": 90, "stem": 80}
+"""The files that need more than the oldest compute capability."""
 
 
 def _calls(device):
@@ -43,6 +45,7 @@ def _calls(device):
     weights = dnn.RNNWeights("gru", 16, 16)
     weights = weights.with_flat(floats(weights.flat.size))
     yield dnn.rnn, [floats(8, 2, 16), weights], {"lengths": floats(2, dtype=np.int32)}
+    yield dnn.conv, [floats(2, 3, 16, 16), floats(32, 3, 3, 3)], {"stride": 2}
     arrays = update.Arrays({"weight": (table, table, *[floats(32, 16, dtype=np.float32)] * 3)})
     rates = LiveData(lambda: np.ones(3), 3, dtypes.FLOAT64)
     yield update.step, [arrays, rates, Method("Adam", 0.0, 1.0, 0.9)], {}
@@ -82,6 +85,9 @@ def instances(request):
 @pytest.mark.parametrize("source", _SOURCES, ids=lambda source: source.name)
 def test_every_kernel_compiles(source, instances):
     capability, found = instances
+    if capability < _NEEDS.get(source.stem, 0):
+        assert not found[source], "it has to decline"
+        return
     text = source.read_text()
     names = sanitize.KERNEL_NAME.findall(text)
     assert len(names) == text.count("__global__")

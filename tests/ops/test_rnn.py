@@ -57,6 +57,7 @@ def compare(
     batch_first=False,
     form=samples.row_major,
     wrt=None,
+    precision=None,
     **network,
 ):
     """Inference, training and two backward passes against PyTorch. Padding holds NaN."""
@@ -92,16 +93,16 @@ def compare(
         assert (results[2] is None) == (cell != "lstm")
         for name, result, y in zip("yhc", results, expected, strict=False):
             assert dnn.to_numpy(result).dtype == dtype
-            assert_close(result, y.detach(), name=name)
+            assert_close(result, y.detach(), dtype=precision, name=name)
     for _ in range(2):
         gradients = backward((*(on(device, form(dy)) for dy in dys), None)[:3])
         assert gradients.keys() == set(wrt or [*given, "weights"])
         if dw := gradients.pop("weights", None):
             scale = np.abs(values(dw.flat)).max()
             for name, part in dw.state_dict().items():
-                assert_close(part, slopes[name], least_scale=scale, name=name)
+                assert_close(part, slopes[name], dtype=precision, least_scale=scale, name=name)
         for name, gradient in gradients.items():
-            assert_close(gradient, slopes[name], name=f"d{name}")
+            assert_close(gradient, slopes[name], dtype=precision, name=f"d{name}")
 
 
 @pytest.mark.parametrize("cell", CELLS)

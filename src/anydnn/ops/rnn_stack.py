@@ -84,7 +84,7 @@ def _on_library(t: Trace, layer: Rnn, whole: Rnn, index: int) -> Adjoint:
 
 def _settled(t: Trace, p: Rnn) -> Rnn | None:
     """`p` with the reserve that a library needs for it in training; None if none takes it."""
-    if not p.x.size:
+    if not p.x.size or _is_faster_by_layer(t, p):
         return None
     both = p.backward(Gradients(p.y, p.h, p.c, None, p.w.like(), None, None))
     try:
@@ -100,3 +100,18 @@ def _settled(t: Trace, p: Rnn) -> Rnn | None:
             reserve = t.saved((kernel.reserve_size,), dtypes.UINT8)
             return replace(p, reserve=reserve, method=kernel.method)
     return p
+
+
+def _is_faster_by_layer(t: Trace, p: Rnn) -> bool:
+    """Whether our own kernel holds each layer's matrix on the chip. cuDNN stays a candidate."""
+    from anydnn.engines.kernels.recurrence import fits_cluster
+
+    network = p.network
+    if t.target.options.engine or network.projection or not t.device.is_gpu:
+        return False
+    is_faster = fits_cluster(
+        network.hidden_size, network.directions * p.x.shape[1], p.x.dtype, t.target
+    )
+    if is_faster:
+        t.passed_over.append(p)
+    return is_faster

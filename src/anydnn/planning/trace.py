@@ -51,6 +51,8 @@ class Trace:
         self._is_backward = is_backward
         self.problems: list[tuple[Problem, bool]] = []
         """Each problem, and whether it is main work."""
+        self.passed_over: list[Problem] = []
+        """Other statements of the main work, which forcing one of their engines would bring."""
         self._staged: dict[Storage, Copy] = {}
 
     def wants(self, *names: str) -> bool:

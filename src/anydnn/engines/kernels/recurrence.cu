@@ -2,51 +2,14 @@
 //
 // A block takes one sequence in one direction through all of its steps, so blocks never wait for
 // each other and each has its own length. The state stays in the block's part of `scratch`, and
-// every step reads the matrices again. All tensors are packed.
-#include "activations.cuh"
+// every step reads the matrices again.
+#include "cells.cuh"
 
-enum class Cell { relu, tanh, lstm, gru };
-
-template <Cell cell>
-constexpr int kGates = cell == Cell::lstm  ? 4
-                       : cell == Cell::gru ? 3
-                                           : 1;
-template <Cell cell>
-constexpr int kNotes = cell == Cell::lstm  ? 6
-                       : cell == Cell::gru ? 5
-                                           : 1;
-
-struct Sizes {
-  int64 directions, steps, batch, hidden, state;
-};
-
-// One block's sequence.
-struct Sweep {
-  Sizes sizes;
-  int64 direction, item, length;
-  bool is_bad;  // its length is out of range: it takes every step, from a state of NaN
-
+// A block's sequence.
+struct BlockSweep : Sweep {
   template <class Length>
-  Sweep(Sizes sizes, const Length* lengths)
-      : sizes(sizes), direction(blockIdx.x / sizes.batch), item(blockIdx.x % sizes.batch) {
-    length = lengths ? int64(lengths[item]) : sizes.steps;
-    is_bad = length < 0 || length > sizes.steps;
-    if (is_bad) length = sizes.steps;
-  }
-
-  int64 step(int64 taken) const { return direction ? length - 1 - taken : taken; }
-
-  // Its `width` elements at step t, in a tensor that may be absent: (D, T, B, width).
-  template <class T>
-  T* at(T* tensor, int64 t, int64 width) const {
-    return tensor ? tensor + ((direction * sizes.steps + t) * sizes.batch + item) * width : nullptr;
-  }
-
-  // The same in y or dy.
-  template <class T>
-  T* output(T* y, int64 t) const {
-    return y + ((t * sizes.batch + item) * sizes.directions + direction) * sizes.state;
-  }
+  BlockSweep(Sizes sizes, const Length* lengths)
+      : Sweep(sizes, lengths, blockIdx.x / sizes.batch, blockIdx.x % sizes.batch) {}
 
   template <class T>
   void clear_padding(T* tensor, int64 width) const {
@@ -60,16 +23,12 @@ struct Sweep {
 
   template <class A, class T>
   void load_state(A* state, const T* given, int64 width) const {
-    for (int64 j = threadIdx.x; j < width; j += blockDim.x) {
-      state[j] = is_bad ? 0 * infinity<A>() : given ? widen(given[blockIdx.x * width + j]) : 0;
-    }
+    for (int64 j = threadIdx.x; j < width; j += blockDim.x) state[j] = first(given, width, j);
   }
 
   template <class A, class T>
-  static void store_state(T* result, const A* state, int64 width) {
-    for (int64 j = threadIdx.x; result && j < width; j += blockDim.x) {
-      result[blockIdx.x * width + j] = narrow<T>(state[j]);
-    }
+  void store_state(T* result, const A* state, int64 width) const {
+    for (int64 j = threadIdx.x; j < width; j += blockDim.x) set_last(result, width, j, state[j]);
   }
 };
 
@@ -112,7 +71,7 @@ __global__ void __launch_bounds__(1024, 1)
             Wide<T>* scratch, Wide<T>* notes, T* previous, T* unprojected, Scale, Sizes sizes) {
   using A = Wide<T>;
   constexpr int G = kGates<cell>;
-  const Sweep sweep(sizes, lengths);
+  const BlockSweep sweep(sizes, lengths);
   const int64 H = sizes.hidden, S = sizes.state, d = sweep.direction;
   A *r = scratch + blockIdx.x * (G + 3) * H, *h = r + G * H, *c = h + H, *m = c + H;
   sweep.load_state(h, h0, S);
@@ -122,26 +81,13 @@ __global__ void __launch_bounds__(1024, 1)
     multiply<V>(weight_hh + d * G * H * S, G * H, S, h, [&](int64 i, A sum) { r[i] = sum; });
     T* out = sweep.output(y, t);
     for (int64 j = threadIdx.x; j < H; j += blockDim.x) {
-      A a[G], s[G], note[kNotes<cell>], next;
+      A a[G], s[G], note[kNotes<cell>];
       for (int g = 0; g < G; ++g) {
         const int64 i = g * H + j;
         a[g] = widen(sweep.at(z, t, G * H)[i]) + (bias_ih ? widen(bias_ih[d * G * H + i]) : 0);
         s[g] = r[i] + (bias_hh ? widen(bias_hh[d * G * H + i]) : 0);
       }
-      if constexpr (cell == Cell::lstm) {
-        for (int g = 0; g < G; ++g) note[g] = g == 2 ? tanh(a[g] + s[g]) : logistic(a[g] + s[g]);
-        note[4] = c[j];
-        note[5] = tanh(c[j] = note[1] * note[4] + note[0] * note[2]);
-        next = note[3] * note[5];
-      } else if constexpr (cell == Cell::gru) {
-        for (int g = 0; g < 2; ++g) note[g] = logistic(a[g] + s[g]);
-        note[2] = tanh(a[2] + note[0] * s[2]);
-        note[3] = s[2];
-        note[4] = h[j];
-        next = note[2] + note[1] * (note[4] - note[2]);
-      } else {
-        next = note[0] = Activation<cell == Cell::relu ? Kind::relu : Kind::tanh>()(a[0] + s[0]);
-      }
+      const A next = advance<cell>(a, s, h[j], c[j], note);
       for (int n = 0; notes && n < kNotes<cell>; ++n) {
         sweep.at(notes, t, kNotes<cell> * H)[n * H + j] = note[n];
       }
@@ -172,7 +118,7 @@ __global__ void __launch_bounds__(1024, 1)
              Wide<T>* scratch, T* dr, T* dprojected, Scale, Sizes sizes) {
   using A = Wide<T>;
   constexpr int G = kGates<cell>;
-  const Sweep sweep(sizes, lengths);
+  const BlockSweep sweep(sizes, lengths);
   const int64 H = sizes.hidden, S = sizes.state, d = sweep.direction;
   A *ds = scratch + blockIdx.x * (G + 3) * H, *dh = ds + G * H, *dc = dh + H, *dm = dc + H;
   sweep.load_state(dh, dh_last, S);
@@ -187,36 +133,20 @@ __global__ void __launch_bounds__(1024, 1)
       multiply<V>(weight_hr + d * H * S, H, S, dh, [&](int64 i, A sum) { dm[i] = sum; });
     }
     for (int64 j = threadIdx.x; j < H; j += blockDim.x) {
-      A slope = weight_hr ? dm[j] : dh[j], da[G], note[kNotes<cell>];
+      A slope = weight_hr ? dm[j] : dh[j], da[G], slopes[G], note[kNotes<cell>];
       for (int n = 0; n < kNotes<cell>; ++n) {
         note[n] = sweep.at(notes, t, kNotes<cell> * H)[n * H + j];
       }
-      if constexpr (cell == Cell::lstm) {
-        auto [i, f, g, o, old, squashed] = note;
-        A total = dc[j] + slope * o * (1 - squashed * squashed);
-        da[0] = total * g * i * (1 - i);
-        da[1] = total * old * f * (1 - f);
-        da[2] = total * i * (1 - g * g);
-        da[3] = slope * squashed * o * (1 - o);
-        dc[j] = total * f;
-      } else if constexpr (cell == Cell::gru) {
-        auto [r, u, n, inner, old] = note;
-        da[2] = slope * (1 - u) * (1 - n * n);
-        da[1] = slope * (old - n) * u * (1 - u);
-        da[0] = da[2] * inner * r * (1 - r);
-        dh[j] = slope * u;
-      } else {
-        da[0] = Activation<cell == Cell::relu ? Kind::relu : Kind::tanh>().backward(slope, note[0]);
-      }
+      const A direct = retreat<cell>(note, slope, dc[j], da, slopes);
+      if (j < S) dh[j] = direct;
       for (int g = 0; g < G; ++g) {
         const int64 i = g * H + j;
         sweep.at(dz, t, G * H)[i] = narrow<T>(da[g]);
-        ds[i] = cell == Cell::gru && g == 2 ? da[g] * note[0] : da[g];
+        ds[i] = slopes[g];
         if (dr) sweep.at(dr, t, G * H)[i] = narrow<T>(ds[i]);
       }
     }
-    multiply<V>(weight_hh + d * S * G * H, S, G * H, ds,
-                [&](int64 i, A sum) { dh[i] = cell == Cell::gru ? dh[i] + sum : sum; });
+    multiply<V>(weight_hh + d * S * G * H, S, G * H, ds, [&](int64 i, A sum) { dh[i] += sum; });
   }
   sweep.store_state(dh0, dh, S);
   sweep.store_state(dc0, dc, H);

@@ -1,41 +1,107 @@
-"""The recurrent layers that cuDNN declines, on recurrence.cu."""
+"""Recurrent layers: recurrence_cluster.cu where it fits, and recurrence.cu for any."""
 
-from dataclasses import fields
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from functools import partial
 
+from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import row_major
-from anydnn.engines.engine import Kernel, Target, solves
-from anydnn.engines.kernels.launches import Launch, assemble, blocks
+from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers, solves
+from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
 from anydnn.errors import UnsupportedError
-from anydnn.problems.problem import Problem
+from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.recurrence import Recurrence, RecurrenceBackward, Trim
 
 _PER_THREAD = 64
 """The weights that each thread should have in a step."""
+_UNITS, _LARGEST_CLUSTER, _MOST_SEQUENCES, _HELD_TILES = 32, 16, 256, 16
+
+Pass = Recurrence | RecurrenceBackward
+
+
+def fits_cluster(hidden: int, sequences: int, dtype: dtypes.DType, target: Target) -> bool:
+    """Whether a layer without a projection runs on clusters, which beat cuDNN where it does.
+
+    `sequences` counts each direction apart.
+    """
+    device = target.device
+    return (
+        device.capability == 90
+        and device.multiprocessors >= 4 * _LARGEST_CLUSTER  # a small partition may have no room
+        and (dtype.itemsize == 2 or (dtype == dtypes.FLOAT32 and target.options.tf32))
+        and hidden <= _UNITS * _LARGEST_CLUSTER
+        and hidden * dtype.itemsize % ALIGNMENT == 0
+        and sequences <= _MOST_SEQUENCES
+    )
+
+
+@offers(Recurrence, RecurrenceBackward, rank=Rank.FIRST)
+def _clusters(problem: Pass, target: Target) -> Iterator[Candidate]:
+    _refuse_strided(problem)
+    directions, steps, batch, _, hidden = _gates(problem).shape
+    dtype = problem.weight_hh.dtype
+    if (
+        problem.weight_hr
+        or steps >> 31
+        or not fits_cluster(hidden, directions * batch, dtype, target)
+    ):
+        return
+    # Clusters stay within a group of multiprocessors, which leaves some of those idle.
+    is_one_wave = (
+        8 * directions * blocks(batch, 8) * blocks(hidden, _UNITS)
+        <= 7 * target.device.multiprocessors
+    )
+    for per_warp in (1, 2) if is_one_wave else (2, 1):
+        build = partial(_on_clusters, problem, target, per_warp)
+        yield Candidate(f"cluster{8 * per_warp}", build, Rank.FIRST)
+
+
+def _on_clusters(problem: Pass, target: Target, per_warp: int) -> Kernel:
+    z = _gates(problem)
+    directions, _, batch, gates, hidden = z.shape
+    size, sequences, words = blocks(hidden, _UNITS), 8 * per_warp, z.dtype.itemsize // 2
+    if isinstance(problem, Recurrence):
+        exchanged, tiles = 2 * size * words + 8 * gates, blocks(size * words, 4) * gates
+    else:
+        exchanged, tiles = 4 * size + 2 * gates * words, 2 * blocks(size, 8) * gates * words
+    shared = 64 * sequences * exchanged + 32 * BLOCK * max(tiles - _HELD_TILES, 0) + 32
+    grid = (size * blocks(batch, sequences), directions)
+    launch = _launch(problem, "recurrence_cluster", (size, per_warp, shared), grid)
+    return assemble(problem, target, replace(launch, shared=shared))
 
 
 @solves(Recurrence, RecurrenceBackward, name="sequences")
-def _sequences(problem: Recurrence | RecurrenceBackward, target: Target) -> Kernel:
+def _sequences(problem: Pass, target: Target) -> Kernel:
     _refuse_strided(problem)
-    is_forward = isinstance(problem, Recurrence)
-    z, y = (problem.z, problem.y) if isinstance(problem, Recurrence) else (problem.dz, problem.dy)
-    directions, steps, batch, gates, hidden = z.shape
-    state, width = y.shape[3], ALIGNMENT // z.dtype.itemsize
+    directions, _, batch, gates, hidden = _gates(problem).shape
+    state, width = _state_size(problem), ALIGNMENT // problem.weight_hh.dtype.itemsize
     warps = min(blocks(gates * hidden * state, 32 * _PER_THREAD), 32)
-    launch = Launch(
-        "recurrence.forward" if is_forward else "recurrence.backward",
-        (
-            f"Cell::{problem.cell}",
-            z.dtype,
-            problem.lengths.dtype if problem.lengths else "int64",
-            1 if hidden % width or state % width else width,
-        ),
+    packing = 1 if hidden % width or state % width else width
+    launch = _launch(problem, "recurrence", (packing,), (directions * batch,))
+    return assemble(problem, target, replace(launch, block=(32 * warps,)))
+
+
+def _gates(problem: Pass) -> Tensor:
+    return problem.z if isinstance(problem, Recurrence) else problem.dz
+
+
+def _state_size(problem: Pass) -> int:
+    return (problem.y if isinstance(problem, Recurrence) else problem.dy).shape[3]
+
+
+def _launch(problem: Pass, file: str, template: tuple[int, ...], grid: tuple[int, ...]) -> Launch:
+    """The kernels of both files take the same parameters."""
+    z = _gates(problem)
+    directions, steps, batch, _, hidden = z.shape
+    length = problem.lengths.dtype if problem.lengths else "int64"
+    return Launch(
+        f"{file}.forward" if isinstance(problem, Recurrence) else f"{file}.backward",
+        (f"Cell::{problem.cell}", z.dtype, length, *template),
         [problem.tensors.get(field.name) for field in fields(problem) if field.name != "cell"],
-        ((directions, steps, batch, hidden, state),),
-        (directions * batch,),
-        (32 * warps,),
+        ((directions, steps, batch, hidden, _state_size(problem)),),
+        grid,
     )
-    return assemble(problem, target, launch)
 
 
 @solves(Trim, name="trim")

@@ -1,0 +1,93 @@
+"""Our kernel that holds a recurrent layer's matrix on the chip."""
+
+import numpy as np
+import pytest
+
+import anydnn as dnn
+from anydnn.arrays import dtypes
+from anydnn.cuda.device import parse
+from tests.ops.test_rnn import CELLS, compare
+from tests.samples import assert_equal, on, random, values
+from tools import op_table
+
+
+@pytest.fixture
+def hopper(gpu):
+    if parse(gpu).capability != 90:
+        pytest.skip("needs compute capability 9.0")
+    return gpu
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "hidden", "batch", "expected"),
+    [
+        ("float16", False, 512, 16, "kernels:cluster8"),
+        ("float32", True, 512, 64, "kernels:cluster16"),
+        ("float32", False, 512, 64, "kernels:sequences"),
+        ("float16", False, 520, 16, "kernels:sequences"),
+        ("float16", False, 20, 16, "kernels:sequences+packed"),
+    ],
+)
+def test_it_takes_the_layers_that_fit(dtype, tf32, hidden, batch, expected):
+    def floats(*shape):
+        return op_table.StandIn(shape, dtypes.parse(dtype), op_table.h100())
+
+    weights = dnn.RNNWeights("tanh", 8, hidden)
+    weights = weights.with_flat(floats(weights.flat.size))
+    with dnn.options(tf32=tf32, engine="kernels"):
+        assert dnn.plan(dnn.rnn, floats(4, batch, 8), weights).engine == expected
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(("name", "hidden"), [("cluster8", 72), ("cluster16", 296)])
+def test_ragged_batches_match_pytorch(hopper, name, hidden, cell):
+    lengths = [n * 5 % 8 for n in range(19)]
+    options = {"steps": 7, "batch": 19, "lengths": lengths, "bidirectional": True}
+    with dnn.options(engine=f"kernels:{name}"):
+        compare(hopper, cell, np.float16, sizes=(8, hidden), **options)
+
+
+@pytest.mark.parametrize(("cell", "hidden", "batch"), [("lstm", 512, 64), ("gru", 512, 3)])
+@pytest.mark.parametrize("kind", ["bfloat16", "tf32"])
+def test_the_largest_matrices_match_pytorch(hopper, kind, cell, hidden, batch):
+    dtype, precision = (np.float32, np.float16) if kind == "tf32" else (dtypes.BFLOAT16, None)
+    with dnn.options(tf32=True):
+        compare(hopper, cell, dtype, 4, batch, (16, hidden), precision=precision)
+
+
+def test_tf32_takes_sizes_that_are_multiples_of_four(hopper):
+    with dnn.options(tf32=True):
+        compare(hopper, sizes=(5, 44), layers=2, lengths=[5, 0, 3], precision=np.float16)
+
+
+def test_cudnn_stays_a_candidate(hopper):
+    weights = dnn.RNNWeights("gru", 16, 16, dtype="float16", device=hopper)
+    run = dnn.plan(dnn.rnn, on(hopper, random((4, 2, 16), np.float16)), weights)
+    assert run.engine == "kernels:cluster8"
+    assert "cudnn:standard" in run.candidates
+
+
+def test_nan_and_a_bad_length_spoil_only_their_sequences(hopper):
+    weights = dnn.RNNWeights("lstm", 8, 40, dtype="float16", device=hopper, rng=0)
+    x = random((6, 5, 8), np.float16)
+    clean = values(dnn.rnn(on(hopper, x), weights, lengths=on(hopper, np.full(5, 6)))[0])
+    x[2, 1] = np.nan
+    y = values(dnn.rnn(on(hopper, x), weights, lengths=on(hopper, np.array([6, 6, 6, 7, 6])))[0])
+    clean[2:, 1] = clean[:, 3] = np.nan
+    assert_equal(y, clean)
+
+
+def test_a_long_run_over_many_clusters_repeats_its_bits(hopper):
+    """A block that ran ahead of the others would show as a difference."""
+    weights = dnn.RNNWeights("lstm", 16, 512, dtype="float16", device=hopper, rng=0)
+    x = on(hopper, random((300, 200, 16), np.float16))
+
+    def train():
+        (y, h, c), backward = dnn.vjp(dnn.rnn, x, weights, wrt="x")
+        return values(h), values(backward((y, h, c))["x"])
+
+    first = train()
+    assert np.isfinite(first[1]).all()
+    for _ in range(10):
+        for again, expected in zip(train(), first, strict=True):
+            assert_equal(again, expected)
