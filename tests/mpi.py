@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 
-def on_two_ranks(script, *args):
-    """What they print. Under ``-m mpi4py``, an exception on one rank ends the other too."""
+def on_two_ranks(*args):
+    """What Python prints. Under ``-m mpi4py``, an exception on one rank ends the other too."""
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if not (mpiexec and find_spec("mpi4py")):
         pytest.skip("needs mpi4py and mpiexec")
-    command = [mpiexec, "-n", "2", sys.executable, "-m", "mpi4py", script, *args]
+    command = [mpiexec, "-n", "2", sys.executable, "-m", "mpi4py", *args]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "120"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,15 @@ import pytest
 import anydnn as dnn
 from anydnn import cudnn
 from anydnn.cuda import compiler
+from tests.mpi import on_two_ranks
 from tools import op_table
 
 _ROOT = Path(__file__).parents[1]
 _BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+_OPTIONAL = {"cupy", "dask", "jax", "numba", "torch"}
 _PAGES = [
     page
-    for page in (_ROOT / "README.md", *sorted(_ROOT.glob("docs/*.md")))
+    for page in (_ROOT / "README.md", *sorted(_ROOT.glob("docs/**/*.md")))
     if "```python" in page.read_text()
 ]
 
@@ -31,12 +34,22 @@ def _script(page):
     return script
 
 
-@pytest.mark.parametrize("page", _PAGES, ids=lambda page: page.name)
-def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", _PAGES, ids=lambda page: str(page.relative_to(_ROOT)))
+def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request):
     """In a process of their own, because they set defaults and write files."""
+    script = _script(page)
+    imported = set(re.findall(r"^(?:import|from) (\w+)", script, re.MULTILINE))
+    if imported & {"cupy", "numba"}:
+        request.getfixturevalue("gpu")
+    if missing := [name for name in imported & _OPTIONAL if not find_spec(name)]:
+        pytest.skip(f"needs {', '.join(missing)}")
     monkeypatch.chdir(tmp_path)
-    code = f"exec(compile({_script(page)!r}, {str(page)!r}, 'exec')); print('done')"
-    assert python(code, ANYDNN_CACHE_DIR=tmp_path / "cache").endswith("done")
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
+    code = f"exec(compile({script!r}, {str(page)!r}, 'exec')); print('done')"
+    if "mpi4py" in imported:
+        assert on_two_ranks("-c", code).count("done") == 2
+    else:
+        assert python(code).endswith("done")
 
 
 @pytest.mark.parametrize("name", op_table.OPS)
