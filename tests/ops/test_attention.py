@@ -1,6 +1,7 @@
 import math
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -151,10 +152,30 @@ def test_a_query_that_sees_nothing_gives_zeros(kind, anywhere):
     assert not values(dnn.attention(q, k, v, mask=mask))[1].any()
 
 
-def test_a_row_of_huge_negative_numbers_has_the_true_gradient(device):
-    arrays = operands(np.float32) | {"mask": np.zeros((40, 72), np.float32)}
-    arrays["mask"][:, 50:] = arrays["mask"][3] = np.finfo(np.float32).min
-    check(dnn.attention, formula, arrays, on=ours(device))
+def unrounded(q, k, v, mask, causal):
+    """PyTorch would lose the scores in the rounding of a huge mask, even in float64."""
+    seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril() | (not causal)
+    mask = torch.where(seen, mask, -math.inf)
+    return formula(q, k, v, mask - mask.amax(-1, keepdim=True).detach())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "rows", "causal"),
+    [
+        (FLOAT16, FLOAT16, 300, True),
+        (FLOAT16, np.float32, 300, False),
+        (BFLOAT16, BFLOAT16, 1, True),
+        (np.float32, np.float32, 1, False),
+    ],
+)
+def test_rows_of_huge_negative_numbers(dtype, kind, rows, causal, device):
+    """Padding on the left hides whole tiles of keys, and all that early causal queries see."""
+    arrays, lowest = operands(dtype, 3, lengths=(300, 300)), float(ml_dtypes.finfo(kind).min)
+    for hidden in {lowest, max(lowest, -1e9), max(lowest, -1e30), -1e4}:
+        mask = arrays["mask"] = random((3, 1, rows, 300), kind)
+        mask[0, ..., :270] = mask[1, :, ::7] = hidden
+        on = [*ours(device), (device, None)]
+        check(dnn.attention, unrounded, arrays, causal=causal, wrt=QKV, on=on)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from anydnn.ops.random import Rng, key
 from anydnn.planning.op import Arguments, op
 from anydnn.planning.trace import Rule, Trace
 from anydnn.problems import checks
-from anydnn.problems.attention import Attention, check_operands, parse_mask
+from anydnn.problems.attention import Attention, MaskPeaks, check_operands, parse_mask
 from anydnn.problems.dropout import Rate
 from anydnn.problems.problem import Tensor
 
@@ -55,7 +55,12 @@ def _attention(
     statistics = None
     if t.wants():
         statistics = t.saved((2 * math.prod(q.shape[:3]),), dtypes.accumulator(q.dtype))
-    operands = q, k, v, mask, rng and t.on_device(rng), y, statistics
+    peaks = None
+    if mask and mask.dtype != np.bool_:
+        rows = q.shape[2] if causal else mask.shape[2]
+        peaks = (t.saved if t.wants() else Tensor.empty)((*mask.shape[:2], rows, 1), mask.dtype)
+        t.assist(MaskPeaks(mask, peaks, bool(causal)))
+    operands = q, k, v, mask, peaks, rng and t.on_device(rng), y, statistics
     t.emit(forward := Attention(*operands, *parameters, t.wants("mask")))
 
     def rule(t: Trace, dy: Tensor) -> None:
@@ -94,9 +99,9 @@ def attention(
         Each G neighbouring heads of `q` share one head of `k` and `v`.
     mask : array that broadcasts to (B, H, L, S), optional
         If boolean, True where a query may see a key. If float32, or of `q`'s dtype, it is added to
-        the scores; hide a key with ``-inf``, because cuDNN is inaccurate on a row that holds only
-        huge numbers such as -1e9. Nor does cuDNN give the mask's gradient: unless the mask is
-        learnt, pass ``wrt=("q", "k", "v")`` to `vjp`, which is many times faster.
+        the scores. Only differences within a row count, so a row that holds nothing but -1e9
+        hides nothing. cuDNN does not give the mask's gradient: unless the mask is learnt, pass
+        ``wrt=("q", "k", "v")`` to `vjp`, which is many times faster.
     causal : bool
         Query ``i`` sees only keys 0 to ``i``, whatever the two lengths. `mask` applies as well.
     scale : float, optional

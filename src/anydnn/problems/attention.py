@@ -19,12 +19,34 @@ from anydnn.problems import checks
 from anydnn.problems.dropout import Rate
 from anydnn.problems.problem import Problem, Tensor
 
+FAR = 128.0
+"""Added to a float32 score, a larger number would round off digits that count."""
+
+
+@dataclass(frozen=True)
+class MaskPeaks(Problem):
+    """What to take off each query's row of an additive mask, which does not change its softmax.
+
+    It is the largest value among the keys that the query sees, if that is finite and beyond `FAR`
+    in size, and otherwise 0. So the subtraction is exact wherever the key has any weight.
+    """
+
+    mask: Tensor
+    peaks: Tensor
+    causal: bool
+
+    outputs = ("peaks",)
+
 
 @dataclass(frozen=True)
 class AdditiveMask(Problem):
-    """``y = 0 if x else -inf``."""
+    """A mask as cuDNN needs it: ``y = 0 if x else -inf``, or ``x - peaks``.
+
+    Differences below ``-2**20`` become -inf, since cuDNN's exponential is far off for huge ones.
+    """
 
     x: Tensor
+    peaks: Tensor | None
     y: Tensor
 
     outputs = ("y",)
@@ -38,6 +60,8 @@ class AttentionPass(Problem):
     k: Tensor
     v: Tensor
     mask: Tensor | None
+    peaks: Tensor | None
+    """From `MaskPeaks`. They are taken off the mask before it is added."""
     key: Tensor | None
     y: Tensor
     statistics: Tensor | None
@@ -54,10 +78,14 @@ class AttentionPass(Problem):
         return None
 
     def unfused(self) -> list[Problem] | None:
-        if self.mask is None or self.mask.dtype != np.bool_:
+        mask, peaks = self.mask, self.peaks
+        if mask and peaks:
+            additive = Tensor.empty((*peaks.shape[:3], mask.shape[3]), mask.dtype)
+        elif mask and mask.dtype == np.bool_:
+            additive = Tensor.empty(mask.shape, self.q.dtype)
+        else:
             return None
-        additive = Tensor.empty(self.mask.shape, self.q.dtype)
-        return [AdditiveMask(self.mask, additive), replace(self, mask=additive)]
+        return [AdditiveMask(mask, peaks, additive), replace(self, mask=additive, peaks=None)]
 
 
 @dataclass(frozen=True)
@@ -74,7 +102,7 @@ class Attention(AttentionPass):
     ) -> "AttentionBackward":
         """For the gradients of the inputs that `gradients` names."""
         sums = Tensor.empty((math.prod(self.q.shape[:3]),), dtypes.accumulator(self.q.dtype))
-        given = (self.q, self.k, self.v, self.mask, key, self.y, self.statistics)
+        given = (self.q, self.k, self.v, self.mask, self.peaks, key, self.y, self.statistics)
         wanted = (gradients.get(name) for name in ("q", "k", "v", "mask"))
         return AttentionBackward(*given, self.scale, self.causal, self.rate, dy, sums, *wanted)
 

@@ -53,6 +53,8 @@ def _refuse_strides(problem: AttentionPass) -> None:
     mask = problem.mask
     if mask and (mask.dtype == np.bool_ or mask.shape[3] == 1):
         raise UnsupportedError("needs an additive mask with a value for each key")
+    if problem.peaks:
+        raise UnsupportedError("needs the peaks taken off the mask beforehand")
     if mask and not (mask.is_packed((0, 1, 2, 3)) and mask.alignment == ALIGNMENT):
         raise UnsupportedError("needs a packed and aligned mask")
     for name, tensor in problem.tensors.items():

@@ -14,7 +14,7 @@ struct Geometry {
   MaskType mask_type;
   Real scale;
   Rate rate;
-  Strides q, k, v, mask, dy;
+  Strides q, k, v, mask, peaks, dy;
 
   int64 query(int64 b, int64 h, int64 i) const { return (b * heads + h) * queries + i; }
   int64 keys_seen(int64 i) const { return causal && i + kTile < keys ? i + kTile : keys; }
@@ -23,7 +23,7 @@ struct Geometry {
 template <class T>
 struct Inputs {
   const T *q, *k, *v;
-  const void* mask;
+  const void *mask, *peaks;
   const Philox* key;
   const T* dy;
   Wide<T>*statistics, *sums;
@@ -85,10 +85,12 @@ struct Scores {
   template <class M>
   void add_mask(Part& scores) const {
     auto mask = static_cast<const M*>(in.mask) + g.mask.start(at.b, at.h);
+    auto peaks = static_cast<const M*>(in.peaks) + g.peaks.start(at.b, at.h);
 #pragma unroll
     for (int r = 0; r < Block::kRows; ++r) {
+      A peak = in.peaks ? A(widen(peaks[query(r) * g.peaks.row])) : A(0);
       for (int c = 0; c < 4; ++c) {
-        scores[r][c] += additive<A>(mask[query(r) * g.mask.row + key(c) * g.mask.column]);
+        scores[r][c] += additive<A>(mask[query(r) * g.mask.row + key(c) * g.mask.column]) - peak;
       }
     }
   }
@@ -311,14 +313,38 @@ __global__ void BOUNDS mask_gradient(Inputs<T> in, M* dmask, Scale, Geometry g, 
   write(dmask, result, owned, sums, Values<A, Block::kRows>::all(1));
 }
 
-// y = 0 if x else -inf. A thread takes V neighbours.
-template <class T, int V, int Rank, class Index>
-__global__ void additive_mask(const uint8* x, T* y, Scale, Walk<Rank, 2> walk) {
+// Each row's largest value among the keys that its query sees, or 0 unless that is finite and far
+// from 0. The 16 threads of one line of the block share a row.
+template <class M>
+__global__ void mask_peaks(const M* mask, M* peaks, Scale, Walk<3, 2> rows, int64 keys, int64 step,
+                           int64 causal, Real far) {
+  using A = Wide<M>;
+  int64 row = min(int64(blockIdx.x) * blockDim.y + threadIdx.y, rows.size - 1);
+  int64 seen = causal ? min(row % rows.axis[2].size.value + 1, keys) : keys;
+  auto offsets = rows.offsets(row);
+  A peak = -infinity<A>();
+#pragma unroll 8
+  for (int64 j = threadIdx.x; j < seen; j += kLanes) {
+    peak = fmax(peak, widen(mask[offsets[0] + j * step]));
+  }
+  peak = across_row(peak, [](A a, A b) { return fmax(a, b); });
+  bool is_far = fabs(peak) > far.as<A>() && fabs(peak) < infinity<A>();
+  if (threadIdx.x == 0) peaks[offsets[1]] = narrow<M>(is_far ? peak : A(0));
+}
+
+// y = 0 if x else -inf; or x - peaks, with -inf for what is far below. A thread takes V neighbours.
+template <class M, class T, int V, int Rank, class Index>
+__global__ void additive_mask(const M* x, const T* peaks, T* y, Scale, Walk<Rank, 3> walk) {
+  using A = Wide<T>;
   Index position = thread_number<Index>();
   if (position >= Index(walk.size)) return;
   auto offsets = walk.offsets(position);
-  auto sees = load_pack<V>(x + offsets[0]);
-  Values<Wide<T>, V> values;
-  for (int v = 0; v < V; ++v) values[v] = additive<Wide<T>>(sees.at[v]);
-  store(y + offsets[1], values);
+  auto given = load_pack<V>(x + offsets[1]);
+  A peak = peaks ? widen(peaks[offsets[2]]) : A(0);
+  Values<A, V> values;
+  for (int v = 0; v < V; ++v) {
+    A value = additive<A>(given.at[v]) - peak;
+    values[v] = value < -(1 << 20) ? -infinity<A>() : value;
+  }
+  store(y + offsets[0], values);
 }

@@ -9,7 +9,14 @@ from anydnn.engines.engine import Kernel, Rank, Target, solves
 from anydnn.engines.kernels.dropout import encoded
 from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
-from anydnn.problems.attention import AdditiveMask, Attention, AttentionBackward, AttentionPass
+from anydnn.problems.attention import (
+    FAR,
+    AdditiveMask,
+    Attention,
+    AttentionBackward,
+    AttentionPass,
+    MaskPeaks,
+)
 from anydnn.problems.problem import Tensor
 
 _TILE, _LANES = 64, 16
@@ -44,15 +51,36 @@ def _attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
     return assemble(problem, target, *launches)
 
 
+@solves(MaskPeaks, name="rows")
+def _mask_peaks(problem: MaskPeaks, target: Target) -> Kernel:
+    peaks, keys, height = problem.peaks, problem.mask.shape[3], BLOCK // _LANES
+    mask = problem.mask.broadcast((*peaks.shape[:3], keys))
+    rows = Walk(tuple((mask.shape[a], (mask.strides[a], peaks.strides[a])) for a in range(3)))
+    launch = Launch(
+        "attention.mask_peaks",
+        (mask.dtype,),
+        (mask, peaks),
+        (rows.encoded(), keys, mask.strides[3], problem.causal, FAR),
+        (blocks(rows.size, height),),
+        (_LANES, height),
+    )
+    return assemble(problem, target, launch)
+
+
 @solves(AdditiveMask, name="map")
 def _additive_mask(problem: AdditiveMask, target: Target) -> Kernel:
-    x, y = problem.x, problem.y
-    walk = Walk.of([x, y], y.order)
-    width = pack_width([x, y], *walk.axes[-1])
+    y = problem.y
+    x, peaks = (t.broadcast(y.shape) for t in (problem.x, problem.peaks or y.slice(3, 0, 1)))
+    walk = Walk.of([y, x, peaks], y.order)
+    length, (*strides, peaks_vary) = walk.axes[-1]
+    width = 1 if peaks_vary else pack_width([y, x], length, strides)
     walk = walk.in_packs(width)
-    template = (y.dtype, width, walk.rank, index_type(x, y))
     launch = Launch(
-        "attention.additive_mask", template, (x, y), (walk.encoded(),), (blocks(walk.size),)
+        "attention.additive_mask",
+        (x.dtype if problem.peaks else dtypes.UINT8, y.dtype, width, walk.rank, index_type(x, y)),
+        (x, problem.peaks, y),
+        (walk.encoded(),),
+        (blocks(walk.size),),
     )
     return assemble(problem, target, launch)
 
@@ -78,7 +106,7 @@ def _tiled(problem: AttentionPass, name: str, out: Tensor, width: int, *template
 
 def _inputs(problem: AttentionPass) -> list[Any]:
     """An ``Inputs``, with null pointers for what is absent."""
-    names = ("q", "k", "v", "mask", "key", "dy", "statistics", "sums")
+    names = ("q", "k", "v", "mask", "peaks", "key", "dy", "statistics", "sums")
     return [problem.tensors.get(name) for name in names]
 
 
@@ -87,8 +115,8 @@ def _geometry(problem: AttentionPass) -> list[object]:
     batch, heads, queries, keys = problem.scores_shape
     sizes = (batch, heads, heads // k.shape[1], queries, keys, q.shape[3], v.shape[3])
     mask_type = 1 + [np.bool_, q.dtype, dtypes.FLOAT32].index(mask.dtype) if mask else 0
-    mask = mask and mask.broadcast(problem.scores_shape)
-    strides = [_strides(tensor or q) for tensor in (q, k, v, mask, problem.tensors.get("dy"))]
+    masks = (t and t.broadcast(problem.scores_shape) for t in (mask, problem.peaks))
+    strides = [_strides(tensor or q) for tensor in (q, k, v, *masks, problem.tensors.get("dy"))]
     return [sizes, problem.causal, mask_type, problem.scale, encoded(problem.rate), strides]
 
 

@@ -6,6 +6,7 @@ statistics are each query's largest score, then the inverse of its sum of ``exp(
 
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from anydnn.engines.numpy.host import Output, kernel, widen
 from anydnn.engines.numpy.philox import kept
 from anydnn.engines.numpy.sums import total
 from anydnn.engines.numpy.tiles import Box, Grid, Lanes, budget, fit, narrowed, part, sizes
-from anydnn.problems.attention import Attention, AttentionBackward, AttentionPass
+from anydnn.problems.attention import FAR, Attention, AttentionBackward, AttentionPass, MaskPeaks
 
 _LEAST = (1, 1, 1, 256, 1024)
 """A tile that is large enough for BLAS."""
@@ -30,6 +31,7 @@ class _Scores:
     q: np.ndarray
     k: np.ndarray
     mask: np.ndarray | None
+    peaks: np.ndarray | None
     key: np.ndarray | None
 
     def seen(self, boxes: list[Box]) -> list[Box]:
@@ -46,6 +48,8 @@ class _Scores:
             mask = part(self.mask, box)
             if mask.dtype == np.bool_:
                 mask = np.where(mask, np.float32(0), np.float32(-np.inf))
+            elif self.peaks is not None and (peaks := part(self.peaks, box)).any():
+                mask = widen(mask) - widen(peaks)
             scores += widen(mask)
         rows, columns = box[3:]
         if self.problem.causal and columns.stop > rows.start + 1:
@@ -64,6 +68,31 @@ class _Scores:
         return factors
 
 
+@solves(MaskPeaks, name="tiled")
+def mask_peaks(problem: MaskPeaks, target: Target) -> Kernel:
+    """A mask with one row for all queries is read once, whatever their number."""
+    lanes = Lanes.over(problem.mask, (3,))
+
+    def run(mask: np.ndarray, peaks: Output) -> None:
+        if problem.causal and mask.shape[2] == 1:
+            last = np.minimum(np.arange(peaks.array.shape[2]), mask.shape[3] - 1)
+            peaks[...] = _far(np.maximum.accumulate(widen(mask), 3)[:, :, 0, last, None])
+            return
+        for boxes in lanes:
+            peak = np.float32(-np.inf)
+            for box in boxes:
+                rows, columns = np.ogrid[box[2:]]
+                seen = columns <= rows if problem.causal else True
+                peak = np.maximum(peak, widen(mask[box]).max(3, initial=-np.inf, where=seen))
+            peaks[*boxes[0][:3], 0] = _far(peak)
+
+    return kernel(problem, run)
+
+
+def _far(peaks: Any) -> np.ndarray:
+    return np.where(np.isfinite(peaks) & (abs(peaks) > FAR), peaks, 0)
+
+
 @solves(Attention, name="tiled", blends=True)
 def attention(problem: Attention, target: Target) -> Kernel:
     lanes, dtype = Lanes(_grid(problem), (4,)), dtypes.accumulator(problem.q.dtype)
@@ -74,10 +103,11 @@ def attention(problem: Attention, target: Target) -> Kernel:
         v: np.ndarray,
         y: Output,
         mask: np.ndarray | None = None,
+        peaks: np.ndarray | None = None,
         key: np.ndarray | None = None,
         statistics: Output | None = None,
     ) -> None:
-        scores = _Scores(problem, q, k, mask, key)
+        scores = _Scores(problem, q, k, mask, peaks, key)
         for boxes in lanes:
             rows = boxes[0][:4]
             # The lowest number stands for -inf, which could not be subtracted from itself.
@@ -138,6 +168,7 @@ def attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
         statistics: np.ndarray,
         sums: Output,
         mask: np.ndarray | None = None,
+        peaks: np.ndarray | None = None,
         key: np.ndarray | None = None,
         dmask: Output | None = None,
         **gradients: Output,
@@ -145,7 +176,7 @@ def attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
         totals = sums.array.reshape(*q.shape[:4], 1)
         for box, *_ in Lanes(grid, (4,)):
             totals[box[:4]] = (_queries(dy, box) * _queries(y, box)).sum(4, keepdims=True)
-        scores = _Scores(problem, q, k, mask, key)
+        scores = _Scores(problem, q, k, mask, peaks, key)
         slopes = _Slopes(scores, v, dy, statistics.reshape(2, *totals.shape), totals)
         for boxes in Lanes(grid, (2, 3, 4)) if gradients else ():
             _differentiate_heads(slopes, boxes, gradients)
