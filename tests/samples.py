@@ -71,17 +71,19 @@ class Placed:
     All around the elements lie bytes that read as NaN, which show a stray read or write.
     """
 
-    def __init__(self, a, device):
+    def __init__(self, a, device, stream=None, writable=True):
         low, high = np.lib.array_utils.byte_bounds(a) if a.size else (a.ctypes.data,) * 2
         self._like, self._start = a, _MARGIN + low % 16 + a.ctypes.data - low
         self._before = np.full(high - low + 2 * _MARGIN + 16, 0xFF, np.uint8)
         self._elements(self._before)[...] = a
-        self._block = dnn.to_device(self._before.copy(), device)
+        self._block = dnn.to_device(self._before.copy(), device, stream=stream)
         if device == "cpu":
             self.array = self._elements(self._block)
+            self.array.flags.writeable = writable
         else:
             strides = tuple(stride // a.itemsize for stride in a.strides)
             self.array = self._block._viewed(View(a.shape, strides, a.dtype, self._start))
+            self.array._writable = writable
 
     def _elements(self, block):
         like = self._like

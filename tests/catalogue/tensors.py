@@ -1,0 +1,74 @@
+"""Calls of the ops that take arrays of any shape."""
+
+import numpy as np
+
+from tests import samples
+from tests.cases import KINDS
+
+
+def activation(d):
+    kind = d.one_of(*KINDS)
+    return {"x": d.floats(*d.shape(0)), "kind": kind, "coef": d.maybe(KINDS[kind])}
+
+
+def softmax(d):
+    shape = d.shape()
+    return {"x": d.floats(*shape, scale=2), "axis": d.axes(len(shape))}
+
+
+log_softmax = softmax
+
+
+def dropout(d):
+    return {"x": d.floats(*d.shape(0)), "p": d.one_of(0, 0.1, 0.5, 1), "rng": d.between(0, 99)}
+
+
+def dense(d):
+    leading = [min(n, 40) for n in d.shape()[: d.between(0, 2)]]
+    inputs, outputs = (d.channels() * d.one_of(1, 4) for _ in range(2))
+    w = d.floats(outputs, inputs, scale=inputs**-0.5)
+    arrays = {"x": d.floats(*leading, inputs), "w": w, "bias": d.maybe(d.floats(outputs))}
+    return arrays | d.activation()
+
+
+def add(d):
+    shape = d.shape(0)
+    smaller = [d.one_of(n, n, 1) for n in shape][d.between(0, len(shape)) :]
+    pair = d.floats(*shape), d.one_of(d.floats(*shape), d.floats(*smaller), 0.375)
+    return dict(zip("ab", pair[:: d.one_of(1, -1)], strict=True))
+
+
+multiply = minimum = maximum = add
+
+
+def mse_loss(d):
+    shape, reduction = d.shape(0), d.one_of("mean", "sum", "none")
+    return {"x": d.floats(*shape), "target": d.floats(*shape), "reduction": reduction}
+
+
+def reduce(d):
+    shape, kinds = d.shape(), ["sum", "mean", "prod", "norm1", "norm2"]
+    kind = d.one_of(*kinds, *([] if d.is_empty else ["min", "max", "max_abs"]))
+    x = d.floats(*shape)
+    if kind == "prod":  # of few factors, which stays in range even if they are all the same
+        x = d.floats(*(min(n, 3) for n in shape), scale=0.03, mean=1)
+    return {"x": x, "kind": kind, "axis": d.maybe(d.axes(len(shape))), "keepdims": d.flag()}
+
+
+def concat(d):
+    shape = list(d.shape())
+    axis, parts = d.between(-len(shape), len(shape) - 1), [d.floats(*shape)]
+    for _ in range(d.between(0, 3)):
+        shape[axis] = d.between(0, shape[axis] + 1)
+        parts.append(d.floats(*shape))
+    return {"arrays": parts, "axis": axis}
+
+
+def transform(d):
+    order = d.one_of(None, "channels_first", "channels_last")
+    dtype = d.maybe(d.one_of(*samples.DTYPES).name)
+    return d.laid_out({"x": d.floats(*d.shape(0)), "dtype": dtype, "order": order})
+
+
+def fill(d):
+    return {"out": d.floats(*d.shape(0)), "value": d.one_of(0, -2.5, np.inf, 1 / 3)}
