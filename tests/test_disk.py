@@ -87,6 +87,16 @@ def test_the_oldest_entries_make_room(monkeypatch):
     assert [index for index in range(5) if disk.load(str(index))] == [2, 3, 4]
 
 
+def test_a_folder_among_the_entries_does_not_lift_the_limit(monkeypatch):
+    monkeypatch.setattr(disk, "LIMIT", 15_000)
+    disk.store("old", bytes(10_000))
+    os.utime(disk._path("old"), (0, 0))
+    disk._path("stray").mkdir()
+    os.utime(disk._path("stray"), (1, 1))
+    disk.store("new", bytes(12_000))
+    assert [key for key in ("old", "stray", "new") if disk.load(key)] == ["new"]
+
+
 def test_processes_that_write_at_once_never_see_a_part(python):
     code = """
         import os

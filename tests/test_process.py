@@ -1,11 +1,22 @@
-"""Import, fork and exit, each in a new interpreter."""
+"""Import, fork, spawn and exit, each in a new interpreter.
 
+``ANYDNN_FULL_TESTS=1`` raises the counts of the slow tests to those in docs/reliability.md.
+"""
+
+import multiprocessing
 import os
+import pickle
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import anydnn as dnn
+from anydnn import nn
+from tests.samples import assert_equal, random
+
+FULL = bool(os.environ.get("ANYDNN_FULL_TESTS"))
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 PRELUDE = """
@@ -63,6 +74,55 @@ print(dnn.to_numpy(dnn.activation(x, "relu")))
     assert others == ["[1. 0.]"] * 2
 
 
+@forks
+def test_a_fork_while_another_thread_plans_and_computes(python):
+    code = """
+import faulthandler, itertools, threading
+x, w = np.ones((4, 16, 32, 99), np.float32), np.ones((16, 16, 3, 3), np.float32)
+
+def conv(width):
+    return dnn.dropout(dnn.conv(x[..., :width], w), 1e-9).mean().round()
+
+def work():
+    for width in itertools.cycle(range(3, 99)):
+        dnn.cache.clear()
+        conv(width)
+
+conv(99)
+threading.Thread(target=work, daemon=True).start()
+for _ in range(5):
+    in_a_child(lambda: faulthandler.dump_traceback_later(30, exit=True) or conv(99))
+"""
+    # OpenBLAS itself deadlocks if its threads are at work during a fork.
+    assert python(PRELUDE + code, OPENBLAS_NUM_THREADS=1).split() == ["144.0"] * 5
+
+
+def _predict(model, x, device):
+    return dnn.to_numpy(model.to(device)(dnn.to_device(x, device)))
+
+
+def test_a_spawned_worker_takes_ops_and_models_and_gives_back_errors(device):
+    model, x = nn.Sequential(nn.Conv(2, 4, (3,)), nn.BatchNorm(4)), random((2, 2, 9))
+    expected = _predict(pickle.loads(pickle.dumps(model)), x, device)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert_equal(pool.submit(_predict, model, x, device).result(), expected)
+        assert_equal(pool.submit(dnn.activation, x, "relu").result(), np.maximum(x, 0))
+        with pytest.raises(dnn.ArgumentError, match="softmax: axis"):
+            pool.submit(dnn.softmax, x, 3).result()
+
+
+def test_each_gpu_works_from_one_thread():
+    if len(dnn.devices()) < 3:
+        pytest.skip("needs two GPUs")
+    ones = np.ones((1, 8, 3, 3), np.float32)
+    xs = [dnn.to_device(ones, device) for device in dnn.devices()[1:]]
+    for x in xs * 2:
+        y = dnn.max_pool(dnn.conv(x, x), 1)
+        assert (y.device, dnn.to_numpy(y).item()) == (x.device, 72)
+    with pytest.raises(dnn.ArgumentError, match="w is on cuda:1 but x is on cuda:0"):
+        dnn.conv(*xs[:2])
+
+
 def test_exit_with_things_left_in_globals_a_cycle_and_a_daemon_thread(device, python):
     code = f"""
         import threading, numpy as np, anydnn as dnn
@@ -81,5 +141,40 @@ def test_exit_with_things_left_in_globals_a_cycle_and_a_daemon_thread(device, py
         threading.Thread(target=work, daemon=True).start()
         print(started.wait(60))
     """
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(python, [code] * 3)) == ["True"] * 3
+    runs = 50 if FULL else 3
+    with ThreadPoolExecutor(min(os.cpu_count(), 5)) as pool:
+        assert list(pool.map(python, [code] * runs)) == ["True"] * runs
+
+
+def test_memory_levels_off_over_many_lengths_and_then_many_threads(device, python):
+    lengths, threads, capacity = (20_000, 200, 1024) if FULL else (600, 40, 32)
+    code = f"""
+        import threading, numpy as np, anydnn as dnn
+        from benchmarks.soak import memory_in_use
+        from anydnn.cuda.device import parse
+        dnn.cache._CAPACITY = {capacity}
+        shapes = (1, 8, {lengths} + 64), (8, 8, 3)
+        x, w = (dnn.to_device(np.ones(shape, np.float16), {device!r}) for shape in shapes)
+
+        def step(length):
+            y = dnn.conv(x[..., :length], w) if length % 10 == 0 else x[..., :length]
+            y, backward = dnn.vjp(dnn.softmax, y, 1)
+            dnn.to_numpy(backward(y)["x"][..., :1])
+
+        def in_a_thread(length):
+            thread = threading.Thread(target=step, args=(length,))
+            thread.start()
+            thread.join()
+
+        lengths = np.random.default_rng(0).permutation({lengths}) + 64
+        runs = [(step, half) for half in np.split(lengths, 2)]
+        for run, part in runs + [(in_a_thread, lengths[:20]), (in_a_thread, lengths[:{threads}])]:
+            for length in part.tolist():
+                run(length)
+            print(*memory_in_use(parse({device!r})))
+    """
+    readings = np.loadtxt(python(code).splitlines())
+    print(readings / 2**20)
+    host, on_device = (readings[[1, 3]] - readings[[0, 2]]).max(0)
+    assert host < (32 if FULL else 8) << 20
+    assert on_device <= 0

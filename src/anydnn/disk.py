@@ -69,9 +69,13 @@ def _is_private(path: Path) -> bool:
 
 def _shrink(limit: int) -> None:
     """Remove the oldest entries until the rest fit."""
-    entries = [(path.stat(), path) for path in folder().glob("*" + _SUFFIX)]
-    total = 0
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        total += max(status.st_size, 4096)
+    entries, total = [], 0
+    with os.scandir(folder()) as listing:
+        for entry in listing:
+            with suppress(FileNotFoundError):  # another process may be at the same work
+                if entry.name.endswith(_SUFFIX) and entry.is_file():
+                    entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(entries, reverse=True):
+        total += max(size, 4096)
         if total > limit:
-            path.unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)

@@ -186,6 +186,57 @@ def test_16_bit_sums_accumulate_in_float32(form, anywhere):
     assert_equal(dnn.avg_pool(tall, (64, 72)), np.ones((1, 8, 1, 1)))
 
 
+def test_tuning_advances_no_generator(device, cache_folder):
+    x, generator = on(device, np.ones((8, 64), np.float32)), dnn.Generator(3)
+    with dnn.options(tune=True):
+        y = dnn.dropout(x[:, ::2], 0.5, rng=generator)
+    assert generator.state.tolist() == [3, 1]
+    assert_equal(y, values(dnn.dropout(x[:, ::2], 0.5, rng=3)))
+
+
+@both_orders
+def test_a_float32_convolution_with_relu_and_a_float64_dense_layer(form, device):
+    arrays = {"x": form(random((2, 8, 9, 9))), "w": form(filters((8, 8, 3, 3), np.float32))}
+    check(dnn.conv, formulas.conv, arrays, activation="relu", on=[(device, None)])
+    arrays = {"x": random((5, 8), np.float64), "w": random((3, 8), np.float64)}
+    check(dnn.dense, formulas.dense, arrays, activation="relu", on=[(device, None)])
+
+
+def test_a_mask_of_one_row_for_each_batch_is_as_the_expanded_one(device):
+    q, mask = random((2, 2, 32, 16), np.float16), random((2, 1, 1, 32)) > -0.5
+    found = []
+    for given in mask, np.broadcast_to(mask, (2, 2, 32, 32)).copy():
+        y, backward = dnn.vjp(dnn.attention, *on(device, q, q, q), mask=on(device, given))
+        found.append([y, *backward(on(device, q)).values()])
+    for short, expanded in zip(*found, strict=True):
+        assert_close(short, values(expanded))
+
+
+def test_an_lstm_of_65536_steps_on_the_cpu():
+    """It forgets, so its last steps are those of a short run."""
+    weights, x = dnn.RNNWeights("lstm", 2, 4, rng=0), random((65_536, 1, 2))
+    assert_close(dnn.rnn(x, weights)[0][-9:], dnn.rnn(x[-200:], weights)[0][-9:])
+
+
+def test_an_lstm_with_dropout_repeats_its_bits_in_20_runs_and_2_processes(device, python):
+    code = f"""
+        import hashlib, pickle, numpy as np, anydnn as dnn
+        dnn.configure(deterministic=True)
+        weights = dnn.RNNWeights("lstm", 16, 16, layers=2, device={device!r}, rng=0)
+        x = dnn.to_device(np.random.default_rng(0).standard_normal((6, 4, 16), "f4"), {device!r})
+        generator = dnn.Generator(1)
+        dnn.rnn(x, weights, dropout=0.3, rng=generator)
+        saved = pickle.dumps(generator)
+        for _ in range(20):
+            (y, _, _), backward = dnn.vjp(dnn.rnn, x, weights, dropout=0.3, rng=generator)
+            both = y, backward((y, None, None))["weights"].flat
+            print(hashlib.sha256(b"".join(dnn.to_numpy(a).tobytes() for a in both)).hexdigest())
+            generator = pickle.loads(saved)
+    """
+    digests = python(code).split() + python(code).split()
+    assert digests == digests[:1] * 40
+
+
 def test_no_change_to_a_call_finds_the_plan_of_the_one_before():
     x, w = random((2, 4, 6, 6)), random((4, 4, 3, 3))
     changes = [

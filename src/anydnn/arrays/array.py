@@ -4,6 +4,8 @@ import math
 import operator
 from typing import Any, NoReturn
 
+import numpy as np
+
 from anydnn.arrays import dlpack
 from anydnn.arrays.dtypes import DType
 from anydnn.arrays.view import Shape, View, packed_strides
@@ -88,8 +90,7 @@ class Array:
             elif item is None:
                 view, axis = view.unsqueeze(axis), axis + 1
             elif isinstance(item, slice):
-                step = 1 if item.step is None else operator.index(item.step)
-                view, axis = view.slice(axis, item.start, item.stop, step), axis + 1
+                view, axis = view.slice(axis, *_bounds(item)), axis + 1
             elif (
                 isinstance(item, bool)
                 or getattr(item, "shape", ()) != ()
@@ -102,12 +103,12 @@ class Array:
 
     def reshape(self, *shape: Any) -> "Array":
         """A view with this shape, in which one size may be -1. It never copies."""
-        sizes = _integers(shape)
+        sizes = given = _integers("reshape: shape", shape)
         known = math.prod(n for n in sizes if n != -1)
         if sizes.count(-1) == 1 and known > 0:
             sizes = tuple(self.size // known if n == -1 else n for n in sizes)
         if min(sizes, default=0) < 0 or math.prod(sizes) != self.size:
-            raise ArgumentError(f"reshape: shape {self.shape} cannot become {_integers(shape)}")
+            raise ArgumentError(f"reshape: shape {self.shape} cannot become {given}")
         view = self._view.reshape(sizes)
         if view is None:
             raise ArgumentError(
@@ -118,7 +119,7 @@ class Array:
 
     def transpose(self, *axes: Any) -> "Array":
         """A view with the axes in this order; reversed if none are given."""
-        order = _integers(axes) or tuple(reversed(range(self.ndim)))
+        order = _integers("transpose: axes", axes) or tuple(reversed(range(self.ndim)))
         order = tuple(axis + self.ndim if axis < 0 else axis for axis in order)
         if sorted(order) != list(range(self.ndim)):
             raise ArgumentError(f"transpose: axes must name each of {self.ndim} once; got {axes}")
@@ -187,7 +188,22 @@ def empty(view: View, device: Device, stream: int) -> Array:
     return wrap(allocation.pointer, view, device, stream, allocation)
 
 
-def _integers(values: tuple[Any, ...]) -> Shape:
+def _bounds(item: slice) -> tuple[int | None, int | None, int]:
+    parts = item.start, item.stop, item.step
+    try:
+        start, stop, step = (None if n is None else operator.index(n) for n in parts)
+    except TypeError:
+        raise DTypeError(f"a slice must be made of integers; got {item!r}") from None
+    if step == 0:
+        raise ArgumentError(f"the step of a slice must not be 0; got {item!r}")
+    return start, stop, step or 1
+
+
+def _integers(name: str, values: tuple[Any, ...]) -> Shape:
     """Given one by one or as a sequence, as NumPy's methods take them."""
-    spread = values[0] if len(values) == 1 and isinstance(values[0], tuple | list) else values
-    return tuple(map(operator.index, spread))
+    is_sequence = len(values) == 1 and isinstance(values[0], tuple | list | np.ndarray)
+    spread = np.atleast_1d(np.array(values[0], object)) if is_sequence else values
+    try:
+        return tuple(map(operator.index, spread))
+    except TypeError:
+        raise DTypeError(f"{name} must be made of integers; got {list(spread)}") from None

@@ -18,7 +18,7 @@ from anydnn.problems.problem import Tensor
 def _concat(t: Trace, arrays: Bundle, *, axis: Any) -> Rule:
     parts = arrays.tensors
     if not parts:
-        raise ArgumentError("needs one array or more; got none")
+        raise ArgumentError("arrays must hold one array or more; got none")
     first_name, first = next(iter(parts.items()))
     (along,) = checks.axes("axis", checks.integer("axis", axis), first.ndim)
     before, after = first.shape[:along], first.shape[along + 1 :]
