@@ -129,11 +129,11 @@ _X, _W = da.ones((2, 3, 8), chunks=2), np.ones((4, 3, 3))
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": np.ones((2, 3, 8))}, "x must be a Dask array, as dask.array.from_array makes"),
+        ({"x": np.ones((2, 3, 8))}, "x must be a Dask array .*; got ndarray"),
         ({"x": _X[_X[:, 0, 0] > 0]}, "x has chunks of unknown size; call its compute_chunk_sizes"),
         ({"x": _X[0]}, r"x must have shape \(N, C, \*spatial\).*got \(3, 8\)"),
         ({"x": _X.astype(int)}, "x has dtype int64"),
-        ({"w": None}, "w must be an array; got NoneType"),
+        ({"w": None}, "w must be a NumPy, CuPy or Dask array; got NoneType"),
         ({"w": _W[:, :2]}, "x has 3 channels but w"),
         ({"stride": 0}, "stride must be at least 1"),
         ({"dilation": 9}, "covers"),

@@ -1,0 +1,146 @@
+"""Convolution and pooling on Dask arrays, whose chunks are NumPy or CuPy arrays.
+
+Each function gives what the op of its name would give on the whole array, and computes nothing
+until asked. A chunk of the result is that op on the part of the input that it reads, which may
+come from any number of chunks, under the `anydnn.options` that held when the graph was built.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import anydnn as dnn
+from anydnn.arrays.operands import prefixed
+from anydnn.arrays.view import Shape
+from anydnn.dask._graph import SHARED, assembled
+from anydnn.dask._spans import Span, divided, unchanged, whole
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.ops.arguments import ActivationName, Ints, LayoutName, Padding, PadMode
+from anydnn.planning.op import plain
+from anydnn.problems import pool
+from anydnn.problems.layout import Layout
+from anydnn.problems.window import Window
+
+__all__ = ["avg_pool", "conv", "max_pool"]
+
+_BATCHED = ("x", "residual")
+
+
+def conv(
+    x: da.Array,
+    w: object,
+    bias: object = None,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    padding_mode: PadMode = "zeros",
+    dilation: Ints = 1,
+    groups: int = 1,
+    flip: bool = False,
+    residual: da.Array | None = None,
+    activation: ActivationName | None = None,
+    coef: float | None = None,
+    layout: LayoutName = "channels_first",
+) -> da.Array:
+    """`anydnn.conv` of a Dask array. The result has its channels in one chunk.
+
+    `w` and `bias` are NumPy or CuPy arrays, as the chunks are, or Dask arrays. Every task reads
+    the whole of them.
+
+    Examples
+    --------
+    >>> x = da.arange(6.0, chunks=2).reshape(1, 1, 6)
+    >>> y = conv(x, np.array([[[1.0, 10.0]]]), padding="same")
+    >>> y.chunks
+    ((1,), (1,), (2, 2, 2))
+    >>> y.compute()
+    array([[[10., 21., 32., 43., 54.,  5.]]])
+    """
+    return _lazily(dnn.conv, locals())
+
+
+def max_pool(
+    x: da.Array,
+    window: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    layout: LayoutName = "channels_first",
+) -> da.Array:
+    """`anydnn.max_pool` of a Dask array."""
+    return _lazily(dnn.max_pool, locals())
+
+
+def avg_pool(
+    x: da.Array,
+    window: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    layout: LayoutName = "channels_first",
+) -> da.Array:
+    """`anydnn.avg_pool` of a Dask array."""
+    return _lazily(dnn.avg_pool, locals())
+
+
+def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> da.Array:
+    given = {name: a for name, a in arguments.items() if name in _BATCHED + SHARED}
+    keywords = {name: plain(value) for name, value in arguments.items() if name not in given}
+    try:
+        arrays = {n: _as_dask(n, a) for n, a in given.items() if a is not None or n in ("x", "w")}
+        x, layout = arrays["x"], Layout.parse(keywords["layout"])
+        spatial = layout.inner("x", x.shape)[2:]
+        if "residual" in arrays and arrays["residual"].shape[:1] != x.shape[:1]:
+            raise ArgumentError(
+                f"residual must have the batch of x, {len(x)}; got shape {arrays['residual'].shape}"
+            )
+    except (ArgumentError, DTypeError) as error:
+        raise prefixed(error, f"{op.__name__}: ") from None
+    # On an empty batch the op checks the arguments, and shows the type and sizes of its result.
+    sample = op(**{name: _stand_in(name, a) for name, a in arrays.items()}, **keywords)
+    _, channels, *counts = layout.inner("y", sample.shape)
+
+    order = layout.inner("x", tuple(range(x.ndim)))
+    batch_chunks, channel_chunks, *chunks = (x.chunks[axis] for axis in order)
+    window = _window(layout, spatial, arrays, keywords)
+    mode = keywords.get("padding_mode", "zeros")
+    axes = [
+        unchanged(batch_chunks),
+        [Span(channels, whole(channel_chunks))] if "w" in arrays else unchanged(channel_chunks),
+        *(divided(window, a, chunks[a], count, mode) for a, count in enumerate(counts)),
+    ]
+    axes = [axes[order.index(axis)] for axis in range(x.ndim)]
+    return assembled(op, arrays, keywords, axes, order, sample)
+
+
+def _as_dask(name: str, array: Any) -> da.Array:
+    if not isinstance(array, da.Array):
+        if name in SHARED and hasattr(array, "__array_function__"):
+            return da.from_array(array, chunks=-1, asarray=False)
+        kind = "NumPy, CuPy or Dask array" if name in SHARED else "Dask array (see da.from_array)"
+        raise DTypeError(f"{name} must be a {kind}; got {type(array).__name__}")
+    if np.isnan(array.shape).any():
+        raise ArgumentError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
+    return array
+
+
+def _stand_in(name: str, array: da.Array) -> Any:
+    shape = (0, *array.shape[1:]) if name in _BATCHED else array.shape
+    return np.empty_like(array._meta, shape=shape)
+
+
+def _window(
+    layout: Layout, spatial: Shape, arrays: dict[str, da.Array], keywords: dict[str, Any]
+) -> Window:
+    stride, padding, dilation = keywords["stride"], keywords["padding"], keywords.get("dilation", 1)
+    if "w" in arrays:
+        size = layout.inner("w", arrays["w"].shape)[2:]
+        return Window.parse(size, spatial, stride, dilation, padding, full=True)
+    size, ceil_mode = keywords["window"], keywords["ceil_mode"]
+    return pool.parse((0, 0, *spatial), size, stride, padding, dilation, ceil_mode)[0]

@@ -1,0 +1,89 @@
+"""The tasks that cut out halos, join them to their chunk, and run an op on that."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise, product
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+
+import anydnn as dnn
+from anydnn import settings
+from anydnn.arrays.view import Shape
+from anydnn.dask._spans import Part, Span
+
+SHARED = ("w", "bias")
+"""The operands that every task reads whole."""
+
+
+def assembled(
+    op: Callable[..., Any],
+    arrays: dict[str, da.Array],
+    keywords: dict[str, Any],
+    axes: list[list[Span]],
+    order: Shape,
+    sample: Any,
+) -> da.Array:
+    """`order` says which of `axes` are the batch, the channels and the spatial ones."""
+    x, chunks = arrays["x"], tuple(tuple(span.size for span in spans) for spans in axes)
+    others = {n: a.rechunk(-1 if n in SHARED else chunks) for n, a in arrays.items() if n != "x"}
+    options = settings.current()._asdict()
+    name = f"{op.__name__}-{tokenize(x, others, keywords, options)}"
+    tasks = []
+    for index in np.ndindex(*map(len, axes)):
+        spans = [axis[i] for axis, i in zip(axes, index, strict=True)]
+        pieces = []
+        for number, parts in enumerate(product(*(span.parts for span in spans))):
+            source = TaskRef((x.name, *(part.chunk for part in parts)))
+            if not all(map(_is_whole, parts, x.chunks)):
+                # A task of its own, so that a halo travels between workers without its chunk.
+                cells = [part.cells for part in parts]
+                tasks.append(Task((f"halo-{name}", *index, number), partial(_cut, cells), source))
+                source = tasks[-1].ref()
+            pieces.append(source)
+        sizes = [[part.size for part in span.parts] for span in spans]
+        padding = tuple(spans[axis].padding for axis in order[2:])
+        run = partial(_run, op, options, keywords | {"padding": padding}, sizes)
+        operands = {
+            n: TaskRef((a.name, *((0,) * a.ndim if n in SHARED else index)))
+            for n, a in others.items()
+        }
+        tasks.append(Task((name, *index), run, List(*pieces), **operands))
+    layer = {task.key: task for task in tasks}
+    graph = HighLevelGraph.from_collections(name, layer, [x, *others.values()])
+    return da.Array(graph, name, chunks, meta=sample)
+
+
+def _is_whole(part: Part, chunks: Shape) -> bool:
+    return isinstance(part.cells, slice) and part.size == chunks[part.chunk]
+
+
+def _cut(cells: list[Any], chunk: Any) -> Any:
+    """A copy, because a view would keep the whole chunk in memory."""
+    chunk = chunk[tuple(run if isinstance(run, slice) else slice(None) for run in cells)]
+    for axis, run in enumerate(cells):
+        if not isinstance(run, slice):
+            chunk = chunk[(slice(None),) * axis + (run,)]
+    return chunk.copy()
+
+
+def _run(
+    op: Callable[..., Any],
+    options: dict[str, Any],
+    keywords: dict[str, Any],
+    sizes: list[list[int]],
+    pieces: list[Any],
+    **operands: Any,
+) -> Any:
+    x = pieces[0]
+    if len(pieces) > 1:
+        x = np.empty_like(x, shape=tuple(map(sum, sizes)), order="C")
+        runs = ([slice(*ends) for ends in pairwise([0, *accumulate(axis)])] for axis in sizes)
+        for box, piece in zip(product(*runs), pieces, strict=True):
+            x[box] = piece
+    with dnn.options(**options):
+        return op(x, **operands, **keywords)
