@@ -91,6 +91,16 @@ def _arguments(xp=np, **changes):
     return arguments | {"lengths": [3, 2]} | changes
 
 
+def test_an_lstm_without_cx_starts_from_zero_and_returns_none_of_it(xp):
+    w = xp.asarray(_flat(_module("lstm", 0)))
+    arguments = _arguments(xp, rnn_mode=constants.CUDNN_LSTM, w=w)
+    reserve, hy, cy, ys = cudnn.rnn_forward_training(**arguments)
+    assert_close(ys, values(cudnn.rnn_forward_inference(**arguments | {"cx": arguments["hx"]})[2]))
+    gradients = {"dhy": hy, "dcy": None, "dys": ys}
+    _, dcx, _ = cudnn.rnn_backward_data(**arguments, ys=ys, reserve_space=reserve, **gradients)
+    assert cy.shape == dcx.shape == (0,)
+
+
 def test_only_training_drops_between_the_layers(xp):
     arguments = _arguments(xp)
     plain = values(cudnn.rnn_forward_training(**arguments)[1])

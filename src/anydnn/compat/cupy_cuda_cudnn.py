@@ -6,11 +6,14 @@ Its raw C calls are in `anydnn.cudnn`, under their C names.
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
+from anydnn.compat.cupy_cudnn._arguments import meaning
 from anydnn.compat.cupy_cudnn._network import described
-from anydnn.cudnn import api, version
+from anydnn.cudnn import api, data_type, version
 from anydnn.errors import CudnnError as CuDNNError
 
 available = True
+
+_ITEM_SIZES = {data_type("float16"): 2, data_type("float32"): 4, data_type("float64"): 8}
 
 
 def getVersion() -> int:
@@ -25,7 +28,7 @@ def get_build_version() -> int:
 
 def getRNNParamsSize(handle: int, rnnDesc: int, xDesc: int, dataType: int) -> int:
     """The bytes of a network's packed weights."""
-    return described(rnnDesc, xDesc).size * {0: 4, 1: 8, 2: 2}[dataType]
+    return described(rnnDesc, xDesc).size * meaning("dataType", dataType, _ITEM_SIZES)
 
 
 _CONSTANTS = {name: value for name, value in vars(api).items() if name.startswith("CUDNN_")}
