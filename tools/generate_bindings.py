@@ -60,12 +60,24 @@ from __future__ import annotations
 
 import ctypes
 from enum import IntEnum
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Annotated, Final, TypeAlias
 
 from anydnn.cudnn._calls import bind
 
 if TYPE_CHECKING:
-    from anydnn.cudnn._calls import Address, Double, Float, Int, Int64, Pointer, Size, UInt, UInt64
+    from anydnn.cudnn._calls import (
+        Address,
+        Double,
+        Float,
+        Int,
+        Int64,
+        Out,
+        OutArray,
+        Pointer,
+        Size,
+        UInt,
+        UInt64,
+    )
 '''
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -75,6 +87,12 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<<": operator.lshift,
     "|": operator.or_,
 }
+
+# Pointers that keep their C names, so that one kind can be told from another.
+OPAQUE = re.compile(r"cudnn(Handle|\w+Descriptor)_t")
+
+# Typed pointers that lead to device memory, as function.parameter.
+ON_DEVICE = re.compile(r"\w+\.dev\w+|cudnnCTCLoss_v8\.\w+|cudnnGnn\w+\.(?!graph$|params$)\w+")
 
 # Names whose values are meant to change with each release.
 MOVING = re.compile(r"CUDNN_(?!ATTR_)\w*(VERSION|MAJOR|MINOR|PATCH|PATCHLEVEL|_NUMBER|_COUNTS?)")
@@ -108,7 +126,10 @@ class Headers:
     def source(self) -> str:
         types, functions = list(self.types()), list(self.functions())
         constants = "".join(f"{name}: Final = {value!r}\n" for name, value in self.constants())
-        return "\n\n".join([f"{PREAMBLE}\n{constants}", *types, *functions])
+        aliases = "".join(
+            f"    {name}: TypeAlias = Address\n" for name in self.typedefs if OPAQUE.fullmatch(name)
+        )
+        return "\n\n".join([f"{PREAMBLE}\n{aliases}\n{constants}", *types, *functions])
 
     def evaluate(self, node: Any) -> Any:
         match node:
@@ -164,7 +185,7 @@ class Headers:
                 return name
         return self.ctype(self.typedefs[name])
 
-    def annotation(self, node: Any) -> str:
+    def annotation(self, node: Any, on_device: bool = False) -> str:
         """The annotation of a parameter, from which `bind` reads its C type."""
         if isinstance(node, c_ast.PtrDecl | c_ast.ArrayDecl):
             match node.type:
@@ -172,13 +193,28 @@ class Headers:
                     return "Address"
                 case c_ast.TypeDecl(type=c_ast.Struct()) | c_ast.FuncDecl():
                     return "Address"
-            return f"Pointer[{self.ctype(node.type)}]"
+            return "Address" if on_device else self.typed_pointer(node)
         name = " ".join(node.type.names)
         if name in SCALARS:
             return SCALARS[name][0]
-        if isinstance(self.typedefs[name].type, c_ast.Enum):
+        if self.is_enum(name) or OPAQUE.fullmatch(name):
             return name
         return self.annotation(self.typedefs[name])
+
+    def typed_pointer(self, node: Any) -> str:
+        """`Out` or `OutArray` if cuDNN writes numbers through it, else `Pointer`."""
+        ctype = self.ctype(node.type)
+        if "const" in node.type.quals or ctype == "ctypes.c_char":
+            return f"Pointer[{ctype}]"
+        if isinstance(node, c_ast.ArrayDecl) or ctype.endswith("Perf_t"):
+            return f"OutArray[{ctype}]"
+        match node.type:
+            case c_ast.TypeDecl(type=c_ast.IdentifierType(names=[name])) if self.is_enum(name):
+                return f"Annotated[Out[{ctype}], {name}]"
+        return f"Out[{ctype}]"
+
+    def is_enum(self, name: str) -> bool:
+        return name in self.typedefs and isinstance(self.typedefs[name].type, c_ast.Enum)
 
     def opaque(self, name: str) -> bool:
         target = self.typedefs[name].type if name in self.typedefs else None
@@ -203,7 +239,8 @@ class Headers:
             if not (isinstance(node, c_ast.Decl) and isinstance(node.type, c_ast.FuncDecl)):
                 continue
             parameters = [
-                f"{p.name}{'_' * keyword.iskeyword(p.name)}: {self.annotation(p.type)}"
+                f"{p.name}{'_' * keyword.iskeyword(p.name)}: "
+                + self.annotation(p.type, bool(ON_DEVICE.fullmatch(f"{node.name}.{p.name}")))
                 for p in node.type.args.params
                 if p.name or p.type.type.names != ["void"]
             ]

@@ -58,11 +58,11 @@ def test_a_function_resolves_unless_it_is_newer_than_the_library(library):
         except LibraryError:
             missing.append(name)
     assert len(FUNCTIONS) - len(missing) > 200
-    assert [name for name in missing if _calls._declared[name][1] <= library.version] == []
+    assert [name for name in missing if _calls.declared[name][1] <= library.version] == []
 
 
 def test_a_missing_function_says_which_version_has_it(monkeypatch):
-    monkeypatch.setattr(_calls, "_declared", dict(_calls._declared))
+    monkeypatch.setattr(_calls, "declared", dict(_calls.declared))
 
     @_calls.bind(release=99901)
     def cudnnOfTheFuture(): ...

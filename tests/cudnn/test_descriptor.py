@@ -76,11 +76,11 @@ def test_a_descriptor_keeps_alive_what_it_points_to():
 
 def test_a_descriptor_is_destroyed_once_however_it_ends(monkeypatch):
     destroyed, destroy = [], api.cudnnBackendDestroyDescriptor
-    first, second = tensor(), tensor()
-    addresses = [first.address, second.address]
     monkeypatch.setattr(
         api, "cudnnBackendDestroyDescriptor", lambda d: (destroyed.append(d), destroy(d))
     )
+    first, second = tensor(), tensor()
+    addresses = [first.address, second.address]
     with first:
         first.close()
     with pytest.raises(ArgumentError, match="closed"):

@@ -40,7 +40,7 @@ def test_a_new_name_is_drift_only_in_the_recorded_release(generator, committed, 
         ("CUDNN_ATTR_TENSOR_VECTOR_COUNT", "VECTOR_COUNT = 904", "VECTOR_COUNT = 99"),
         ("CUDNN_DIM_MAX", "CUDNN_DIM_MAX: Final = 8", "CUDNN_DIM_MAX: Final = 9"),
         ("cudnnFraction_t", '"numerator", ctypes.c_int64', '"numerator", ctypes.c_int'),
-        ("cudnnDestroy", "cudnnDestroy(handle: Address", "cudnnDestroy(handle: Int"),
+        ("cudnnDestroy", "cudnnDestroy(handle: cudnnHandle_t", "cudnnDestroy(handle: Int"),
     ],
 )
 def test_a_conflict_is_drift_in_any_release(

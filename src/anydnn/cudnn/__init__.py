@@ -1,8 +1,13 @@
 """cuDNN itself, for experts. This package knows pointers, not arrays.
 
-Its three tiers can be mixed: `api` is the C API, `Descriptor` wraps any backend descriptor, and
-`Graph` builds, plans and runs fused operations. Importing it loads no library.
+Its tiers can be mixed. `api` is the C API, and `call` runs any function of it on Python values.
+There is a class for each classic descriptor, and `Descriptor` for all backend ones. `Convolution`
+lists, times and runs the classic algorithms, and `Graph` builds, plans and runs fused operations.
+Importing the package loads no library.
 """
+
+import importlib
+from typing import TYPE_CHECKING
 
 from anydnn.cudnn import api
 from anydnn.cudnn._descriptor import Descriptor
@@ -12,16 +17,68 @@ from anydnn.cudnn._loader import Library, library, version
 from anydnn.cudnn._plan import Config, Plan
 from anydnn.cudnn._tensor import Tensor, data_type
 
+if TYPE_CHECKING:
+    from anydnn.cudnn._convolution import Algorithm, Convolution, Pass, TransposedConvolution
+    from anydnn.cudnn._invoke import call
+    from anydnn.cudnn._kinds import (
+        ActivationDescriptor,
+        ConvolutionDescriptor,
+        CTCLossDescriptor,
+        DropoutDescriptor,
+        FilterDescriptor,
+        LRNDescriptor,
+        OpTensorDescriptor,
+        PoolingDescriptor,
+        ReduceTensorDescriptor,
+        RNNDataDescriptor,
+        RNNDescriptor,
+        SpatialTransformerDescriptor,
+        TensorDescriptor,
+    )
+    from anydnn.cudnn._log import set_log_level
+else:
+
+    def __getattr__(name):
+        """Import the classic API on first use: the ops seldom need it."""
+        if name in __all__:
+            for module in ("_invoke", "_kinds", "_convolution", "_log"):
+                if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+                    return globals().setdefault(name, found)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
+
 __all__ = [
+    "ActivationDescriptor",
+    "Algorithm",
+    "CTCLossDescriptor",
     "Config",
+    "Convolution",
+    "ConvolutionDescriptor",
     "Descriptor",
+    "DropoutDescriptor",
+    "FilterDescriptor",
     "Graph",
+    "LRNDescriptor",
     "Library",
+    "OpTensorDescriptor",
+    "Pass",
     "Plan",
+    "PoolingDescriptor",
+    "RNNDataDescriptor",
+    "RNNDescriptor",
+    "ReduceTensorDescriptor",
+    "SpatialTransformerDescriptor",
     "Tensor",
+    "TensorDescriptor",
+    "TransposedConvolution",
     "api",
+    "call",
     "data_type",
     "handle",
     "library",
+    "set_log_level",
     "version",
 ]

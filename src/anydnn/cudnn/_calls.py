@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     from _ctypes import CFuncPtr
     from ctypes import Array, _CArgObject, _CData, _Pointer
 
+    from anydnn.cudnn._owner import Owner
+
     _Item = TypeVar("_Item", bound=_CData)
     Pointer: TypeAlias = int | Array[_Item] | _Pointer[_Item] | _CArgObject | None
-    Address: TypeAlias = Pointer[Any] | ctypes.c_void_p | CFuncPtr
+    Out: TypeAlias = Pointer[_Item]
+    OutArray: TypeAlias = Pointer[_Item]
+    Address: TypeAlias = Pointer[Any] | ctypes.c_void_p | CFuncPtr | Owner
     Int: TypeAlias = int
     UInt: TypeAlias = int
     Int64: TypeAlias = int
@@ -25,10 +29,7 @@ if TYPE_CHECKING:
     Float: TypeAlias = float
     Double: TypeAlias = float
 
-# The C type behind each annotation above. Any other annotation names an enum.
-_C_TYPES: dict[str, Any] = {
-    "Pointer": ctypes.c_void_p,
-    "Address": ctypes.c_void_p,
+_NUMBERS: dict[str, Any] = {
     "Int": ctypes.c_int,
     "UInt": ctypes.c_uint,
     "Int64": ctypes.c_int64,
@@ -43,7 +44,7 @@ _MESSAGE_SIZE = 4096
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-_declared: dict[str, tuple[dict[str, str], int, Any]] = {}
+declared: dict[str, tuple[dict[str, str], int, Any]] = {}
 
 
 def bind(
@@ -56,7 +57,7 @@ def bind(
 
     def decorate(declaration: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         name = declaration.__name__
-        _declared[name] = declaration.__annotations__, release, restype
+        declared[name] = declaration.__annotations__, release, restype
 
         def plain(*arguments: Any) -> Any:
             return unchecked(name)(*arguments)
@@ -75,7 +76,7 @@ def bind(
 @functools.cache
 def unchecked(name: str) -> Callable[..., Any]:
     """The bare C function, for hot paths. The caller passes a status to `failure`."""
-    annotations, release, restype = _declared[name]
+    annotations, release, restype = declared[name]
     found, dll = load()
     try:
         function = dll[name]
@@ -87,11 +88,16 @@ def unchecked(name: str) -> Callable[..., Any]:
         ) from None
     function.restype = restype
     function.argtypes = [
-        _C_TYPES.get(annotation.partition("[")[0], ctypes.c_int)
-        for parameter, annotation in annotations.items()
-        if parameter != "return"
+        c_type(annotation) for parameter, annotation in annotations.items() if parameter != "return"
     ]
     return function
+
+
+def c_type(annotation: str) -> Any:
+    """How C takes a parameter. An annotation that is neither pointer nor number names an enum."""
+    if annotation.endswith(("]", "Address", "Descriptor_t", "Handle_t")):
+        return ctypes.c_void_p
+    return _NUMBERS.get(annotation, ctypes.c_int)
 
 
 def forget_message() -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import sys
 from collections.abc import Mapping
 from enum import IntEnum
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from anydnn.cudnn import api
+from anydnn.cudnn._owner import Owner
 from anydnn.errors import ArgumentError, DTypeError
 
 _T = TypeVar("_T")
@@ -94,7 +93,7 @@ def _attributes(kind: str) -> dict[str, _Attribute]:
     return members(_Attribute, f"CUDNN_ATTR_{_PREFIXES.get(kind, kind).upper()}_")
 
 
-class Descriptor:
+class Descriptor(Owner):
     """A ``cudnnBackendDescriptor_t``, freed by `close`, by ``with`` or by the collector.
 
     Parameters
@@ -105,25 +104,16 @@ class Descriptor:
         Given to `set`, in order. Call `finalize` once all are set.
     """
 
-    _address = 0
+    _c_name = "cudnnBackendDescriptor_t"
 
     def __init__(self, kind: str, /, **attributes: object) -> None:
         self.kind = kind
-        self._process = os.getpid()
-        self._referents: dict[str, list[Descriptor]] = {}
         address = ctypes.c_void_p()
         code = choose("kind of descriptor", kind, _KINDS)
         api.cudnnBackendCreateDescriptor(code, ctypes.byref(address))
-        self._address = address.value or 0
+        self._own(address.value, api.cudnnBackendDestroyDescriptor)
         for name, value in attributes.items():
             self.set(name, value)
-
-    @property
-    def address(self) -> int:
-        """The raw descriptor, for the functions in `api`."""
-        if not self._address:
-            raise ArgumentError(f"this {self.kind} descriptor is closed")
-        return self._address
 
     def set(self, name: str, value: object) -> None:
         """Set an attribute to a value, or to a list or tuple of values of one type.
@@ -185,26 +175,6 @@ class Descriptor:
         for descriptor in found:
             descriptor._referents["source"] = [self]
         return found[:count]
-
-    def close(self) -> None:
-        """Free the descriptor now. Closing it again does nothing."""
-        address, self._address = self._address, 0
-        if address and self._process == os.getpid():  # A forked child must not call into CUDA.
-            api.cudnnBackendDestroyDescriptor(address)
-        self._referents.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if self._address and not exiting():  # At exit, CUDA may already be gone.
-            self.close()
-
-    def __reduce__(self) -> Any:
-        raise DTypeError("a descriptor owns C memory, so it cannot be copied or pickled")
 
     def __repr__(self) -> str:
         return f"<Descriptor {self.kind} {hex(self._address) if self._address else 'closed'}>"

@@ -3,18 +3,22 @@
 import ctypes
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from anydnn.cudnn import api
 from anydnn.cudnn._descriptor import Descriptor, choose, members
-from anydnn.cudnn._plan import Config, declining, propose
+from anydnn.cudnn._plan import Config, Plan, declining, propose
 from anydnn.cudnn._tensor import Tensor, data_type, describe, memory_order, packed
-from anydnn.errors import ArgumentError
+from anydnn.errors import ArgumentError, UnsupportedError
 
 _POINTWISE = members(api.cudnnPointwiseMode_t, "CUDNN_POINTWISE_")
 _BINARY = re.compile(r"add|add_square|sub|mul|div|pow|min|max|atan2|.*mod|cmp_.*|logical_(and|or)")
 _REDUCTIONS = members(api.cudnnReduceTensorOp_t, "CUDNN_REDUCE_TENSOR_")
+_NOTES = {
+    **members(api.cudnnBackendNumericalNote_t, "CUDNN_NUMERICAL_NOTE_"),
+    **members(api.cudnnBackendBehaviorNote_t, "CUDNN_BEHAVIOR_NOTE_"),
+}
 
 _Padding = Sequence[tuple[int, int]]
 
@@ -46,12 +50,18 @@ class Graph:
         strides: Sequence[int] | None = None,
         alignment: int = 16,
         *,
+        channels_last: bool = False,
         by_value: bool = False,
     ) -> Tensor:
         """Declare an input, row-major by default. It takes the next pointer in `Plan.execute`.
 
+        `channels_last` stands for the strides that put axis 1 innermost, as most fusions need.
         With `by_value` it is a scalar, of size 1 on every axis, read from host memory.
         """
+        if channels_last:
+            if strides is not None or len(shape) < 2:
+                raise ArgumentError("channels_last needs a channel axis, and replaces strides")
+            strides = packed(shape, [0, *range(2, len(shape)), 1])
         tensor = self._add(shape, dtype, strides, alignment=alignment, by_value=by_value)
         self._real[tensor.uid] = tensor
         return tensor
@@ -217,6 +227,41 @@ class Graph:
         y = self._result(shape, dtype, x)
         self.operation("reduction", xdesc=x, ydesc=y, desc=settings)
         return y
+
+    def build(
+        self, *, avoid: Collection[str] = (), device: int = 0, profile: str | None = None
+    ) -> Plan:
+        """Plan the graph on the most promising engine that accepts it.
+
+        Parameters
+        ----------
+        avoid : collection of str
+            `Config.notes` that rule an engine out: ``"nondeterministic"``, or ``"tensor_core"``,
+            which keeps float32 from running as TF32.
+        device, profile
+            As for `configs`.
+
+        Raises
+        ------
+        UnsupportedError
+            If no engine runs the graph.
+        """
+        unwanted = {avoid} if isinstance(avoid, str) else set(avoid)
+        for note in unwanted:
+            choose("note", note, _NOTES)
+        reasons = []
+        for mode in ("a", "fallback"):
+            for config in self.configs(mode, device, profile):
+                try:
+                    if not (noted := config.notes & unwanted):
+                        return config.build()
+                    reasons.append(f"avoided for its note {min(noted)}")
+                except UnsupportedError as error:
+                    reasons.append(str(error))
+        raise UnsupportedError(
+            "no engine of cuDNN runs this graph"
+            + "".join(f"\n  {reason}" for reason in dict.fromkeys(reasons))
+        )
 
     def configs(
         self,

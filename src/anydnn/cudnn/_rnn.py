@@ -1,27 +1,17 @@
 """Recurrent networks, through the v8 calls: the graph API has no operation for them."""
 
-import ctypes
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anydnn import cudnn
 from anydnn.cudnn import api
-from anydnn.cudnn._calls import unchecked
 from anydnn.cudnn._handles import handle, planning_handle
 from anydnn.cudnn._plan import declining
-from anydnn.cudnn._tensor import data_type
 
 Algorithm = api.cudnnRNNAlgo_t
 
-_CELLS = {
-    "relu": api.cudnnRNNMode_t.CUDNN_RNN_RELU,
-    "tanh": api.cudnnRNNMode_t.CUDNN_RNN_TANH,
-    "lstm": api.cudnnRNNMode_t.CUDNN_LSTM,
-    "gru": api.cudnnRNNMode_t.CUDNN_GRU,
-}
 _INFERENCE = api.cudnnForwardMode_t.CUDNN_FWD_MODE_INFERENCE
 _TRAINING = api.cudnnForwardMode_t.CUDNN_FWD_MODE_TRAINING
-_ZERO = ctypes.c_double(0)  # in every dtype
 
 
 class Addresses(NamedTuple):
@@ -45,22 +35,11 @@ class Addresses(NamedTuple):
     reserve: int = 0
 
 
-class _Owned:
-    """A descriptor of the C API that lasts as long as this object."""
-
-    def __init__(self, kind: str) -> None:
-        address = ctypes.c_void_p()
-        getattr(api, f"cudnnCreate{kind}Descriptor")(ctypes.byref(address))
-        self.address = address.value or 0
-        destroy = unchecked(f"cudnnDestroy{kind}Descriptor")
-        weakref.finalize(self, destroy, self.address).atexit = False
-
-
 class Sequences(NamedTuple):
     """The descriptors of the input and the output, which hold the lengths."""
 
-    x: _Owned
-    y: _Owned
+    x: "cudnn.RNNDataDescriptor"
+    y: "cudnn.RNNDataDescriptor"
 
 
 class Rnn:
@@ -93,75 +72,55 @@ class Rnn:
         projection: int,
         skip_input: bool,
     ) -> None:
-        self._device, self._dtype, self._steps = device, data_type(dtype), steps
+        self._device, self._dtype, self._steps = device, dtype, steps
         directions, state_size = 1 + bidirectional, projection or hidden_size
         self._widths = (input_size, directions * state_size)
-        layouts, biases = api.cudnnRNNDataLayout_t, api.cudnnRNNBiasMode_t
-        self._layout = (
-            layouts.CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_UNPACKED
-            if padded
-            else layouts.CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED
-        )
-        self._network = _Owned("RNN")
+        self._layout = "seq_major_unpacked" if padded else "seq_major_packed"
         with declining():
-            api.cudnnSetRNNDescriptor_v8(
-                self._network.address,
-                algorithm,
-                _CELLS[cell],
-                biases.CUDNN_RNN_DOUBLE_BIAS if bias else biases.CUDNN_RNN_NO_BIAS,
-                api.cudnnDirectionMode_t(bidirectional),
-                api.cudnnRNNInputMode_t(skip_input),
-                self._dtype,
-                data_type("float64" if dtype == "float64" else "float32"),
-                _math(dtype, tf32),
+            self._network = cudnn.RNNDescriptor(
+                cell,
                 input_size,
                 hidden_size,
-                state_size,
-                layers,
-                None,
-                api.CUDNN_RNN_PADDED_IO_ENABLED if padded else api.CUDNN_RNN_PADDED_IO_DISABLED,
+                output_size=state_size,
+                layers=layers,
+                bidirectional=bidirectional,
+                bias="double" if bias else "no",
+                skip_input=skip_input,
+                padded=padded,
+                dtype=dtype,
+                math=_math(dtype, tf32),
+                algorithm=algorithm,
             )
-            self._h = self._state(layers * directions, batch, state_size)
-            self._c = self._state(layers * directions, batch, hidden_size)
+            self._h = cudnn.TensorDescriptor((layers * directions, batch, state_size), dtype)
+            self._c = cudnn.TensorDescriptor((layers * directions, batch, hidden_size), dtype)
             self.whole = self.sequences([steps] * batch)
             """Every sequence at its full length, which also needs the most memory."""
-            size = ctypes.c_size_t()
-            api.cudnnGetRNNWeightSpaceSize(
-                planning_handle(device), self._network.address, ctypes.byref(size)
+            self.weight_size: int = cudnn.call(
+                "cudnnGetRNNWeightSpaceSize", planning_handle(device), self._network
             )
-            self.weight_size = size.value
             self.training_workspace_size, self.reserve_size = self._sizes(_TRAINING)
             self.inference_workspace_size, _ = self._sizes(_INFERENCE)
 
     def sequences(self, lengths: Sequence[int]) -> Sequences:
-        described = Sequences(_Owned("RNNData"), _Owned("RNNData"))
-        array = (ctypes.c_int * len(lengths))(*lengths)
-        for data, width in zip(described, self._widths, strict=True):
-            sizes = (self._steps, len(lengths), width)
-            fill = ctypes.addressof(_ZERO)
-            api.cudnnSetRNNDataDescriptor(
-                data.address, self._dtype, self._layout, *sizes, array, fill
+        x, y = (
+            cudnn.RNNDataDescriptor(
+                lengths, width, self._dtype, steps=self._steps, layout=self._layout
             )
-        return described
+            for width in self._widths
+        )
+        return Sequences(x, y)
 
     def offsets(self, sweep: int, index: int) -> tuple[int | None, int | None]:
         """Where a gate's matrix and its bias start in the weights, in bytes, if it has them."""
         base = 1 << 32  # only added to
-        matrix, bias = ctypes.c_void_p(), ctypes.c_void_p()
-        shapes = _Owned("Tensor"), _Owned("Tensor")
-        api.cudnnGetRNNWeightParams(
+        matrix, bias = cudnn.call(
+            "cudnnGetRNNWeightParams",
             planning_handle(self._device),
-            self._network.address,
-            sweep,
-            self.weight_size,
-            base,
-            index,
-            shapes[0].address,
-            ctypes.byref(matrix),
-            shapes[1].address,
-            ctypes.byref(bias),
+            self._network,
+            *(sweep, self.weight_size, base, index),
+            *(cudnn.TensorDescriptor.empty(), cudnn.TensorDescriptor.empty()),
         )
-        return matrix.value and matrix.value - base, bias.value and bias.value - base
+        return matrix and matrix - base, bias and bias - base
 
     def forward(self, at: Addresses, sequences: Sequences, stream: int) -> None:
         api.cudnnRNNForward(
@@ -210,28 +169,15 @@ class Rnn:
             return self.training_workspace_size, at.workspace, self.reserve_size, at.reserve
         return self.inference_workspace_size, at.workspace, 0, 0
 
-    def _state(self, sweeps: int, batch: int, size: int) -> _Owned:
-        state, triple = _Owned("Tensor"), ctypes.c_int * 3
-        shape, strides = triple(sweeps, batch, size), triple(batch * size, size, 1)
-        api.cudnnSetTensorNdDescriptor(state.address, self._dtype, 3, shape, strides)
-        return state
-
     def _sizes(self, mode: api.cudnnForwardMode_t) -> tuple[int, int]:
-        workspace, reserve = ctypes.c_size_t(), ctypes.c_size_t()
-        api.cudnnGetRNNTempSpaceSizes(
-            planning_handle(self._device),
-            self._network.address,
-            mode,
-            self.whole.x.address,
-            ctypes.byref(workspace),
-            ctypes.byref(reserve),
+        workspace, reserve = cudnn.call(
+            "cudnnGetRNNTempSpaceSizes",
+            *(planning_handle(self._device), self._network, mode, self.whole.x),
         )
-        return workspace.value, reserve.value
+        return workspace, reserve
 
 
-def _math(dtype: str, tf32: bool) -> api.cudnnMathType_t:
+def _math(dtype: str, tf32: bool) -> str:
     if dtype in ("float16", "bfloat16"):
-        return api.cudnnMathType_t.CUDNN_TENSOR_OP_MATH
-    if dtype == "float32" and not tf32:
-        return api.cudnnMathType_t.CUDNN_FMA_MATH
-    return api.cudnnMathType_t.CUDNN_DEFAULT_MATH
+        return "tensor_op"
+    return "fma" if dtype == "float32" and not tf32 else "default"

@@ -12,12 +12,43 @@ from __future__ import annotations
 
 import ctypes
 from enum import IntEnum
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Annotated, Final, TypeAlias
 
 from anydnn.cudnn._calls import bind
 
 if TYPE_CHECKING:
-    from anydnn.cudnn._calls import Address, Double, Float, Int, Int64, Pointer, Size, UInt, UInt64
+    from anydnn.cudnn._calls import (
+        Address,
+        Double,
+        Float,
+        Int,
+        Int64,
+        Out,
+        OutArray,
+        Pointer,
+        Size,
+        UInt,
+        UInt64,
+    )
+
+    cudnnHandle_t: TypeAlias = Address
+    cudnnBackendDescriptor_t: TypeAlias = Address
+    cudnnTensorDescriptor_t: TypeAlias = Address
+    cudnnPoolingDescriptor_t: TypeAlias = Address
+    cudnnFilterDescriptor_t: TypeAlias = Address
+    cudnnLRNDescriptor_t: TypeAlias = Address
+    cudnnActivationDescriptor_t: TypeAlias = Address
+    cudnnSpatialTransformerDescriptor_t: TypeAlias = Address
+    cudnnOpTensorDescriptor_t: TypeAlias = Address
+    cudnnReduceTensorDescriptor_t: TypeAlias = Address
+    cudnnCTCLossDescriptor_t: TypeAlias = Address
+    cudnnTensorTransformDescriptor_t: TypeAlias = Address
+    cudnnDropoutDescriptor_t: TypeAlias = Address
+    cudnnRNNDescriptor_t: TypeAlias = Address
+    cudnnRNNDataDescriptor_t: TypeAlias = Address
+    cudnnSeqDataDescriptor_t: TypeAlias = Address
+    cudnnAttnDescriptor_t: TypeAlias = Address
+    cudnnConvolutionDescriptor_t: TypeAlias = Address
 
 CUDNN_MAJOR: Final = 9
 CUDNN_MINOR: Final = 29
@@ -1348,8 +1379,8 @@ def cudnnGetLastErrorString(message: Pointer[ctypes.c_char], max_size: Size, /) 
 
 @bind(release=90000)
 def cudnnQueryRuntimeError(
-    handle: Address,
-    rstatus: Pointer[ctypes.c_int],
+    handle: cudnnHandle_t,
+    rstatus: Annotated[Out[ctypes.c_int], cudnnStatus_t],
     mode: cudnnErrQueryMode_t,
     tag: Address,
     /,
@@ -1357,23 +1388,23 @@ def cudnnQueryRuntimeError(
 
 
 @bind(release=90000)
-def cudnnGetProperty(type: Int, value: Pointer[ctypes.c_int], /) -> None: ...
+def cudnnGetProperty(type: Int, value: Out[ctypes.c_int], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreate(handle: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreate(handle: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroy(handle: Address, /) -> None: ...
+def cudnnDestroy(handle: cudnnHandle_t, /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnSetStream(handle: Address, streamId: Address, /) -> None: ...
+def cudnnSetStream(handle: cudnnHandle_t, streamId: Address, /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnGetStream(handle: Address, streamId: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnGetStream(handle: cudnnHandle_t, streamId: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
@@ -1382,9 +1413,9 @@ def cudnnSetCallback(mask: UInt, udata: Address, fptr: Address, /) -> None: ...
 
 @bind(release=90000)
 def cudnnGetCallback(
-    mask: Pointer[ctypes.c_uint],
-    udata: Pointer[ctypes.c_void_p],
-    fptr: Pointer[ctypes.c_void_p],
+    mask: Out[ctypes.c_uint],
+    udata: Out[ctypes.c_void_p],
+    fptr: Out[ctypes.c_void_p],
     /,
 ) -> None: ...
 
@@ -1396,26 +1427,26 @@ def cudnnGraphVersionCheck() -> None: ...
 @bind(release=90000)
 def cudnnBackendCreateDescriptor(
     descriptorType: cudnnBackendDescriptorType_t,
-    descriptor: Pointer[ctypes.c_void_p],
+    descriptor: Out[ctypes.c_void_p],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnBackendDestroyDescriptor(descriptor: Address, /) -> None: ...
+def cudnnBackendDestroyDescriptor(descriptor: cudnnBackendDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnBackendInitialize(descriptor: Address, /) -> None: ...
+def cudnnBackendInitialize(descriptor: cudnnBackendDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnBackendFinalize(descriptor: Address, /) -> None: ...
+def cudnnBackendFinalize(descriptor: cudnnBackendDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnBackendSetAttribute(
-    descriptor: Address,
+    descriptor: cudnnBackendDescriptor_t,
     attributeName: cudnnBackendAttributeName_t,
     attributeType: cudnnBackendAttributeType_t,
     elementCount: Int64,
@@ -1426,11 +1457,11 @@ def cudnnBackendSetAttribute(
 
 @bind(release=90000)
 def cudnnBackendGetAttribute(
-    descriptor: Address,
+    descriptor: cudnnBackendDescriptor_t,
     attributeName: cudnnBackendAttributeName_t,
     attributeType: cudnnBackendAttributeType_t,
     requestedElementCount: Int64,
-    elementCount: Pointer[ctypes.c_int64],
+    elementCount: Out[ctypes.c_int64],
     arrayOfElements: Address,
     /,
 ) -> None: ...
@@ -1438,28 +1469,28 @@ def cudnnBackendGetAttribute(
 
 @bind(release=92300)
 def cudnnGetExecutionPlanWorkspaceSize(
-    handle: Address,
-    executionPlan: Address,
-    variantPack: Address,
-    workspaceSizeInBytes: Pointer[ctypes.c_size_t],
+    handle: cudnnHandle_t,
+    executionPlan: cudnnBackendDescriptor_t,
+    variantPack: cudnnBackendDescriptor_t,
+    workspaceSizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnBackendExecute(
-    handle: Address,
-    executionPlan: Address,
-    variantPack: Address,
+    handle: cudnnHandle_t,
+    executionPlan: cudnnBackendDescriptor_t,
+    variantPack: cudnnBackendDescriptor_t,
     /,
 ) -> None: ...
 
 
 @bind(release=90500)
 def cudnnBackendPopulateCudaGraph(
-    handle: Address,
-    executionPlan: Address,
-    variantPack: Address,
+    handle: cudnnHandle_t,
+    executionPlan: cudnnBackendDescriptor_t,
+    variantPack: cudnnBackendDescriptor_t,
     graph: Address,
     /,
 ) -> None: ...
@@ -1467,21 +1498,21 @@ def cudnnBackendPopulateCudaGraph(
 
 @bind(release=90500)
 def cudnnBackendUpdateCudaGraph(
-    handle: Address,
-    executionPlan: Address,
-    variantPack: Address,
+    handle: cudnnHandle_t,
+    executionPlan: cudnnBackendDescriptor_t,
+    variantPack: cudnnBackendDescriptor_t,
     graph: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateTensorDescriptor(tensorDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateTensorDescriptor(tensorDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetTensor4dDescriptor(
-    tensorDesc: Address,
+    tensorDesc: cudnnTensorDescriptor_t,
     format: cudnnTensorFormat_t,
     dataType: cudnnDataType_t,
     n: Int,
@@ -1494,7 +1525,7 @@ def cudnnSetTensor4dDescriptor(
 
 @bind(release=90000)
 def cudnnSetTensor4dDescriptorEx(
-    tensorDesc: Address,
+    tensorDesc: cudnnTensorDescriptor_t,
     dataType: cudnnDataType_t,
     n: Int,
     c: Int,
@@ -1510,23 +1541,23 @@ def cudnnSetTensor4dDescriptorEx(
 
 @bind(release=90000)
 def cudnnGetTensor4dDescriptor(
-    tensorDesc: Address,
-    dataType: Pointer[ctypes.c_int],
-    n: Pointer[ctypes.c_int],
-    c: Pointer[ctypes.c_int],
-    h: Pointer[ctypes.c_int],
-    w: Pointer[ctypes.c_int],
-    nStride: Pointer[ctypes.c_int],
-    cStride: Pointer[ctypes.c_int],
-    hStride: Pointer[ctypes.c_int],
-    wStride: Pointer[ctypes.c_int],
+    tensorDesc: cudnnTensorDescriptor_t,
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    n: Out[ctypes.c_int],
+    c: Out[ctypes.c_int],
+    h: Out[ctypes.c_int],
+    w: Out[ctypes.c_int],
+    nStride: Out[ctypes.c_int],
+    cStride: Out[ctypes.c_int],
+    hStride: Out[ctypes.c_int],
+    wStride: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetTensorNdDescriptor(
-    tensorDesc: Address,
+    tensorDesc: cudnnTensorDescriptor_t,
     dataType: cudnnDataType_t,
     nbDims: Int,
     dimA: Pointer[ctypes.c_int],
@@ -1537,7 +1568,7 @@ def cudnnSetTensorNdDescriptor(
 
 @bind(release=90000)
 def cudnnSetTensorNdDescriptorEx(
-    tensorDesc: Address,
+    tensorDesc: cudnnTensorDescriptor_t,
     format: cudnnTensorFormat_t,
     dataType: cudnnDataType_t,
     nbDims: Int,
@@ -1548,41 +1579,45 @@ def cudnnSetTensorNdDescriptorEx(
 
 @bind(release=90000)
 def cudnnGetTensorNdDescriptor(
-    tensorDesc: Address,
+    tensorDesc: cudnnTensorDescriptor_t,
     nbDimsRequested: Int,
-    dataType: Pointer[ctypes.c_int],
-    nbDims: Pointer[ctypes.c_int],
-    dimA: Pointer[ctypes.c_int],
-    strideA: Pointer[ctypes.c_int],
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    nbDims: Out[ctypes.c_int],
+    dimA: OutArray[ctypes.c_int],
+    strideA: OutArray[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnGetTensorSizeInBytes(tensorDesc: Address, size: Pointer[ctypes.c_size_t], /) -> None: ...
+def cudnnGetTensorSizeInBytes(
+    tensorDesc: cudnnTensorDescriptor_t,
+    size: Out[ctypes.c_size_t],
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyTensorDescriptor(tensorDesc: Address, /) -> None: ...
+def cudnnDestroyTensorDescriptor(tensorDesc: cudnnTensorDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnInitTransformDest(
-    transformDesc: Address,
-    srcDesc: Address,
-    destDesc: Address,
-    destSizeInBytes: Pointer[ctypes.c_size_t],
+    transformDesc: cudnnTensorTransformDescriptor_t,
+    srcDesc: cudnnTensorDescriptor_t,
+    destDesc: cudnnTensorDescriptor_t,
+    destSizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateTensorTransformDescriptor(transformDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateTensorTransformDescriptor(transformDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetTensorTransformDescriptor(
-    transformDesc: Address,
+    transformDesc: cudnnTensorTransformDescriptor_t,
     nbDims: UInt,
     destFormat: cudnnTensorFormat_t,
     padBeforeA: Pointer[ctypes.c_int32],
@@ -1595,29 +1630,32 @@ def cudnnSetTensorTransformDescriptor(
 
 @bind(release=90000)
 def cudnnGetTensorTransformDescriptor(
-    transformDesc: Address,
+    transformDesc: cudnnTensorTransformDescriptor_t,
     nbDimsRequested: UInt,
-    destFormat: Pointer[ctypes.c_int],
-    padBeforeA: Pointer[ctypes.c_int32],
-    padAfterA: Pointer[ctypes.c_int32],
-    foldA: Pointer[ctypes.c_uint32],
-    direction: Pointer[ctypes.c_int],
+    destFormat: Annotated[Out[ctypes.c_int], cudnnTensorFormat_t],
+    padBeforeA: OutArray[ctypes.c_int32],
+    padAfterA: OutArray[ctypes.c_int32],
+    foldA: OutArray[ctypes.c_uint32],
+    direction: Annotated[Out[ctypes.c_int], cudnnFoldingDirection_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyTensorTransformDescriptor(transformDesc: Address, /) -> None: ...
+def cudnnDestroyTensorTransformDescriptor(
+    transformDesc: cudnnTensorTransformDescriptor_t,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnTransformTensor(
-    handle: Address,
+    handle: cudnnHandle_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
@@ -1625,13 +1663,13 @@ def cudnnTransformTensor(
 
 @bind(release=90000)
 def cudnnTransformTensorEx(
-    handle: Address,
-    transDesc: Address,
+    handle: cudnnHandle_t,
+    transDesc: cudnnTensorTransformDescriptor_t,
     alpha: Address,
-    srcDesc: Address,
+    srcDesc: cudnnTensorDescriptor_t,
     srcData: Address,
     beta: Address,
-    destDesc: Address,
+    destDesc: cudnnTensorDescriptor_t,
     destData: Address,
     /,
 ) -> None: ...
@@ -1639,24 +1677,24 @@ def cudnnTransformTensorEx(
 
 @bind(release=90000)
 def cudnnAddTensor(
-    handle: Address,
+    handle: cudnnHandle_t,
     alpha: Address,
-    aDesc: Address,
+    aDesc: cudnnTensorDescriptor_t,
     A: Address,
     beta: Address,
-    cDesc: Address,
+    cDesc: cudnnTensorDescriptor_t,
     C: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateOpTensorDescriptor(opTensorDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateOpTensorDescriptor(opTensorDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetOpTensorDescriptor(
-    opTensorDesc: Address,
+    opTensorDesc: cudnnOpTensorDescriptor_t,
     opTensorOp: cudnnOpTensorOp_t,
     opTensorCompType: cudnnDataType_t,
     opTensorNanOpt: cudnnNanPropagation_t,
@@ -1666,42 +1704,42 @@ def cudnnSetOpTensorDescriptor(
 
 @bind(release=90000)
 def cudnnGetOpTensorDescriptor(
-    opTensorDesc: Address,
-    opTensorOp: Pointer[ctypes.c_int],
-    opTensorCompType: Pointer[ctypes.c_int],
-    opTensorNanOpt: Pointer[ctypes.c_int],
+    opTensorDesc: cudnnOpTensorDescriptor_t,
+    opTensorOp: Annotated[Out[ctypes.c_int], cudnnOpTensorOp_t],
+    opTensorCompType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    opTensorNanOpt: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyOpTensorDescriptor(opTensorDesc: Address, /) -> None: ...
+def cudnnDestroyOpTensorDescriptor(opTensorDesc: cudnnOpTensorDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnOpTensor(
-    handle: Address,
-    opTensorDesc: Address,
+    handle: cudnnHandle_t,
+    opTensorDesc: cudnnOpTensorDescriptor_t,
     alpha1: Address,
-    aDesc: Address,
+    aDesc: cudnnTensorDescriptor_t,
     A: Address,
     alpha2: Address,
-    bDesc: Address,
+    bDesc: cudnnTensorDescriptor_t,
     B: Address,
     beta: Address,
-    cDesc: Address,
+    cDesc: cudnnTensorDescriptor_t,
     C: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateReduceTensorDescriptor(reduceTensorDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateReduceTensorDescriptor(reduceTensorDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetReduceTensorDescriptor(
-    reduceTensorDesc: Address,
+    reduceTensorDesc: cudnnReduceTensorDescriptor_t,
     reduceTensorOp: cudnnReduceTensorOp_t,
     reduceTensorCompType: cudnnDataType_t,
     reduceTensorNanOpt: cudnnNanPropagation_t,
@@ -1713,75 +1751,90 @@ def cudnnSetReduceTensorDescriptor(
 
 @bind(release=90000)
 def cudnnGetReduceTensorDescriptor(
-    reduceTensorDesc: Address,
-    reduceTensorOp: Pointer[ctypes.c_int],
-    reduceTensorCompType: Pointer[ctypes.c_int],
-    reduceTensorNanOpt: Pointer[ctypes.c_int],
-    reduceTensorIndices: Pointer[ctypes.c_int],
-    reduceTensorIndicesType: Pointer[ctypes.c_int],
+    reduceTensorDesc: cudnnReduceTensorDescriptor_t,
+    reduceTensorOp: Annotated[Out[ctypes.c_int], cudnnReduceTensorOp_t],
+    reduceTensorCompType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    reduceTensorNanOpt: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
+    reduceTensorIndices: Annotated[Out[ctypes.c_int], cudnnReduceTensorIndices_t],
+    reduceTensorIndicesType: Annotated[Out[ctypes.c_int], cudnnIndicesType_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyReduceTensorDescriptor(reduceTensorDesc: Address, /) -> None: ...
+def cudnnDestroyReduceTensorDescriptor(
+    reduceTensorDesc: cudnnReduceTensorDescriptor_t,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetReductionIndicesSize(
-    handle: Address,
-    reduceTensorDesc: Address,
-    aDesc: Address,
-    cDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    handle: cudnnHandle_t,
+    reduceTensorDesc: cudnnReduceTensorDescriptor_t,
+    aDesc: cudnnTensorDescriptor_t,
+    cDesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetReductionWorkspaceSize(
-    handle: Address,
-    reduceTensorDesc: Address,
-    aDesc: Address,
-    cDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    handle: cudnnHandle_t,
+    reduceTensorDesc: cudnnReduceTensorDescriptor_t,
+    aDesc: cudnnTensorDescriptor_t,
+    cDesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnReduceTensor(
-    handle: Address,
-    reduceTensorDesc: Address,
+    handle: cudnnHandle_t,
+    reduceTensorDesc: cudnnReduceTensorDescriptor_t,
     indices: Address,
     indicesSizeInBytes: Size,
     workspace: Address,
     workspaceSizeInBytes: Size,
     alpha: Address,
-    aDesc: Address,
+    aDesc: cudnnTensorDescriptor_t,
     A: Address,
     beta: Address,
-    cDesc: Address,
+    cDesc: cudnnTensorDescriptor_t,
     C: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnSetTensor(handle: Address, yDesc: Address, y: Address, valuePtr: Address, /) -> None: ...
+def cudnnSetTensor(
+    handle: cudnnHandle_t,
+    yDesc: cudnnTensorDescriptor_t,
+    y: Address,
+    valuePtr: Address,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
-def cudnnScaleTensor(handle: Address, yDesc: Address, y: Address, alpha: Address, /) -> None: ...
+def cudnnScaleTensor(
+    handle: cudnnHandle_t,
+    yDesc: cudnnTensorDescriptor_t,
+    y: Address,
+    alpha: Address,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateFilterDescriptor(filterDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateFilterDescriptor(filterDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetFilter4dDescriptor(
-    filterDesc: Address,
+    filterDesc: cudnnFilterDescriptor_t,
     dataType: cudnnDataType_t,
     format: cudnnTensorFormat_t,
     k: Int,
@@ -1794,20 +1847,20 @@ def cudnnSetFilter4dDescriptor(
 
 @bind(release=90000)
 def cudnnGetFilter4dDescriptor(
-    filterDesc: Address,
-    dataType: Pointer[ctypes.c_int],
-    format: Pointer[ctypes.c_int],
-    k: Pointer[ctypes.c_int],
-    c: Pointer[ctypes.c_int],
-    h: Pointer[ctypes.c_int],
-    w: Pointer[ctypes.c_int],
+    filterDesc: cudnnFilterDescriptor_t,
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    format: Annotated[Out[ctypes.c_int], cudnnTensorFormat_t],
+    k: Out[ctypes.c_int],
+    c: Out[ctypes.c_int],
+    h: Out[ctypes.c_int],
+    w: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetFilterNdDescriptor(
-    filterDesc: Address,
+    filterDesc: cudnnFilterDescriptor_t,
     dataType: cudnnDataType_t,
     format: cudnnTensorFormat_t,
     nbDims: Int,
@@ -1818,60 +1871,64 @@ def cudnnSetFilterNdDescriptor(
 
 @bind(release=90000)
 def cudnnGetFilterNdDescriptor(
-    filterDesc: Address,
+    filterDesc: cudnnFilterDescriptor_t,
     nbDimsRequested: Int,
-    dataType: Pointer[ctypes.c_int],
-    format: Pointer[ctypes.c_int],
-    nbDims: Pointer[ctypes.c_int],
-    filterDimA: Pointer[ctypes.c_int],
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    format: Annotated[Out[ctypes.c_int], cudnnTensorFormat_t],
+    nbDims: Out[ctypes.c_int],
+    filterDimA: OutArray[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnGetFilterSizeInBytes(filterDesc: Address, size: Pointer[ctypes.c_size_t], /) -> None: ...
+def cudnnGetFilterSizeInBytes(
+    filterDesc: cudnnFilterDescriptor_t,
+    size: Out[ctypes.c_size_t],
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnTransformFilter(
-    handle: Address,
-    transDesc: Address,
+    handle: cudnnHandle_t,
+    transDesc: cudnnTensorTransformDescriptor_t,
     alpha: Address,
-    srcDesc: Address,
+    srcDesc: cudnnFilterDescriptor_t,
     srcData: Address,
     beta: Address,
-    destDesc: Address,
+    destDesc: cudnnFilterDescriptor_t,
     destData: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyFilterDescriptor(filterDesc: Address, /) -> None: ...
+def cudnnDestroyFilterDescriptor(filterDesc: cudnnFilterDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSoftmaxForward(
-    handle: Address,
+    handle: cudnnHandle_t,
     algo: cudnnSoftmaxAlgorithm_t,
     mode: cudnnSoftmaxMode_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreatePoolingDescriptor(poolingDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreatePoolingDescriptor(poolingDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetPooling2dDescriptor(
-    poolingDesc: Address,
+    poolingDesc: cudnnPoolingDescriptor_t,
     mode: cudnnPoolingMode_t,
     maxpoolingNanOpt: cudnnNanPropagation_t,
     windowHeight: Int,
@@ -1886,22 +1943,22 @@ def cudnnSetPooling2dDescriptor(
 
 @bind(release=90000)
 def cudnnGetPooling2dDescriptor(
-    poolingDesc: Address,
-    mode: Pointer[ctypes.c_int],
-    maxpoolingNanOpt: Pointer[ctypes.c_int],
-    windowHeight: Pointer[ctypes.c_int],
-    windowWidth: Pointer[ctypes.c_int],
-    verticalPadding: Pointer[ctypes.c_int],
-    horizontalPadding: Pointer[ctypes.c_int],
-    verticalStride: Pointer[ctypes.c_int],
-    horizontalStride: Pointer[ctypes.c_int],
+    poolingDesc: cudnnPoolingDescriptor_t,
+    mode: Annotated[Out[ctypes.c_int], cudnnPoolingMode_t],
+    maxpoolingNanOpt: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
+    windowHeight: Out[ctypes.c_int],
+    windowWidth: Out[ctypes.c_int],
+    verticalPadding: Out[ctypes.c_int],
+    horizontalPadding: Out[ctypes.c_int],
+    verticalStride: Out[ctypes.c_int],
+    horizontalStride: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetPoolingNdDescriptor(
-    poolingDesc: Address,
+    poolingDesc: cudnnPoolingDescriptor_t,
     mode: cudnnPoolingMode_t,
     maxpoolingNanOpt: cudnnNanPropagation_t,
     nbDims: Int,
@@ -1914,65 +1971,65 @@ def cudnnSetPoolingNdDescriptor(
 
 @bind(release=90000)
 def cudnnGetPoolingNdDescriptor(
-    poolingDesc: Address,
+    poolingDesc: cudnnPoolingDescriptor_t,
     nbDimsRequested: Int,
-    mode: Pointer[ctypes.c_int],
-    maxpoolingNanOpt: Pointer[ctypes.c_int],
-    nbDims: Pointer[ctypes.c_int],
-    windowDimA: Pointer[ctypes.c_int],
-    paddingA: Pointer[ctypes.c_int],
-    strideA: Pointer[ctypes.c_int],
+    mode: Annotated[Out[ctypes.c_int], cudnnPoolingMode_t],
+    maxpoolingNanOpt: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
+    nbDims: Out[ctypes.c_int],
+    windowDimA: OutArray[ctypes.c_int],
+    paddingA: OutArray[ctypes.c_int],
+    strideA: OutArray[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetPoolingNdForwardOutputDim(
-    poolingDesc: Address,
-    inputTensorDesc: Address,
+    poolingDesc: cudnnPoolingDescriptor_t,
+    inputTensorDesc: cudnnTensorDescriptor_t,
     nbDims: Int,
-    outputTensorDimA: Pointer[ctypes.c_int],
+    outputTensorDimA: OutArray[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetPooling2dForwardOutputDim(
-    poolingDesc: Address,
-    inputTensorDesc: Address,
-    n: Pointer[ctypes.c_int],
-    c: Pointer[ctypes.c_int],
-    h: Pointer[ctypes.c_int],
-    w: Pointer[ctypes.c_int],
+    poolingDesc: cudnnPoolingDescriptor_t,
+    inputTensorDesc: cudnnTensorDescriptor_t,
+    n: Out[ctypes.c_int],
+    c: Out[ctypes.c_int],
+    h: Out[ctypes.c_int],
+    w: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyPoolingDescriptor(poolingDesc: Address, /) -> None: ...
+def cudnnDestroyPoolingDescriptor(poolingDesc: cudnnPoolingDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnPoolingForward(
-    handle: Address,
-    poolingDesc: Address,
+    handle: cudnnHandle_t,
+    poolingDesc: cudnnPoolingDescriptor_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateActivationDescriptor(activationDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateActivationDescriptor(activationDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetActivationDescriptor(
-    activationDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
     mode: cudnnActivationMode_t,
     reluNanOpt: cudnnNanPropagation_t,
     coef: Double,
@@ -1982,17 +2039,17 @@ def cudnnSetActivationDescriptor(
 
 @bind(release=90000)
 def cudnnGetActivationDescriptor(
-    activationDesc: Address,
-    mode: Pointer[ctypes.c_int],
-    reluNanOpt: Pointer[ctypes.c_int],
-    coef: Pointer[ctypes.c_double],
+    activationDesc: cudnnActivationDescriptor_t,
+    mode: Annotated[Out[ctypes.c_int], cudnnActivationMode_t],
+    reluNanOpt: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
+    coef: Out[ctypes.c_double],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetActivationDescriptorSwishBeta(
-    activationDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
     swish_beta: Double,
     /,
 ) -> None: ...
@@ -2000,37 +2057,37 @@ def cudnnSetActivationDescriptorSwishBeta(
 
 @bind(release=90000)
 def cudnnGetActivationDescriptorSwishBeta(
-    activationDesc: Address,
-    swish_beta: Pointer[ctypes.c_double],
+    activationDesc: cudnnActivationDescriptor_t,
+    swish_beta: Out[ctypes.c_double],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyActivationDescriptor(activationDesc: Address, /) -> None: ...
+def cudnnDestroyActivationDescriptor(activationDesc: cudnnActivationDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnActivationForward(
-    handle: Address,
-    activationDesc: Address,
+    handle: cudnnHandle_t,
+    activationDesc: cudnnActivationDescriptor_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateLRNDescriptor(normDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateLRNDescriptor(normDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetLRNDescriptor(
-    normDesc: Address,
+    normDesc: cudnnLRNDescriptor_t,
     lrnN: UInt,
     lrnAlpha: Double,
     lrnBeta: Double,
@@ -2041,29 +2098,29 @@ def cudnnSetLRNDescriptor(
 
 @bind(release=90000)
 def cudnnGetLRNDescriptor(
-    normDesc: Address,
-    lrnN: Pointer[ctypes.c_uint],
-    lrnAlpha: Pointer[ctypes.c_double],
-    lrnBeta: Pointer[ctypes.c_double],
-    lrnK: Pointer[ctypes.c_double],
+    normDesc: cudnnLRNDescriptor_t,
+    lrnN: Out[ctypes.c_uint],
+    lrnAlpha: Out[ctypes.c_double],
+    lrnBeta: Out[ctypes.c_double],
+    lrnK: Out[ctypes.c_double],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyLRNDescriptor(lrnDesc: Address, /) -> None: ...
+def cudnnDestroyLRNDescriptor(lrnDesc: cudnnLRNDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnLRNCrossChannelForward(
-    handle: Address,
-    normDesc: Address,
+    handle: cudnnHandle_t,
+    normDesc: cudnnLRNDescriptor_t,
     lrnMode: cudnnLRNMode_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
@@ -2071,17 +2128,17 @@ def cudnnLRNCrossChannelForward(
 
 @bind(release=90000)
 def cudnnDivisiveNormalizationForward(
-    handle: Address,
-    normDesc: Address,
+    handle: cudnnHandle_t,
+    normDesc: cudnnLRNDescriptor_t,
     mode: cudnnDivNormMode_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     means: Address,
     temp: Address,
     temp2: Address,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
@@ -2089,8 +2146,8 @@ def cudnnDivisiveNormalizationForward(
 
 @bind(release=90000)
 def cudnnDeriveBNTensorDescriptor(
-    derivedBnDesc: Address,
-    xDesc: Address,
+    derivedBnDesc: cudnnTensorDescriptor_t,
+    xDesc: cudnnTensorDescriptor_t,
     mode: cudnnBatchNormMode_t,
     /,
 ) -> None: ...
@@ -2098,15 +2155,15 @@ def cudnnDeriveBNTensorDescriptor(
 
 @bind(release=90000)
 def cudnnBatchNormalizationForwardInference(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     alpha: Address,
     beta: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
-    bnScaleBiasMeanVarDesc: Address,
+    bnScaleBiasMeanVarDesc: cudnnTensorDescriptor_t,
     bnScale: Address,
     bnBias: Address,
     estimatedMean: Address,
@@ -2118,9 +2175,9 @@ def cudnnBatchNormalizationForwardInference(
 
 @bind(release=90000)
 def cudnnDeriveNormTensorDescriptor(
-    derivedNormScaleBiasDesc: Address,
-    derivedNormMeanVarDesc: Address,
-    xDesc: Address,
+    derivedNormScaleBiasDesc: cudnnTensorDescriptor_t,
+    derivedNormMeanVarDesc: cudnnTensorDescriptor_t,
+    xDesc: cudnnTensorDescriptor_t,
     mode: cudnnNormMode_t,
     groupCnt: Int,
     /,
@@ -2129,24 +2186,24 @@ def cudnnDeriveNormTensorDescriptor(
 
 @bind(release=90000)
 def cudnnNormalizationForwardInference(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnNormMode_t,
     normOps: cudnnNormOps_t,
     algo: cudnnNormAlgo_t,
     alpha: Address,
     beta: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    normScaleBiasDesc: Address,
+    normScaleBiasDesc: cudnnTensorDescriptor_t,
     normScale: Address,
     normBias: Address,
-    normMeanVarDesc: Address,
+    normMeanVarDesc: cudnnTensorDescriptor_t,
     estimatedMean: Address,
     estimatedVariance: Address,
-    zDesc: Address,
+    zDesc: cudnnTensorDescriptor_t,
     z: Address,
-    activationDesc: Address,
-    yDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     epsilon: Double,
     groupCnt: Int,
@@ -2155,12 +2212,12 @@ def cudnnNormalizationForwardInference(
 
 
 @bind(release=90000)
-def cudnnCreateSpatialTransformerDescriptor(stDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateSpatialTransformerDescriptor(stDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetSpatialTransformerNdDescriptor(
-    stDesc: Address,
+    stDesc: cudnnSpatialTransformerDescriptor_t,
     samplerType: cudnnSamplerType_t,
     dataType: cudnnDataType_t,
     nbDims: Int,
@@ -2170,13 +2227,16 @@ def cudnnSetSpatialTransformerNdDescriptor(
 
 
 @bind(release=90000)
-def cudnnDestroySpatialTransformerDescriptor(stDesc: Address, /) -> None: ...
+def cudnnDestroySpatialTransformerDescriptor(
+    stDesc: cudnnSpatialTransformerDescriptor_t,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSpatialTfGridGeneratorForward(
-    handle: Address,
-    stDesc: Address,
+    handle: cudnnHandle_t,
+    stDesc: cudnnSpatialTransformerDescriptor_t,
     theta: Address,
     grid: Address,
     /,
@@ -2185,47 +2245,47 @@ def cudnnSpatialTfGridGeneratorForward(
 
 @bind(release=90000)
 def cudnnSpatialTfSamplerForward(
-    handle: Address,
-    stDesc: Address,
+    handle: cudnnHandle_t,
+    stDesc: cudnnSpatialTransformerDescriptor_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     grid: Address,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateDropoutDescriptor(dropoutDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateDropoutDescriptor(dropoutDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyDropoutDescriptor(dropoutDesc: Address, /) -> None: ...
+def cudnnDestroyDropoutDescriptor(dropoutDesc: cudnnDropoutDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnDropoutGetStatesSize(
-    handle: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    handle: cudnnHandle_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnDropoutGetReserveSpaceSize(
-    xdesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    xdesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetDropoutDescriptor(
-    dropoutDesc: Address,
-    handle: Address,
+    dropoutDesc: cudnnDropoutDescriptor_t,
+    handle: cudnnHandle_t,
     dropout: Float,
     states: Address,
     stateSizeInBytes: Size,
@@ -2236,8 +2296,8 @@ def cudnnSetDropoutDescriptor(
 
 @bind(release=90000)
 def cudnnRestoreDropoutDescriptor(
-    dropoutDesc: Address,
-    handle: Address,
+    dropoutDesc: cudnnDropoutDescriptor_t,
+    handle: cudnnHandle_t,
     dropout: Float,
     states: Address,
     stateSizeInBytes: Size,
@@ -2248,22 +2308,22 @@ def cudnnRestoreDropoutDescriptor(
 
 @bind(release=90000)
 def cudnnGetDropoutDescriptor(
-    dropoutDesc: Address,
-    handle: Address,
-    dropout: Pointer[ctypes.c_float],
-    states: Pointer[ctypes.c_void_p],
-    seed: Pointer[ctypes.c_uint64],
+    dropoutDesc: cudnnDropoutDescriptor_t,
+    handle: cudnnHandle_t,
+    dropout: Out[ctypes.c_float],
+    states: Out[ctypes.c_void_p],
+    seed: Out[ctypes.c_uint64],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnDropoutForward(
-    handle: Address,
-    dropoutDesc: Address,
-    xdesc: Address,
+    handle: cudnnHandle_t,
+    dropoutDesc: cudnnDropoutDescriptor_t,
+    xdesc: cudnnTensorDescriptor_t,
     x: Address,
-    ydesc: Address,
+    ydesc: cudnnTensorDescriptor_t,
     y: Address,
     reserveSpace: Address,
     reserveSpaceSizeInBytes: Size,
@@ -2277,16 +2337,16 @@ def cudnnOpsVersionCheck() -> None: ...
 
 @bind(release=90000)
 def cudnnSoftmaxBackward(
-    handle: Address,
+    handle: cudnnHandle_t,
     algo: cudnnSoftmaxAlgorithm_t,
     mode: cudnnSoftmaxMode_t,
     alpha: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
     beta: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
     /,
 ) -> None: ...
@@ -2294,17 +2354,17 @@ def cudnnSoftmaxBackward(
 
 @bind(release=90000)
 def cudnnPoolingBackward(
-    handle: Address,
-    poolingDesc: Address,
+    handle: cudnnHandle_t,
+    poolingDesc: cudnnPoolingDescriptor_t,
     alpha: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
     /,
 ) -> None: ...
@@ -2312,17 +2372,17 @@ def cudnnPoolingBackward(
 
 @bind(release=90000)
 def cudnnActivationBackward(
-    handle: Address,
-    activationDesc: Address,
+    handle: cudnnHandle_t,
+    activationDesc: cudnnActivationDescriptor_t,
     alpha: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
     /,
 ) -> None: ...
@@ -2330,18 +2390,18 @@ def cudnnActivationBackward(
 
 @bind(release=90000)
 def cudnnLRNCrossChannelBackward(
-    handle: Address,
-    normDesc: Address,
+    handle: cudnnHandle_t,
+    normDesc: cudnnLRNDescriptor_t,
     lrnMode: cudnnLRNMode_t,
     alpha: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
     /,
 ) -> None: ...
@@ -2349,18 +2409,18 @@ def cudnnLRNCrossChannelBackward(
 
 @bind(release=90000)
 def cudnnDivisiveNormalizationBackward(
-    handle: Address,
-    normDesc: Address,
+    handle: cudnnHandle_t,
+    normDesc: cudnnLRNDescriptor_t,
     mode: cudnnDivNormMode_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     means: Address,
     dy: Address,
     temp: Address,
     temp2: Address,
     beta: Address,
-    dXdMeansDesc: Address,
+    dXdMeansDesc: cudnnTensorDescriptor_t,
     dx: Address,
     dMeans: Address,
     /,
@@ -2369,59 +2429,59 @@ def cudnnDivisiveNormalizationBackward(
 
 @bind(release=90000)
 def cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     bnOps: cudnnBatchNormOps_t,
-    xDesc: Address,
-    zDesc: Address,
-    yDesc: Address,
-    bnScaleBiasMeanVarDesc: Address,
-    activationDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    xDesc: cudnnTensorDescriptor_t,
+    zDesc: cudnnTensorDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
+    bnScaleBiasMeanVarDesc: cudnnTensorDescriptor_t,
+    activationDesc: cudnnActivationDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetBatchNormalizationBackwardExWorkspaceSize(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     bnOps: cudnnBatchNormOps_t,
-    xDesc: Address,
-    yDesc: Address,
-    dyDesc: Address,
-    dzDesc: Address,
-    dxDesc: Address,
-    dBnScaleBiasDesc: Address,
-    activationDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    xDesc: cudnnTensorDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
+    dyDesc: cudnnTensorDescriptor_t,
+    dzDesc: cudnnTensorDescriptor_t,
+    dxDesc: cudnnTensorDescriptor_t,
+    dBnScaleBiasDesc: cudnnTensorDescriptor_t,
+    activationDesc: cudnnActivationDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     bnOps: cudnnBatchNormOps_t,
-    activationDesc: Address,
-    xDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    activationDesc: cudnnActivationDescriptor_t,
+    xDesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnBatchNormalizationForwardTraining(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     alpha: Address,
     beta: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
-    bnScaleBiasMeanVarDesc: Address,
+    bnScaleBiasMeanVarDesc: cudnnTensorDescriptor_t,
     bnScale: Address,
     bnBias: Address,
     exponentialAverageFactor: Double,
@@ -2436,18 +2496,18 @@ def cudnnBatchNormalizationForwardTraining(
 
 @bind(release=90000)
 def cudnnBatchNormalizationForwardTrainingEx(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     bnOps: cudnnBatchNormOps_t,
     alpha: Address,
     beta: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     xData: Address,
-    zDesc: Address,
+    zDesc: cudnnTensorDescriptor_t,
     zData: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     yData: Address,
-    bnScaleBiasMeanVarDesc: Address,
+    bnScaleBiasMeanVarDesc: cudnnTensorDescriptor_t,
     bnScale: Address,
     bnBias: Address,
     exponentialAverageFactor: Double,
@@ -2456,7 +2516,7 @@ def cudnnBatchNormalizationForwardTrainingEx(
     epsilon: Double,
     resultSaveMean: Address,
     resultSaveInvVariance: Address,
-    activationDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
     workspace: Address,
     workSpaceSizeInBytes: Size,
     reserveSpace: Address,
@@ -2467,19 +2527,19 @@ def cudnnBatchNormalizationForwardTrainingEx(
 
 @bind(release=90000)
 def cudnnBatchNormalizationBackward(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     alphaDataDiff: Address,
     betaDataDiff: Address,
     alphaParamDiff: Address,
     betaParamDiff: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
-    dBnScaleBiasDesc: Address,
+    dBnScaleBiasDesc: cudnnTensorDescriptor_t,
     bnScale: Address,
     dBnScaleResult: Address,
     dBnBiasResult: Address,
@@ -2492,24 +2552,24 @@ def cudnnBatchNormalizationBackward(
 
 @bind(release=90000)
 def cudnnBatchNormalizationBackwardEx(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnBatchNormMode_t,
     bnOps: cudnnBatchNormOps_t,
     alphaDataDiff: Address,
     betaDataDiff: Address,
     alphaParamDiff: Address,
     betaParamDiff: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     xData: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     yData: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dyData: Address,
-    dzDesc: Address,
+    dzDesc: cudnnTensorDescriptor_t,
     dzData: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dxData: Address,
-    dBnScaleBiasDesc: Address,
+    dBnScaleBiasDesc: cudnnTensorDescriptor_t,
     bnScaleData: Address,
     bnBiasData: Address,
     dBnScaleData: Address,
@@ -2517,7 +2577,7 @@ def cudnnBatchNormalizationBackwardEx(
     epsilon: Double,
     savedMean: Address,
     savedInvVariance: Address,
-    activationDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     reserveSpace: Address,
@@ -2528,17 +2588,17 @@ def cudnnBatchNormalizationBackwardEx(
 
 @bind(release=90000)
 def cudnnGetNormalizationForwardTrainingWorkspaceSize(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnNormMode_t,
     normOps: cudnnNormOps_t,
     algo: cudnnNormAlgo_t,
-    xDesc: Address,
-    zDesc: Address,
-    yDesc: Address,
-    normScaleBiasDesc: Address,
-    activationDesc: Address,
-    normMeanVarDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    xDesc: cudnnTensorDescriptor_t,
+    zDesc: cudnnTensorDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
+    normScaleBiasDesc: cudnnTensorDescriptor_t,
+    activationDesc: cudnnActivationDescriptor_t,
+    normMeanVarDesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     groupCnt: Int,
     /,
 ) -> None: ...
@@ -2546,19 +2606,19 @@ def cudnnGetNormalizationForwardTrainingWorkspaceSize(
 
 @bind(release=90000)
 def cudnnGetNormalizationBackwardWorkspaceSize(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnNormMode_t,
     normOps: cudnnNormOps_t,
     algo: cudnnNormAlgo_t,
-    xDesc: Address,
-    yDesc: Address,
-    dyDesc: Address,
-    dzDesc: Address,
-    dxDesc: Address,
-    dNormScaleBiasDesc: Address,
-    activationDesc: Address,
-    normMeanVarDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    xDesc: cudnnTensorDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
+    dyDesc: cudnnTensorDescriptor_t,
+    dzDesc: cudnnTensorDescriptor_t,
+    dxDesc: cudnnTensorDescriptor_t,
+    dNormScaleBiasDesc: cudnnTensorDescriptor_t,
+    activationDesc: cudnnActivationDescriptor_t,
+    normMeanVarDesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     groupCnt: Int,
     /,
 ) -> None: ...
@@ -2566,13 +2626,13 @@ def cudnnGetNormalizationBackwardWorkspaceSize(
 
 @bind(release=90000)
 def cudnnGetNormalizationTrainingReserveSpaceSize(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnNormMode_t,
     normOps: cudnnNormOps_t,
     algo: cudnnNormAlgo_t,
-    activationDesc: Address,
-    xDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    activationDesc: cudnnActivationDescriptor_t,
+    xDesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     groupCnt: Int,
     /,
 ) -> None: ...
@@ -2580,28 +2640,28 @@ def cudnnGetNormalizationTrainingReserveSpaceSize(
 
 @bind(release=90000)
 def cudnnNormalizationForwardTraining(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnNormMode_t,
     normOps: cudnnNormOps_t,
     algo: cudnnNormAlgo_t,
     alpha: Address,
     beta: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     xData: Address,
-    normScaleBiasDesc: Address,
+    normScaleBiasDesc: cudnnTensorDescriptor_t,
     normScale: Address,
     normBias: Address,
     exponentialAverageFactor: Double,
-    normMeanVarDesc: Address,
+    normMeanVarDesc: cudnnTensorDescriptor_t,
     resultRunningMean: Address,
     resultRunningVariance: Address,
     epsilon: Double,
     resultSaveMean: Address,
     resultSaveInvVariance: Address,
-    activationDesc: Address,
-    zDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
+    zDesc: cudnnTensorDescriptor_t,
     zData: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     yData: Address,
     workspace: Address,
     workSpaceSizeInBytes: Size,
@@ -2614,7 +2674,7 @@ def cudnnNormalizationForwardTraining(
 
 @bind(release=90000)
 def cudnnNormalizationBackward(
-    handle: Address,
+    handle: cudnnHandle_t,
     mode: cudnnNormMode_t,
     normOps: cudnnNormOps_t,
     algo: cudnnNormAlgo_t,
@@ -2622,26 +2682,26 @@ def cudnnNormalizationBackward(
     betaDataDiff: Address,
     alphaParamDiff: Address,
     betaParamDiff: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     xData: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     yData: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dyData: Address,
-    dzDesc: Address,
+    dzDesc: cudnnTensorDescriptor_t,
     dzData: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dxData: Address,
-    dNormScaleBiasDesc: Address,
+    dNormScaleBiasDesc: cudnnTensorDescriptor_t,
     normScaleData: Address,
     normBiasData: Address,
     dNormScaleData: Address,
     dNormBiasData: Address,
     epsilon: Double,
-    normMeanVarDesc: Address,
+    normMeanVarDesc: cudnnTensorDescriptor_t,
     savedMean: Address,
     savedInvVariance: Address,
-    activationDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     reserveSpace: Address,
@@ -2653,8 +2713,8 @@ def cudnnNormalizationBackward(
 
 @bind(release=90000)
 def cudnnSpatialTfGridGeneratorBackward(
-    handle: Address,
-    stDesc: Address,
+    handle: cudnnHandle_t,
+    stDesc: cudnnSpatialTransformerDescriptor_t,
     dgrid: Address,
     dtheta: Address,
     /,
@@ -2663,16 +2723,16 @@ def cudnnSpatialTfGridGeneratorBackward(
 
 @bind(release=90000)
 def cudnnSpatialTfSamplerBackward(
-    handle: Address,
-    stDesc: Address,
+    handle: cudnnHandle_t,
+    stDesc: cudnnSpatialTransformerDescriptor_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
     beta: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
     alphaDgrid: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
     grid: Address,
     betaDgrid: Address,
@@ -2683,11 +2743,11 @@ def cudnnSpatialTfSamplerBackward(
 
 @bind(release=90000)
 def cudnnDropoutBackward(
-    handle: Address,
-    dropoutDesc: Address,
-    dydesc: Address,
+    handle: cudnnHandle_t,
+    dropoutDesc: cudnnDropoutDescriptor_t,
+    dydesc: cudnnTensorDescriptor_t,
     dy: Address,
-    dxdesc: Address,
+    dxdesc: cudnnTensorDescriptor_t,
     dx: Address,
     reserveSpace: Address,
     reserveSpaceSizeInBytes: Size,
@@ -2696,16 +2756,16 @@ def cudnnDropoutBackward(
 
 
 @bind(release=90000)
-def cudnnCreateRNNDescriptor(rnnDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateRNNDescriptor(rnnDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyRNNDescriptor(rnnDesc: Address, /) -> None: ...
+def cudnnDestroyRNNDescriptor(rnnDesc: cudnnRNNDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetRNNDescriptor_v8(
-    rnnDesc: Address,
+    rnnDesc: cudnnRNNDescriptor_t,
     algo: cudnnRNNAlgo_t,
     cellMode: cudnnRNNMode_t,
     biasMode: cudnnRNNBiasMode_t,
@@ -2718,7 +2778,7 @@ def cudnnSetRNNDescriptor_v8(
     hiddenSize: Int,
     projSize: Int,
     numLayers: Int,
-    dropoutDesc: Address,
+    dropoutDesc: cudnnDropoutDescriptor_t,
     auxFlags: UInt,
     /,
 ) -> None: ...
@@ -2726,28 +2786,28 @@ def cudnnSetRNNDescriptor_v8(
 
 @bind(release=90000)
 def cudnnGetRNNDescriptor_v8(
-    rnnDesc: Address,
-    algo: Pointer[ctypes.c_int],
-    cellMode: Pointer[ctypes.c_int],
-    biasMode: Pointer[ctypes.c_int],
-    dirMode: Pointer[ctypes.c_int],
-    inputMode: Pointer[ctypes.c_int],
-    dataType: Pointer[ctypes.c_int],
-    mathPrec: Pointer[ctypes.c_int],
-    mathType: Pointer[ctypes.c_int],
-    inputSize: Pointer[ctypes.c_int32],
-    hiddenSize: Pointer[ctypes.c_int32],
-    projSize: Pointer[ctypes.c_int32],
-    numLayers: Pointer[ctypes.c_int32],
-    dropoutDesc: Pointer[ctypes.c_void_p],
-    auxFlags: Pointer[ctypes.c_uint32],
+    rnnDesc: cudnnRNNDescriptor_t,
+    algo: Annotated[Out[ctypes.c_int], cudnnRNNAlgo_t],
+    cellMode: Annotated[Out[ctypes.c_int], cudnnRNNMode_t],
+    biasMode: Annotated[Out[ctypes.c_int], cudnnRNNBiasMode_t],
+    dirMode: Annotated[Out[ctypes.c_int], cudnnDirectionMode_t],
+    inputMode: Annotated[Out[ctypes.c_int], cudnnRNNInputMode_t],
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    mathPrec: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    mathType: Annotated[Out[ctypes.c_int], cudnnMathType_t],
+    inputSize: Out[ctypes.c_int32],
+    hiddenSize: Out[ctypes.c_int32],
+    projSize: Out[ctypes.c_int32],
+    numLayers: Out[ctypes.c_int32],
+    dropoutDesc: Out[ctypes.c_void_p],
+    auxFlags: Out[ctypes.c_uint32],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnRNNSetClip_v8(
-    rnnDesc: Address,
+    rnnDesc: cudnnRNNDescriptor_t,
     clipMode: cudnnRNNClipMode_t,
     clipNanOpt: cudnnNanPropagation_t,
     lclip: Double,
@@ -2758,7 +2818,7 @@ def cudnnRNNSetClip_v8(
 
 @bind(release=90000)
 def cudnnRNNSetClip_v9(
-    rnnDesc: Address,
+    rnnDesc: cudnnRNNDescriptor_t,
     clipMode: cudnnRNNClipMode_t,
     lclip: Double,
     rclip: Double,
@@ -2768,77 +2828,82 @@ def cudnnRNNSetClip_v9(
 
 @bind(release=90000)
 def cudnnRNNGetClip_v8(
-    rnnDesc: Address,
-    clipMode: Pointer[ctypes.c_int],
-    clipNanOpt: Pointer[ctypes.c_int],
-    lclip: Pointer[ctypes.c_double],
-    rclip: Pointer[ctypes.c_double],
+    rnnDesc: cudnnRNNDescriptor_t,
+    clipMode: Annotated[Out[ctypes.c_int], cudnnRNNClipMode_t],
+    clipNanOpt: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
+    lclip: Out[ctypes.c_double],
+    rclip: Out[ctypes.c_double],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnRNNGetClip_v9(
-    rnnDesc: Address,
-    clipMode: Pointer[ctypes.c_int],
-    lclip: Pointer[ctypes.c_double],
-    rclip: Pointer[ctypes.c_double],
+    rnnDesc: cudnnRNNDescriptor_t,
+    clipMode: Annotated[Out[ctypes.c_int], cudnnRNNClipMode_t],
+    lclip: Out[ctypes.c_double],
+    rclip: Out[ctypes.c_double],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnBuildRNNDynamic(handle: Address, rnnDesc: Address, miniBatch: Int, /) -> None: ...
+def cudnnBuildRNNDynamic(
+    handle: cudnnHandle_t,
+    rnnDesc: cudnnRNNDescriptor_t,
+    miniBatch: Int,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetRNNTempSpaceSizes(
-    handle: Address,
-    rnnDesc: Address,
+    handle: cudnnHandle_t,
+    rnnDesc: cudnnRNNDescriptor_t,
     fwdMode: cudnnForwardMode_t,
-    xDesc: Address,
-    workSpaceSize: Pointer[ctypes.c_size_t],
-    reserveSpaceSize: Pointer[ctypes.c_size_t],
+    xDesc: cudnnRNNDataDescriptor_t,
+    workSpaceSize: Out[ctypes.c_size_t],
+    reserveSpaceSize: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetRNNWeightSpaceSize(
-    handle: Address,
-    rnnDesc: Address,
-    weightSpaceSize: Pointer[ctypes.c_size_t],
+    handle: cudnnHandle_t,
+    rnnDesc: cudnnRNNDescriptor_t,
+    weightSpaceSize: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetRNNWeightParams(
-    handle: Address,
-    rnnDesc: Address,
+    handle: cudnnHandle_t,
+    rnnDesc: cudnnRNNDescriptor_t,
     pseudoLayer: Int,
     weightSpaceSize: Size,
     weightSpace: Address,
     linLayerID: Int,
-    mDesc: Address,
-    mAddr: Pointer[ctypes.c_void_p],
-    bDesc: Address,
-    bAddr: Pointer[ctypes.c_void_p],
+    mDesc: cudnnTensorDescriptor_t,
+    mAddr: Out[ctypes.c_void_p],
+    bDesc: cudnnTensorDescriptor_t,
+    bAddr: Out[ctypes.c_void_p],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateRNNDataDescriptor(rnnDataDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateRNNDataDescriptor(rnnDataDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyRNNDataDescriptor(rnnDataDesc: Address, /) -> None: ...
+def cudnnDestroyRNNDataDescriptor(rnnDataDesc: cudnnRNNDataDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetRNNDataDescriptor(
-    rnnDataDesc: Address,
+    rnnDataDesc: cudnnRNNDataDescriptor_t,
     dataType: cudnnDataType_t,
     layout: cudnnRNNDataLayout_t,
     maxSeqLength: Int,
@@ -2852,14 +2917,14 @@ def cudnnSetRNNDataDescriptor(
 
 @bind(release=90000)
 def cudnnGetRNNDataDescriptor(
-    rnnDataDesc: Address,
-    dataType: Pointer[ctypes.c_int],
-    layout: Pointer[ctypes.c_int],
-    maxSeqLength: Pointer[ctypes.c_int],
-    batchSize: Pointer[ctypes.c_int],
-    vectorSize: Pointer[ctypes.c_int],
+    rnnDataDesc: cudnnRNNDataDescriptor_t,
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    layout: Annotated[Out[ctypes.c_int], cudnnRNNDataLayout_t],
+    maxSeqLength: Out[ctypes.c_int],
+    batchSize: Out[ctypes.c_int],
+    vectorSize: Out[ctypes.c_int],
     arrayLengthRequested: Int,
-    seqLengthArray: Pointer[ctypes.c_int],
+    seqLengthArray: OutArray[ctypes.c_int],
     paddingFill: Address,
     /,
 ) -> None: ...
@@ -2867,18 +2932,18 @@ def cudnnGetRNNDataDescriptor(
 
 @bind(release=90000)
 def cudnnRNNForward(
-    handle: Address,
-    rnnDesc: Address,
+    handle: cudnnHandle_t,
+    rnnDesc: cudnnRNNDescriptor_t,
     fwdMode: cudnnForwardMode_t,
-    devSeqLengths: Pointer[ctypes.c_int32],
-    xDesc: Address,
+    devSeqLengths: Address,
+    xDesc: cudnnRNNDataDescriptor_t,
     x: Address,
-    yDesc: Address,
+    yDesc: cudnnRNNDataDescriptor_t,
     y: Address,
-    hDesc: Address,
+    hDesc: cudnnTensorDescriptor_t,
     hx: Address,
     hy: Address,
-    cDesc: Address,
+    cDesc: cudnnTensorDescriptor_t,
     cx: Address,
     cy: Address,
     weightSpaceSize: Size,
@@ -2892,16 +2957,16 @@ def cudnnRNNForward(
 
 
 @bind(release=90000)
-def cudnnCreateSeqDataDescriptor(seqDataDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateSeqDataDescriptor(seqDataDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroySeqDataDescriptor(seqDataDesc: Address, /) -> None: ...
+def cudnnDestroySeqDataDescriptor(seqDataDesc: cudnnSeqDataDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetSeqDataDescriptor(
-    seqDataDesc: Address,
+    seqDataDesc: cudnnSeqDataDescriptor_t,
     dataType: cudnnDataType_t,
     nbDims: Int,
     dimA: Pointer[ctypes.c_int],
@@ -2915,39 +2980,39 @@ def cudnnSetSeqDataDescriptor(
 
 @bind(release=90000)
 def cudnnGetSeqDataDescriptor(
-    seqDataDesc: Address,
-    dataType: Pointer[ctypes.c_int],
-    nbDims: Pointer[ctypes.c_int],
+    seqDataDesc: cudnnSeqDataDescriptor_t,
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    nbDims: Out[ctypes.c_int],
     nbDimsRequested: Int,
-    dimA: Pointer[ctypes.c_int],
-    axes: Pointer[ctypes.c_int],
-    seqLengthArraySize: Pointer[ctypes.c_size_t],
+    dimA: OutArray[ctypes.c_int],
+    axes: OutArray[ctypes.c_int],
+    seqLengthArraySize: Out[ctypes.c_size_t],
     seqLengthSizeRequested: Size,
-    seqLengthArray: Pointer[ctypes.c_int],
+    seqLengthArray: OutArray[ctypes.c_int],
     paddingFill: Address,
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnCreateAttnDescriptor(attnDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateAttnDescriptor(attnDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyAttnDescriptor(attnDesc: Address, /) -> None: ...
+def cudnnDestroyAttnDescriptor(attnDesc: cudnnAttnDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetAttnDescriptor(
-    attnDesc: Address,
+    attnDesc: cudnnAttnDescriptor_t,
     attnMode: UInt,
     nHeads: Int,
     smScaler: Double,
     dataType: cudnnDataType_t,
     computePrec: cudnnDataType_t,
     mathType: cudnnMathType_t,
-    attnDropoutDesc: Address,
-    postDropoutDesc: Address,
+    attnDropoutDesc: cudnnDropoutDescriptor_t,
+    postDropoutDesc: cudnnDropoutDescriptor_t,
     qSize: Int,
     kSize: Int,
     vSize: Int,
@@ -2965,71 +3030,71 @@ def cudnnSetAttnDescriptor(
 
 @bind(release=90000)
 def cudnnGetAttnDescriptor(
-    attnDesc: Address,
-    attnMode: Pointer[ctypes.c_uint],
-    nHeads: Pointer[ctypes.c_int],
-    smScaler: Pointer[ctypes.c_double],
-    dataType: Pointer[ctypes.c_int],
-    computePrec: Pointer[ctypes.c_int],
-    mathType: Pointer[ctypes.c_int],
-    attnDropoutDesc: Pointer[ctypes.c_void_p],
-    postDropoutDesc: Pointer[ctypes.c_void_p],
-    qSize: Pointer[ctypes.c_int],
-    kSize: Pointer[ctypes.c_int],
-    vSize: Pointer[ctypes.c_int],
-    qProjSize: Pointer[ctypes.c_int],
-    kProjSize: Pointer[ctypes.c_int],
-    vProjSize: Pointer[ctypes.c_int],
-    oProjSize: Pointer[ctypes.c_int],
-    qoMaxSeqLength: Pointer[ctypes.c_int],
-    kvMaxSeqLength: Pointer[ctypes.c_int],
-    maxBatchSize: Pointer[ctypes.c_int],
-    maxBeamSize: Pointer[ctypes.c_int],
+    attnDesc: cudnnAttnDescriptor_t,
+    attnMode: Out[ctypes.c_uint],
+    nHeads: Out[ctypes.c_int],
+    smScaler: Out[ctypes.c_double],
+    dataType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    computePrec: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    mathType: Annotated[Out[ctypes.c_int], cudnnMathType_t],
+    attnDropoutDesc: Out[ctypes.c_void_p],
+    postDropoutDesc: Out[ctypes.c_void_p],
+    qSize: Out[ctypes.c_int],
+    kSize: Out[ctypes.c_int],
+    vSize: Out[ctypes.c_int],
+    qProjSize: Out[ctypes.c_int],
+    kProjSize: Out[ctypes.c_int],
+    vProjSize: Out[ctypes.c_int],
+    oProjSize: Out[ctypes.c_int],
+    qoMaxSeqLength: Out[ctypes.c_int],
+    kvMaxSeqLength: Out[ctypes.c_int],
+    maxBatchSize: Out[ctypes.c_int],
+    maxBeamSize: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetMultiHeadAttnBuffers(
-    handle: Address,
-    attnDesc: Address,
-    weightSizeInBytes: Pointer[ctypes.c_size_t],
-    workSpaceSizeInBytes: Pointer[ctypes.c_size_t],
-    reserveSpaceSizeInBytes: Pointer[ctypes.c_size_t],
+    handle: cudnnHandle_t,
+    attnDesc: cudnnAttnDescriptor_t,
+    weightSizeInBytes: Out[ctypes.c_size_t],
+    workSpaceSizeInBytes: Out[ctypes.c_size_t],
+    reserveSpaceSizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetMultiHeadAttnWeights(
-    handle: Address,
-    attnDesc: Address,
+    handle: cudnnHandle_t,
+    attnDesc: cudnnAttnDescriptor_t,
     wKind: cudnnMultiHeadAttnWeightKind_t,
     weightSizeInBytes: Size,
     weights: Address,
-    wDesc: Address,
-    wAddr: Pointer[ctypes.c_void_p],
+    wDesc: cudnnTensorDescriptor_t,
+    wAddr: Out[ctypes.c_void_p],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnMultiHeadAttnForward(
-    handle: Address,
-    attnDesc: Address,
+    handle: cudnnHandle_t,
+    attnDesc: cudnnAttnDescriptor_t,
     currIdx: Int,
     loWinIdx: Pointer[ctypes.c_int],
     hiWinIdx: Pointer[ctypes.c_int],
-    devSeqLengthsQO: Pointer[ctypes.c_int],
-    devSeqLengthsKV: Pointer[ctypes.c_int],
-    qDesc: Address,
+    devSeqLengthsQO: Address,
+    devSeqLengthsKV: Address,
+    qDesc: cudnnSeqDataDescriptor_t,
     queries: Address,
     residuals: Address,
-    kDesc: Address,
+    kDesc: cudnnSeqDataDescriptor_t,
     keys: Address,
-    vDesc: Address,
+    vDesc: cudnnSeqDataDescriptor_t,
     values: Address,
-    oDesc: Address,
+    oDesc: cudnnSeqDataDescriptor_t,
     out: Address,
     weightSizeInBytes: Size,
     weights: Address,
@@ -3047,19 +3112,19 @@ def cudnnAdvVersionCheck() -> None: ...
 
 @bind(release=90000)
 def cudnnRNNBackwardData_v8(
-    handle: Address,
-    rnnDesc: Address,
-    devSeqLengths: Pointer[ctypes.c_int32],
-    yDesc: Address,
+    handle: cudnnHandle_t,
+    rnnDesc: cudnnRNNDescriptor_t,
+    devSeqLengths: Address,
+    yDesc: cudnnRNNDataDescriptor_t,
     y: Address,
     dy: Address,
-    xDesc: Address,
+    xDesc: cudnnRNNDataDescriptor_t,
     dx: Address,
-    hDesc: Address,
+    hDesc: cudnnTensorDescriptor_t,
     hx: Address,
     dhy: Address,
     dhx: Address,
-    cDesc: Address,
+    cDesc: cudnnTensorDescriptor_t,
     cx: Address,
     dcy: Address,
     dcx: Address,
@@ -3075,15 +3140,15 @@ def cudnnRNNBackwardData_v8(
 
 @bind(release=90000)
 def cudnnRNNBackwardWeights_v8(
-    handle: Address,
-    rnnDesc: Address,
+    handle: cudnnHandle_t,
+    rnnDesc: cudnnRNNDescriptor_t,
     addGrad: cudnnWgradMode_t,
-    devSeqLengths: Pointer[ctypes.c_int32],
-    xDesc: Address,
+    devSeqLengths: Address,
+    xDesc: cudnnRNNDataDescriptor_t,
     x: Address,
-    hDesc: Address,
+    hDesc: cudnnTensorDescriptor_t,
     hx: Address,
-    yDesc: Address,
+    yDesc: cudnnRNNDataDescriptor_t,
     y: Address,
     weightSpaceSize: Size,
     dweightSpace: Address,
@@ -3097,21 +3162,21 @@ def cudnnRNNBackwardWeights_v8(
 
 @bind(release=90000)
 def cudnnMultiHeadAttnBackwardData(
-    handle: Address,
-    attnDesc: Address,
+    handle: cudnnHandle_t,
+    attnDesc: cudnnAttnDescriptor_t,
     loWinIdx: Pointer[ctypes.c_int],
     hiWinIdx: Pointer[ctypes.c_int],
-    devSeqLengthsDQDO: Pointer[ctypes.c_int],
-    devSeqLengthsDKDV: Pointer[ctypes.c_int],
-    doDesc: Address,
+    devSeqLengthsDQDO: Address,
+    devSeqLengthsDKDV: Address,
+    doDesc: cudnnSeqDataDescriptor_t,
     dout: Address,
-    dqDesc: Address,
+    dqDesc: cudnnSeqDataDescriptor_t,
     dqueries: Address,
     queries: Address,
-    dkDesc: Address,
+    dkDesc: cudnnSeqDataDescriptor_t,
     dkeys: Address,
     keys: Address,
-    dvDesc: Address,
+    dvDesc: cudnnSeqDataDescriptor_t,
     dvalues: Address,
     values: Address,
     weightSizeInBytes: Size,
@@ -3126,16 +3191,16 @@ def cudnnMultiHeadAttnBackwardData(
 
 @bind(release=90000)
 def cudnnMultiHeadAttnBackwardWeights(
-    handle: Address,
-    attnDesc: Address,
+    handle: cudnnHandle_t,
+    attnDesc: cudnnAttnDescriptor_t,
     addGrad: cudnnWgradMode_t,
-    qDesc: Address,
+    qDesc: cudnnSeqDataDescriptor_t,
     queries: Address,
-    kDesc: Address,
+    kDesc: cudnnSeqDataDescriptor_t,
     keys: Address,
-    vDesc: Address,
+    vDesc: cudnnSeqDataDescriptor_t,
     values: Address,
-    doDesc: Address,
+    doDesc: cudnnSeqDataDescriptor_t,
     dout: Address,
     weightSizeInBytes: Size,
     weights: Address,
@@ -3149,16 +3214,20 @@ def cudnnMultiHeadAttnBackwardWeights(
 
 
 @bind(release=90000)
-def cudnnCreateCTCLossDescriptor(ctcLossDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateCTCLossDescriptor(ctcLossDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnSetCTCLossDescriptor(ctcLossDesc: Address, compType: cudnnDataType_t, /) -> None: ...
+def cudnnSetCTCLossDescriptor(
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    compType: cudnnDataType_t,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetCTCLossDescriptorEx(
-    ctcLossDesc: Address,
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
     compType: cudnnDataType_t,
     normMode: cudnnLossNormalizationMode_t,
     gradMode: cudnnNanPropagation_t,
@@ -3168,7 +3237,7 @@ def cudnnSetCTCLossDescriptorEx(
 
 @bind(release=90000)
 def cudnnSetCTCLossDescriptor_v8(
-    ctcLossDesc: Address,
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
     compType: cudnnDataType_t,
     normMode: cudnnLossNormalizationMode_t,
     gradMode: cudnnNanPropagation_t,
@@ -3179,7 +3248,7 @@ def cudnnSetCTCLossDescriptor_v8(
 
 @bind(release=90000)
 def cudnnSetCTCLossDescriptor_v9(
-    ctcLossDesc: Address,
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
     compType: cudnnDataType_t,
     normMode: cudnnLossNormalizationMode_t,
     ctcGradMode: cudnnCTCGradMode_t,
@@ -3189,58 +3258,62 @@ def cudnnSetCTCLossDescriptor_v9(
 
 
 @bind(release=90000)
-def cudnnGetCTCLossDescriptor(ctcLossDesc: Address, compType: Pointer[ctypes.c_int], /) -> None: ...
+def cudnnGetCTCLossDescriptor(
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    compType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetCTCLossDescriptorEx(
-    ctcLossDesc: Address,
-    compType: Pointer[ctypes.c_int],
-    normMode: Pointer[ctypes.c_int],
-    gradMode: Pointer[ctypes.c_int],
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    compType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    normMode: Annotated[Out[ctypes.c_int], cudnnLossNormalizationMode_t],
+    gradMode: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetCTCLossDescriptor_v8(
-    ctcLossDesc: Address,
-    compType: Pointer[ctypes.c_int],
-    normMode: Pointer[ctypes.c_int],
-    gradMode: Pointer[ctypes.c_int],
-    maxLabelLength: Pointer[ctypes.c_int],
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    compType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    normMode: Annotated[Out[ctypes.c_int], cudnnLossNormalizationMode_t],
+    gradMode: Annotated[Out[ctypes.c_int], cudnnNanPropagation_t],
+    maxLabelLength: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetCTCLossDescriptor_v9(
-    ctcLossDesc: Address,
-    compType: Pointer[ctypes.c_int],
-    normMode: Pointer[ctypes.c_int],
-    ctcGradMode: Pointer[ctypes.c_int],
-    maxLabelLength: Pointer[ctypes.c_int],
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    compType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
+    normMode: Annotated[Out[ctypes.c_int], cudnnLossNormalizationMode_t],
+    ctcGradMode: Annotated[Out[ctypes.c_int], cudnnCTCGradMode_t],
+    maxLabelLength: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnDestroyCTCLossDescriptor(ctcLossDesc: Address, /) -> None: ...
+def cudnnDestroyCTCLossDescriptor(ctcLossDesc: cudnnCTCLossDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
 def cudnnCTCLoss(
-    handle: Address,
-    probsDesc: Address,
+    handle: cudnnHandle_t,
+    probsDesc: cudnnTensorDescriptor_t,
     probs: Address,
     hostLabels: Pointer[ctypes.c_int],
     hostLabelLengths: Pointer[ctypes.c_int],
     hostInputLengths: Pointer[ctypes.c_int],
     costs: Address,
-    gradientsDesc: Address,
+    gradientsDesc: cudnnTensorDescriptor_t,
     gradients: Address,
     algo: cudnnCTCLossAlgo_t,
-    ctcLossDesc: Address,
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
     workspace: Address,
     workSpaceSizeInBytes: Size,
     /,
@@ -3249,16 +3322,16 @@ def cudnnCTCLoss(
 
 @bind(release=90000)
 def cudnnCTCLoss_v8(
-    handle: Address,
+    handle: cudnnHandle_t,
     algo: cudnnCTCLossAlgo_t,
-    ctcLossDesc: Address,
-    probsDesc: Address,
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    probsDesc: cudnnTensorDescriptor_t,
     probs: Address,
-    labels: Pointer[ctypes.c_int],
-    labelLengths: Pointer[ctypes.c_int],
-    inputLengths: Pointer[ctypes.c_int],
+    labels: Address,
+    labelLengths: Address,
+    inputLengths: Address,
     costs: Address,
-    gradientsDesc: Address,
+    gradientsDesc: cudnnTensorDescriptor_t,
     gradients: Address,
     workSpaceSizeInBytes: Size,
     workspace: Address,
@@ -3268,62 +3341,74 @@ def cudnnCTCLoss_v8(
 
 @bind(release=90000)
 def cudnnGetCTCLossWorkspaceSize(
-    handle: Address,
-    probsDesc: Address,
-    gradientsDesc: Address,
+    handle: cudnnHandle_t,
+    probsDesc: cudnnTensorDescriptor_t,
+    gradientsDesc: cudnnTensorDescriptor_t,
     labels: Pointer[ctypes.c_int],
     labelLengths: Pointer[ctypes.c_int],
     inputLengths: Pointer[ctypes.c_int],
     algo: cudnnCTCLossAlgo_t,
-    ctcLossDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetCTCLossWorkspaceSize_v8(
-    handle: Address,
+    handle: cudnnHandle_t,
     algo: cudnnCTCLossAlgo_t,
-    ctcLossDesc: Address,
-    probsDesc: Address,
-    gradientsDesc: Address,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    ctcLossDesc: cudnnCTCLossDescriptor_t,
+    probsDesc: cudnnTensorDescriptor_t,
+    gradientsDesc: cudnnTensorDescriptor_t,
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=92900)
-def cudnnCreateConvolutionDescriptor(convDesc: Pointer[ctypes.c_void_p], /) -> None: ...
+def cudnnCreateConvolutionDescriptor(convDesc: Out[ctypes.c_void_p], /) -> None: ...
 
 
 @bind(release=92900)
-def cudnnDestroyConvolutionDescriptor(convDesc: Address, /) -> None: ...
+def cudnnDestroyConvolutionDescriptor(convDesc: cudnnConvolutionDescriptor_t, /) -> None: ...
 
 
 @bind(release=90000)
-def cudnnSetConvolutionMathType(convDesc: Address, mathType: cudnnMathType_t, /) -> None: ...
+def cudnnSetConvolutionMathType(
+    convDesc: cudnnConvolutionDescriptor_t,
+    mathType: cudnnMathType_t,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
-def cudnnGetConvolutionMathType(convDesc: Address, mathType: Pointer[ctypes.c_int], /) -> None: ...
+def cudnnGetConvolutionMathType(
+    convDesc: cudnnConvolutionDescriptor_t,
+    mathType: Annotated[Out[ctypes.c_int], cudnnMathType_t],
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
-def cudnnSetConvolutionGroupCount(convDesc: Address, groupCount: Int, /) -> None: ...
+def cudnnSetConvolutionGroupCount(
+    convDesc: cudnnConvolutionDescriptor_t,
+    groupCount: Int,
+    /,
+) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetConvolutionGroupCount(
-    convDesc: Address,
-    groupCount: Pointer[ctypes.c_int],
+    convDesc: cudnnConvolutionDescriptor_t,
+    groupCount: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetConvolutionReorderType(
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     reorderType: cudnnReorderType_t,
     /,
 ) -> None: ...
@@ -3331,15 +3416,15 @@ def cudnnSetConvolutionReorderType(
 
 @bind(release=90000)
 def cudnnGetConvolutionReorderType(
-    convDesc: Address,
-    reorderType: Pointer[ctypes.c_int],
+    convDesc: cudnnConvolutionDescriptor_t,
+    reorderType: Annotated[Out[ctypes.c_int], cudnnReorderType_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetConvolution2dDescriptor(
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     pad_h: Int,
     pad_w: Int,
     u: Int,
@@ -3354,22 +3439,22 @@ def cudnnSetConvolution2dDescriptor(
 
 @bind(release=90000)
 def cudnnGetConvolution2dDescriptor(
-    convDesc: Address,
-    pad_h: Pointer[ctypes.c_int],
-    pad_w: Pointer[ctypes.c_int],
-    u: Pointer[ctypes.c_int],
-    v: Pointer[ctypes.c_int],
-    dilation_h: Pointer[ctypes.c_int],
-    dilation_w: Pointer[ctypes.c_int],
-    mode: Pointer[ctypes.c_int],
-    computeType: Pointer[ctypes.c_int],
+    convDesc: cudnnConvolutionDescriptor_t,
+    pad_h: Out[ctypes.c_int],
+    pad_w: Out[ctypes.c_int],
+    u: Out[ctypes.c_int],
+    v: Out[ctypes.c_int],
+    dilation_h: Out[ctypes.c_int],
+    dilation_w: Out[ctypes.c_int],
+    mode: Annotated[Out[ctypes.c_int], cudnnConvolutionMode_t],
+    computeType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnSetConvolutionNdDescriptor(
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     arrayLength: Int,
     padA: Pointer[ctypes.c_int],
     filterStrideA: Pointer[ctypes.c_int],
@@ -3382,91 +3467,91 @@ def cudnnSetConvolutionNdDescriptor(
 
 @bind(release=92900)
 def cudnnGetConvolutionNdDescriptor(
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     arrayLengthRequested: Int,
-    arrayLength: Pointer[ctypes.c_int],
-    padA: Pointer[ctypes.c_int],
-    strideA: Pointer[ctypes.c_int],
-    dilationA: Pointer[ctypes.c_int],
-    mode: Pointer[ctypes.c_int],
-    computeType: Pointer[ctypes.c_int],
+    arrayLength: Out[ctypes.c_int],
+    padA: OutArray[ctypes.c_int],
+    strideA: OutArray[ctypes.c_int],
+    dilationA: OutArray[ctypes.c_int],
+    mode: Annotated[Out[ctypes.c_int], cudnnConvolutionMode_t],
+    computeType: Annotated[Out[ctypes.c_int], cudnnDataType_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetConvolution2dForwardOutputDim(
-    convDesc: Address,
-    inputTensorDesc: Address,
-    filterDesc: Address,
-    n: Pointer[ctypes.c_int],
-    c: Pointer[ctypes.c_int],
-    h: Pointer[ctypes.c_int],
-    w: Pointer[ctypes.c_int],
+    convDesc: cudnnConvolutionDescriptor_t,
+    inputTensorDesc: cudnnTensorDescriptor_t,
+    filterDesc: cudnnFilterDescriptor_t,
+    n: Out[ctypes.c_int],
+    c: Out[ctypes.c_int],
+    h: Out[ctypes.c_int],
+    w: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=92900)
 def cudnnGetConvolutionNdForwardOutputDim(
-    convDesc: Address,
-    inputTensorDesc: Address,
-    filterDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
+    inputTensorDesc: cudnnTensorDescriptor_t,
+    filterDesc: cudnnFilterDescriptor_t,
     nbDims: Int,
-    tensorOuputDimA: Pointer[ctypes.c_int],
+    tensorOuputDimA: OutArray[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=92900)
 def cudnnGetConvolutionForwardAlgorithmMaxCount(
-    handle: Address,
-    count: Pointer[ctypes.c_int],
+    handle: cudnnHandle_t,
+    count: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnGetConvolutionForwardAlgorithm_v7(
-    handle: Address,
-    srcDesc: Address,
-    filterDesc: Address,
-    convDesc: Address,
-    destDesc: Address,
+    handle: cudnnHandle_t,
+    srcDesc: cudnnTensorDescriptor_t,
+    filterDesc: cudnnFilterDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    destDesc: cudnnTensorDescriptor_t,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionFwdAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionFwdAlgoPerf_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnFindConvolutionForwardAlgorithm(
-    handle: Address,
-    xDesc: Address,
-    wDesc: Address,
-    convDesc: Address,
-    yDesc: Address,
+    handle: cudnnHandle_t,
+    xDesc: cudnnTensorDescriptor_t,
+    wDesc: cudnnFilterDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionFwdAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionFwdAlgoPerf_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnFindConvolutionForwardAlgorithmEx(
-    handle: Address,
-    xDesc: Address,
+    handle: cudnnHandle_t,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    wDesc: Address,
+    wDesc: cudnnFilterDescriptor_t,
     w: Address,
-    convDesc: Address,
-    yDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionFwdAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionFwdAlgoPerf_t],
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     /,
@@ -3475,11 +3560,11 @@ def cudnnFindConvolutionForwardAlgorithmEx(
 
 @bind(release=90000)
 def cudnnIm2Col(
-    handle: Address,
-    xDesc: Address,
+    handle: cudnnHandle_t,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    wDesc: Address,
-    convDesc: Address,
+    wDesc: cudnnFilterDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
     colBuffer: Address,
     /,
 ) -> None: ...
@@ -3487,8 +3572,8 @@ def cudnnIm2Col(
 
 @bind(release=90000)
 def cudnnReorderFilterAndBias(
-    handle: Address,
-    filterDesc: Address,
+    handle: cudnnHandle_t,
+    filterDesc: cudnnFilterDescriptor_t,
     reorderType: cudnnReorderType_t,
     filterData: Address,
     reorderedFilterData: Address,
@@ -3501,31 +3586,31 @@ def cudnnReorderFilterAndBias(
 
 @bind(release=92900)
 def cudnnGetConvolutionForwardWorkspaceSize(
-    handle: Address,
-    xDesc: Address,
-    wDesc: Address,
-    convDesc: Address,
-    yDesc: Address,
+    handle: cudnnHandle_t,
+    xDesc: cudnnTensorDescriptor_t,
+    wDesc: cudnnFilterDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
     algo: cudnnConvolutionFwdAlgo_t,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=92900)
 def cudnnConvolutionForward(
-    handle: Address,
+    handle: cudnnHandle_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    wDesc: Address,
+    wDesc: cudnnFilterDescriptor_t,
     w: Address,
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     algo: cudnnConvolutionFwdAlgo_t,
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     beta: Address,
-    yDesc: Address,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
@@ -3533,23 +3618,23 @@ def cudnnConvolutionForward(
 
 @bind(release=92900)
 def cudnnConvolutionBiasActivationForward(
-    handle: Address,
+    handle: cudnnHandle_t,
     alpha1: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    wDesc: Address,
+    wDesc: cudnnFilterDescriptor_t,
     w: Address,
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     algo: cudnnConvolutionFwdAlgo_t,
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     alpha2: Address,
-    zDesc: Address,
+    zDesc: cudnnTensorDescriptor_t,
     z: Address,
-    biasDesc: Address,
+    biasDesc: cudnnTensorDescriptor_t,
     bias: Address,
-    activationDesc: Address,
-    yDesc: Address,
+    activationDesc: cudnnActivationDescriptor_t,
+    yDesc: cudnnTensorDescriptor_t,
     y: Address,
     /,
 ) -> None: ...
@@ -3557,39 +3642,39 @@ def cudnnConvolutionBiasActivationForward(
 
 @bind(release=90000)
 def cudnnGetConvolutionBackwardDataAlgorithmMaxCount(
-    handle: Address,
-    count: Pointer[ctypes.c_int],
+    handle: cudnnHandle_t,
+    count: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnFindConvolutionBackwardDataAlgorithm(
-    handle: Address,
-    wDesc: Address,
-    dyDesc: Address,
-    convDesc: Address,
-    dxDesc: Address,
+    handle: cudnnHandle_t,
+    wDesc: cudnnFilterDescriptor_t,
+    dyDesc: cudnnTensorDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    dxDesc: cudnnTensorDescriptor_t,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionBwdDataAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionBwdDataAlgoPerf_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnFindConvolutionBackwardDataAlgorithmEx(
-    handle: Address,
-    wDesc: Address,
+    handle: cudnnHandle_t,
+    wDesc: cudnnFilterDescriptor_t,
     w: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
-    convDesc: Address,
-    dxDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionBwdDataAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionBwdDataAlgoPerf_t],
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     /,
@@ -3598,45 +3683,45 @@ def cudnnFindConvolutionBackwardDataAlgorithmEx(
 
 @bind(release=90000)
 def cudnnGetConvolutionBackwardDataAlgorithm_v7(
-    handle: Address,
-    filterDesc: Address,
-    diffDesc: Address,
-    convDesc: Address,
-    gradDesc: Address,
+    handle: cudnnHandle_t,
+    filterDesc: cudnnFilterDescriptor_t,
+    diffDesc: cudnnTensorDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    gradDesc: cudnnTensorDescriptor_t,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionBwdDataAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionBwdDataAlgoPerf_t],
     /,
 ) -> None: ...
 
 
 @bind(release=92900)
 def cudnnGetConvolutionBackwardDataWorkspaceSize(
-    handle: Address,
-    wDesc: Address,
-    dyDesc: Address,
-    convDesc: Address,
-    dxDesc: Address,
+    handle: cudnnHandle_t,
+    wDesc: cudnnFilterDescriptor_t,
+    dyDesc: cudnnTensorDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    dxDesc: cudnnTensorDescriptor_t,
     algo: cudnnConvolutionBwdDataAlgo_t,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnConvolutionBackwardData(
-    handle: Address,
+    handle: cudnnHandle_t,
     alpha: Address,
-    wDesc: Address,
+    wDesc: cudnnFilterDescriptor_t,
     w: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     algo: cudnnConvolutionBwdDataAlgo_t,
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     beta: Address,
-    dxDesc: Address,
+    dxDesc: cudnnTensorDescriptor_t,
     dx: Address,
     /,
 ) -> None: ...
@@ -3644,20 +3729,20 @@ def cudnnConvolutionBackwardData(
 
 @bind(release=92900)
 def cudnnGetFoldedConvBackwardDataDescriptors(
-    handle: Address,
-    filterDesc: Address,
-    diffDesc: Address,
-    convDesc: Address,
-    gradDesc: Address,
+    handle: cudnnHandle_t,
+    filterDesc: cudnnFilterDescriptor_t,
+    diffDesc: cudnnTensorDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    gradDesc: cudnnTensorDescriptor_t,
     transformFormat: cudnnTensorFormat_t,
-    foldedFilterDesc: Address,
-    paddedDiffDesc: Address,
-    foldedConvDesc: Address,
-    foldedGradDesc: Address,
-    filterFoldTransDesc: Address,
-    diffPadTransDesc: Address,
-    gradFoldTransDesc: Address,
-    gradUnfoldTransDesc: Address,
+    foldedFilterDesc: cudnnFilterDescriptor_t,
+    paddedDiffDesc: cudnnTensorDescriptor_t,
+    foldedConvDesc: cudnnConvolutionDescriptor_t,
+    foldedGradDesc: cudnnTensorDescriptor_t,
+    filterFoldTransDesc: cudnnTensorTransformDescriptor_t,
+    diffPadTransDesc: cudnnTensorTransformDescriptor_t,
+    gradFoldTransDesc: cudnnTensorTransformDescriptor_t,
+    gradUnfoldTransDesc: cudnnTensorTransformDescriptor_t,
     /,
 ) -> None: ...
 
@@ -3668,39 +3753,39 @@ def cudnnCnnVersionCheck() -> None: ...
 
 @bind(release=90000)
 def cudnnGetConvolutionBackwardFilterAlgorithmMaxCount(
-    handle: Address,
-    count: Pointer[ctypes.c_int],
+    handle: cudnnHandle_t,
+    count: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnFindConvolutionBackwardFilterAlgorithm(
-    handle: Address,
-    xDesc: Address,
-    dyDesc: Address,
-    convDesc: Address,
-    dwDesc: Address,
+    handle: cudnnHandle_t,
+    xDesc: cudnnTensorDescriptor_t,
+    dyDesc: cudnnTensorDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    dwDesc: cudnnFilterDescriptor_t,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionBwdFilterAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionBwdFilterAlgoPerf_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnFindConvolutionBackwardFilterAlgorithmEx(
-    handle: Address,
-    xDesc: Address,
+    handle: cudnnHandle_t,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     y: Address,
-    convDesc: Address,
-    dwDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
+    dwDesc: cudnnFilterDescriptor_t,
     dw: Address,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionBwdFilterAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionBwdFilterAlgoPerf_t],
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     /,
@@ -3709,45 +3794,45 @@ def cudnnFindConvolutionBackwardFilterAlgorithmEx(
 
 @bind(release=90000)
 def cudnnGetConvolutionBackwardFilterAlgorithm_v7(
-    handle: Address,
-    srcDesc: Address,
-    diffDesc: Address,
-    convDesc: Address,
-    gradDesc: Address,
+    handle: cudnnHandle_t,
+    srcDesc: cudnnTensorDescriptor_t,
+    diffDesc: cudnnTensorDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    gradDesc: cudnnFilterDescriptor_t,
     requestedAlgoCount: Int,
-    returnedAlgoCount: Pointer[ctypes.c_int],
-    perfResults: Pointer[cudnnConvolutionBwdFilterAlgoPerf_t],
+    returnedAlgoCount: Out[ctypes.c_int],
+    perfResults: OutArray[cudnnConvolutionBwdFilterAlgoPerf_t],
     /,
 ) -> None: ...
 
 
 @bind(release=92900)
 def cudnnGetConvolutionBackwardFilterWorkspaceSize(
-    handle: Address,
-    xDesc: Address,
-    dyDesc: Address,
-    convDesc: Address,
-    gradDesc: Address,
+    handle: cudnnHandle_t,
+    xDesc: cudnnTensorDescriptor_t,
+    dyDesc: cudnnTensorDescriptor_t,
+    convDesc: cudnnConvolutionDescriptor_t,
+    gradDesc: cudnnFilterDescriptor_t,
     algo: cudnnConvolutionBwdFilterAlgo_t,
-    sizeInBytes: Pointer[ctypes.c_size_t],
+    sizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnConvolutionBackwardFilter(
-    handle: Address,
+    handle: cudnnHandle_t,
     alpha: Address,
-    xDesc: Address,
+    xDesc: cudnnTensorDescriptor_t,
     x: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
-    convDesc: Address,
+    convDesc: cudnnConvolutionDescriptor_t,
     algo: cudnnConvolutionBwdFilterAlgo_t,
     workSpace: Address,
     workSpaceSizeInBytes: Size,
     beta: Address,
-    dwDesc: Address,
+    dwDesc: cudnnFilterDescriptor_t,
     dw: Address,
     /,
 ) -> None: ...
@@ -3755,12 +3840,12 @@ def cudnnConvolutionBackwardFilter(
 
 @bind(release=92900)
 def cudnnConvolutionBackwardBias(
-    handle: Address,
+    handle: cudnnHandle_t,
     alpha: Address,
-    dyDesc: Address,
+    dyDesc: cudnnTensorDescriptor_t,
     dy: Address,
     beta: Address,
-    dbDesc: Address,
+    dbDesc: cudnnTensorDescriptor_t,
     db: Address,
     /,
 ) -> None: ...
@@ -3768,7 +3853,7 @@ def cudnnConvolutionBackwardBias(
 
 @bind(release=90000)
 def cudnnCreateFusedOpsConstParamPack(
-    constPack: Pointer[ctypes.c_void_p],
+    constPack: Out[ctypes.c_void_p],
     ops: cudnnFusedOps_t,
     /,
 ) -> None: ...
@@ -3792,14 +3877,14 @@ def cudnnGetFusedOpsConstParamPackAttribute(
     constPack: Address,
     paramLabel: cudnnFusedOpsConstParamLabel_t,
     param: Address,
-    isNULL: Pointer[ctypes.c_int],
+    isNULL: Out[ctypes.c_int],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
 def cudnnCreateFusedOpsVariantParamPack(
-    varPack: Pointer[ctypes.c_void_p],
+    varPack: Out[ctypes.c_void_p],
     ops: cudnnFusedOps_t,
     /,
 ) -> None: ...
@@ -3828,7 +3913,7 @@ def cudnnGetFusedOpsVariantParamPackAttribute(
 
 
 @bind(release=90000)
-def cudnnCreateFusedOpsPlan(plan: Pointer[ctypes.c_void_p], ops: cudnnFusedOps_t, /) -> None: ...
+def cudnnCreateFusedOpsPlan(plan: Out[ctypes.c_void_p], ops: cudnnFusedOps_t, /) -> None: ...
 
 
 @bind(release=90000)
@@ -3837,16 +3922,16 @@ def cudnnDestroyFusedOpsPlan(plan: Address, /) -> None: ...
 
 @bind(release=90000)
 def cudnnMakeFusedOpsPlan(
-    handle: Address,
+    handle: cudnnHandle_t,
     plan: Address,
     constPack: Address,
-    workspaceSizeInBytes: Pointer[ctypes.c_size_t],
+    workspaceSizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
 
 @bind(release=90000)
-def cudnnFusedOpsExecute(handle: Address, plan: Address, varPack: Address, /) -> None: ...
+def cudnnFusedOpsExecute(handle: cudnnHandle_t, plan: Address, varPack: Address, /) -> None: ...
 
 
 @bind(release=92200)
@@ -4011,8 +4096,8 @@ def cudnnLongFFTCausalConv1dGetBufferSizes(
     seqLen: Int,
     kernelSize: Int,
     dataType: cudnnDataType_t,
-    workspaceSizeInBytes: Pointer[ctypes.c_size_t],
-    reserveSpaceSizeInBytes: Pointer[ctypes.c_size_t],
+    workspaceSizeInBytes: Out[ctypes.c_size_t],
+    reserveSpaceSizeInBytes: Out[ctypes.c_size_t],
     /,
 ) -> None: ...
 
@@ -4059,11 +4144,11 @@ def cudnnLongFFTCausalConv1dBackward(
 def cudnnGnnAggHgBasisPostForward(
     stream: Address,
     graph: Pointer[cudnnGnnCscGraph_t],
-    edgeTypes: Pointer[ctypes.c_int32],
+    edgeTypes: Address,
     nEdgeTypes: Int,
-    srcFeatures: Pointer[ctypes.c_float],
-    weightsComb: Pointer[ctypes.c_float],
-    output: Pointer[ctypes.c_float],
+    srcFeatures: Address,
+    weightsComb: Address,
+    output: Address,
     dim: Int,
     nBases: Int,
     concatOwn: Int,
@@ -4076,13 +4161,13 @@ def cudnnGnnAggHgBasisPostForward(
 def cudnnGnnAggHgBasisPostBackward(
     stream: Address,
     graph: Pointer[cudnnGnnCscGraph_t],
-    edgeTypes: Pointer[ctypes.c_int32],
+    edgeTypes: Address,
     nEdgeTypes: Int,
-    gradOutput: Pointer[ctypes.c_float],
-    srcFeatures: Pointer[ctypes.c_float],
-    weightsComb: Pointer[ctypes.c_float],
-    gradSrcFeatures: Pointer[ctypes.c_float],
-    gradWeights: Pointer[ctypes.c_float],
+    gradOutput: Address,
+    srcFeatures: Address,
+    weightsComb: Address,
+    gradSrcFeatures: Address,
+    gradWeights: Address,
     dim: Int,
     nBases: Int,
     concatOwn: Int,
@@ -4135,7 +4220,7 @@ def cudnnGnnMhaGatForward(
     dstFeatures: Address,
     edgeFeatures: Address,
     attnWeights: Address,
-    dropoutMask: Pointer[ctypes.c_float],
+    dropoutMask: Address,
     output: Address,
     smScores: Address,
     dimNode: Int,
@@ -4156,8 +4241,8 @@ def cudnnGnnMhaGatBackward(
     edgeFeatures: Address,
     attnWeights: Address,
     smScores: Address,
-    dropoutMask: Pointer[ctypes.c_float],
-    gradAttention: Pointer[ctypes.c_float],
+    dropoutMask: Address,
+    gradAttention: Address,
     gradSrcFeatures: Address,
     gradDstFeatures: Address,
     gradEdgeFeatures: Address,
@@ -4183,7 +4268,7 @@ def cudnnGnnMhaGatV2Forward(
     dstFeatures: Address,
     edgeFeatures: Address,
     attnWeights: Address,
-    dropoutMask: Pointer[ctypes.c_float],
+    dropoutMask: Address,
     output: Address,
     smScores: Address,
     actScores: Address,
@@ -4205,8 +4290,8 @@ def cudnnGnnMhaGatV2Backward(
     attnWeights: Address,
     smScores: Address,
     actScores: Address,
-    dropoutMask: Pointer[ctypes.c_float],
-    gradAttention: Pointer[ctypes.c_float],
+    dropoutMask: Address,
+    gradAttention: Address,
     gradSrcFeatures: Address,
     gradDstFeatures: Address,
     gradEdgeFeatures: Address,
@@ -4230,9 +4315,9 @@ def cudnnGnnMhaSimpleForward(
     queryFeatures: Address,
     valueFeatures: Address,
     edgeFeatures: Address,
-    scoreBias: Pointer[ctypes.c_float],
-    scoreWeight: Pointer[ctypes.c_float],
-    dropoutMask: Pointer[ctypes.c_float],
+    scoreBias: Address,
+    scoreWeight: Address,
+    dropoutMask: Address,
     output: Address,
     smScores: Address,
     dimNode: Int,
@@ -4252,10 +4337,10 @@ def cudnnGnnMhaSimpleBackward(
     queryFeatures: Address,
     valueFeatures: Address,
     edgeFeatures: Address,
-    scoreWeight: Pointer[ctypes.c_float],
+    scoreWeight: Address,
     smScores: Address,
-    dropoutMask: Pointer[ctypes.c_float],
-    gradAttention: Pointer[ctypes.c_float],
+    dropoutMask: Address,
+    gradAttention: Address,
     gradKeyFeatures: Address,
     gradQueryFeatures: Address,
     gradValueFeatures: Address,
