@@ -1,0 +1,99 @@
+"""Handles, and the scratch that each lends to calls whose caller brought none."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import anydnn
+from anydnn import cudnn
+from anydnn.cuda import driver
+from libcudnn._dialects import compatible
+from libcudnn._registry import Pointer, destroy, find, keep
+
+_KEPT_FOR_REUSE = 1 << 30
+
+
+class Handle:
+    """A ``cudnnHandle_t`` in the caller's context, which with PyCUDA is not the primary one."""
+
+    def __init__(self) -> None:
+        self.address: int = cudnn.call("cudnnCreate")
+        self._context = driver.call("cuCtxGetCurrent")
+
+    @contextmanager
+    def scratch(self, size: int) -> Iterator[int]:
+        """Memory that is taken and given back in the order of the handle's stream.
+
+        So a call still running on an earlier stream keeps its own, and a capture can record it.
+        """
+        stream = cudnn.call("cudnnGetStream", self.address) or 0
+        driver.call("cuCtxPushCurrent", self._context)
+        try:
+            status, memory = driver.api().cuMemAllocFromPoolAsync(size, self._pool, stream)
+            if status == driver.OUT_OF_MEMORY:
+                raise anydnn.OutOfMemoryError(size, f"cuda:{int(driver.call('cuCtxGetDevice'))}")
+            if status:
+                raise driver.failure("cuMemAllocFromPoolAsync", status)
+            try:
+                yield int(memory)
+            finally:
+                driver.call("cuMemFreeAsync", memory, stream)
+        finally:
+            driver.call("cuCtxPopCurrent")
+
+    @cached_property
+    def _pool(self) -> Any:
+        api = driver.api()
+        properties = api.CUmemPoolProps()
+        properties.location.id = int(driver.call("cuCtxGetDevice"))
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        with driver.relaxed():
+            pool = driver.call("cuMemPoolCreate", properties)
+            kept = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            driver.call("cuMemPoolSetAttribute", pool, kept, api.cuuint64_t(_KEPT_FOR_REUSE))
+        return pool
+
+    def close(self) -> None:
+        cudnn.call("cudnnDestroy", self.address)
+        if "_pool" in vars(self):  # The driver lets the work that is queued finish first.
+            driver.call("cuMemPoolDestroy", self._pool)
+
+    def __repr__(self) -> str:
+        return "a handle"
+
+
+def launch(function: str, handle: Pointer, *arguments: object) -> Any:
+    """Call a function of cuDNN whose first parameter is the handle."""
+    return cudnn.call(function, find(Handle, handle).address, *arguments)
+
+
+def cudnnGetVersion() -> int:
+    """The version of cuDNN, as ``major * 10000 + minor * 100 + patch``."""
+    return cudnn.version()
+
+
+@compatible
+def cudnnCreate() -> int:
+    """Make a handle in the current CUDA context."""
+    return keep(Handle())
+
+
+@compatible
+def cudnnDestroy(handle: Pointer) -> None:
+    """Free a handle and its scratch."""
+    destroy(Handle, handle)
+
+
+@compatible
+def cudnnSetStream(handle: Pointer, id: Pointer) -> None:
+    """Queue the handle's later calls on a stream."""
+    launch("cudnnSetStream", handle, id)
+
+
+@compatible
+def cudnnGetStream(handle: Pointer) -> int | None:
+    """The handle's stream, or ``None`` for the null stream."""
+    stream: int | None = launch("cudnnGetStream", handle)
+    return stream
