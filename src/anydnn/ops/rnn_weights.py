@@ -9,7 +9,7 @@ import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.host import LiveData
-from anydnn.arrays.operands import Reading, prefixed
+from anydnn.arrays.operands import LIBRARIES, Reading, prefixed
 from anydnn.arrays.transfer import to_device
 from anydnn.cuda.device import parse
 from anydnn.errors import ArgumentError, DTypeError
@@ -183,7 +183,7 @@ class RNNWeights:
         try:
             if flat is None:
                 raise DTypeError("flat must be an array; got None")
-            tensor = _described({"flat": flat})["flat"]
+            tensor = _described({"flat": LIBRARIES[type(flat)].borrowed(flat)})["flat"]
             checks.floats(flat=tensor)
             checks.shaped("flat", tensor, (self._network.size,), "a value for each weight")
         except (ArgumentError, DTypeError) as error:

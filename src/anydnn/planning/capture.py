@@ -70,6 +70,8 @@ class _Replay:
             self._graph = graphs.Graph(tape.queue)
             self._done = streams.Event()
 
+    __reduce__ = Program.__reduce__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = _leaves(args, kwargs)
         self._match(given)

@@ -60,6 +60,8 @@ class Plan(Generic[R]):
         """The name of everything that can run, in order of preference. Asking builds them all."""
         return tuple(self._program.candidates())
 
+    __reduce__ = Program.__reduce__
+
     def __repr__(self) -> str:
         return f"<Plan for {self._op.name} on {self._program.device}: {self.engine}>"
 

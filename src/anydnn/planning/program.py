@@ -1,7 +1,7 @@
 """A planned call: what it allocates, which streams it orders, and what it launches."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NoReturn
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.host import HostData
@@ -10,7 +10,7 @@ from anydnn.arrays.transfer import recording
 from anydnn.arrays.view import View
 from anydnn.cuda import streams
 from anydnn.engines.engine import Call, Launch, Target
-from anydnn.errors import ArgumentError, OutOfMemoryError, UnsupportedError
+from anydnn.errors import ArgumentError, DTypeError, OutOfMemoryError, UnsupportedError
 from anydnn.planning import choice
 from anydnn.planning.operands import Operands, WriteGuard
 from anydnn.planning.schedule import Schedule
@@ -65,10 +65,17 @@ class Program:
         self._lead = operands.lead
         self._may_replay = device.is_gpu and not any(own.on_host for own in operands.libraries)
         self._is_guarded = bool(self.guard.slots or self._checks or operands.live)
-        for view in self.made:
-            if not device.could_hold(view.nbytes):
-                raise OutOfMemoryError(view.nbytes, str(device))
+        new = written.difference(tensor.storage for tensor in operands.tensors.values())
+        largest = max((storage.nbytes for storage in new), default=0)
+        if not device.could_hold(largest):
+            raise OutOfMemoryError(largest, str(device))
         self._choose(trace.target.options)
+
+    def __reduce__(self) -> NoReturn:
+        raise DTypeError(
+            "what plan, vjp and capture return cannot be pickled or copied; call them again where "
+            "it is needed"
+        )
 
     def _choose(self, options: Options) -> None:
         target = Target(self.device, options)

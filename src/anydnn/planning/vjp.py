@@ -65,6 +65,8 @@ class Backward:
             LIBRARIES[type(holders[b.slot])].borrowed(holders[b.slot]) for b in self._borrowed
         ]
 
+    __reduce__ = Program.__reduce__
+
     def __repr__(self) -> str:
         return f"<Backward of {self._op.name} for {', '.join(self.inputs)}>"
 
