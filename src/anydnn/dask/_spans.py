@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anydnn.arrays.view import Shape
-from anydnn.engines.numpy.borders import _sources
+from anydnn.problems.pad import sources_of
 from anydnn.problems.window import Window
 
 
@@ -71,7 +71,7 @@ def _inside(edges: list[int], start: int, stop: int) -> list[Part]:
 def _copied(edges: list[int], positions: range, mode: str) -> list[Part]:
     """The cells of the input that the padding at `positions` repeats."""
     parts = []
-    cells = _sources(positions, edges[-1], mode).tolist()
+    cells = sources_of(positions, edges[-1], mode).tolist()
     for chunk, run in groupby(cells, lambda cell: bisect_right(edges, cell) - 1):
         within = np.array(list(run)) - edges[chunk]
         parts.append(Part(chunk, len(within), within))

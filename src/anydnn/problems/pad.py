@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from anydnn.arrays.view import Shape
 from anydnn.errors import ArgumentError
 from anydnn.problems import checks
@@ -11,6 +13,20 @@ from anydnn.problems.window import Padding
 MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 """For ``a b c``, two cells before are ``0 0``, ``c b``, ``b a``, ``a a`` and ``b c``. Padding that
 is wider than the input goes on with the same period, as ``numpy.pad`` does."""
+
+
+def period_of(n: int, mode: str) -> int:
+    return {"circular": n, "symmetric": 2 * n, "reflect": max(2 * n - 2, 1)}[mode]
+
+
+def sources_of(positions: range, n: int, mode: str) -> np.ndarray:
+    """The cell, out of `n`, that each position is a copy of."""
+    cells = np.arange(positions.start, positions.stop)
+    if mode == "replicate":
+        return cells.clip(0, n - 1)
+    period = period_of(n, mode)
+    cells %= period
+    return np.where(cells < n, cells, period - cells - (mode == "symmetric"))
 
 
 def parse_mode(name: str, mode: object, spatial: Shape, padding: Padding) -> str:

@@ -12,6 +12,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.engines.numpy.sums import total
 from anydnn.engines.numpy.tiles import Box, cut, last, sizes
+from anydnn.problems.pad import period_of, sources_of
 from anydnn.problems.window import Padding
 
 _ALL = slice(None)
@@ -50,7 +51,7 @@ def read(
 
 def _copy_margins(x: np.ndarray, box: Box, mode: str, patch: np.ndarray, inner: Box) -> None:
     axes = zip(box, x.shape[-len(box) :], strict=True)
-    sources = [_sources(range(run.start, run.stop), n, mode) for run, n in axes]
+    sources = [sources_of(range(run.start, run.stop), n, mode) for run, n in axes]
     for axis, kept in enumerate(inner):
         for edge in (slice(0, kept.start), slice(kept.stop, None)):
             slab = (*[_ALL] * axis, edge, *[_ALL] * (len(box) - axis - 1))
@@ -86,26 +87,12 @@ def collect(
     return total(map(folded, product(*pieces)))
 
 
-def _period(n: int, mode: str) -> int:
-    return {"circular": n, "symmetric": 2 * n, "reflect": max(2 * n - 2, 1)}[mode]
-
-
-def _sources(positions: range, n: int, mode: str) -> np.ndarray:
-    """The cell, out of `n`, that each position is a copy of."""
-    cells = np.arange(positions.start, positions.stop)
-    if mode == "replicate":
-        return cells.clip(0, n - 1)
-    period = _period(n, mode)
-    cells %= period
-    return np.where(cells < n, cells, period - cells - (mode == "symmetric"))
-
-
 def _copies(cells: slice, n: int, pair: tuple[int, int], mode: str) -> list[tuple[int, int]]:
     """The runs of positions whose source lies in `cells`."""
     first, last, start, stop = -pair[0], n + pair[1], cells.start, cells.stop
     if mode == "replicate" or stop - start == n:
         return [(start or first, stop if stop < n else last)]
-    period = _period(n, mode)
+    period = period_of(n, mode)
     mirror = period + (mode == "reflect")
     runs = [(start, stop), (max(mirror - stop, n), min(mirror - start, period))]
     shifts = range(first // period * period, last, period)
@@ -120,7 +107,7 @@ def _fold(values: np.ndarray, axis: int, run: slice, cells: slice, n: int, mode:
     result[own] = values[inner]
     for edge in (slice(0, inner.start), slice(inner.stop, len(values))):
         if edge.start < edge.stop:
-            sources = _sources(range(run.start, run.stop)[edge], n, mode) - cells.start
+            sources = sources_of(range(run.start, run.stop)[edge], n, mode) - cells.start
             order = sources.argsort(kind="stable")
             targets, starts = np.unique(sources[order], return_index=True)
             result[targets] += np.add.reduceat(values[edge][order], starts, dtype=np.float64)
