@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 from pathlib import Path
@@ -43,6 +44,11 @@ def _stored(path):
     with safetensors.safe_open(path, "numpy") as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in sorted(names)}, file.metadata()
+
+
+def _with_shape(shape):
+    header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    return len(header).to_bytes(8, "little") + header
 
 
 def _trained(device, dtype="float32"):
@@ -168,6 +174,8 @@ def test_another_optimizers_state_is_refused_with_nothing_changed(make, message,
         (lambda content: b"<html>Not found</html>", "not a safetensors file"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "do not match its checksum"),
         (lambda content: content.replace(b'format":"1', b'format":"2'), "format 2.*upgrade"),
+        (lambda content: _with_shape([0, 2**63]), "not a safetensors file, or it is damaged"),
+        (lambda content: _with_shape([0] * 70), "not a safetensors file, or it is damaged"),
         (lambda content: pickle.dumps({"conv.weight": random(2)}), "it is a pickle"),
         (lambda content: b"PK\x03\x04" + bytes(100), "it is a pickle or a zip archive"),
         (lambda content: safetensors.numpy.save({"a": random(2)}), "(?s)missing.*unexpected: a"),
@@ -178,6 +186,23 @@ def test_a_file_that_cannot_be_read_says_why(spoil, message, tmp_path):
     with pytest.raises(dnn.ArgumentError, match=message) as error:
         nn.load(tmp_path / "file", _small("cpu")[0])
     assert str(error.value).startswith(f"load: {tmp_path / 'file'}: ")
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path):
+    content, (model, optimizer) = FORMAT_1.read_bytes(), _small("cpu")
+    nn.load(FORMAT_1, model, optimizer)
+    state = model.state_dict() | optimizer._arrays()
+    before, refused = snapshot(state), 0
+    for bit in np.random.default_rng(0).integers(0, 8 * len(content), 300):
+        damaged = bytearray(content)
+        damaged[bit // 8] ^= 1 << bit % 8
+        (tmp_path / "file").write_bytes(damaged)
+        try:
+            nn.load(tmp_path / "file", model, optimizer)
+        except dnn.Error:
+            refused += 1
+        assert_same_bits(state, before)
+    assert refused > 290
 
 
 def test_a_path_that_is_not_there_is_named(tmp_path):

@@ -197,17 +197,17 @@ def _read(path: Path) -> tuple[Tensors, dict[str, str]]:
         with safetensors.safe_open(path, "numpy") as file:
             metadata: dict[str, str] = file.metadata() or {}
             version = metadata.get("anydnn.format", str(FORMAT))
-            if version != str(FORMAT):
-                raise ArgumentError(
-                    f"it has format {version}, and anydnn {dnn.__version__} reads format {FORMAT}; "
-                    "upgrade anydnn"
-                )
-            names = file.keys()
+            names = file.keys() if version == str(FORMAT) else ()
             tensors = {name: file.get_tensor(name) for name in names}
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, ValueError) as error:  # NumPy refuses absurd shapes
         raise ArgumentError(f"it is not a safetensors file, or it is damaged ({error})") from None
     except (AttributeError, TypeError) as error:
         raise DTypeError(f"it has a tensor of a type that NumPy lacks ({error})") from None
+    if version != str(FORMAT):
+        raise ArgumentError(
+            f"it has format {version}, and anydnn {dnn.__version__} reads format {FORMAT}; "
+            "upgrade anydnn"
+        )
     if "anydnn.format" in metadata and metadata.get("anydnn.crc32") != _checksum(tensors):
         raise ArgumentError("it is damaged: its tensors do not match its checksum")
     return tensors, metadata
