@@ -80,7 +80,7 @@ def run_case(number: int, ops: list[str], device: Device, queues: list[Any]) -> 
     """The op's name and the outcome. A failure is printed at once, in case a crash follows."""
     draw = Draw(*divmod(number, TWINS), large=0.3)
     name, options = draw.one_of(*ops), dict[str, Any]()
-    trial = Trial(name, draw, draw.one_of(*MANNERS, "vjp", "vjp", "vjp"), views=0.3)
+    trial = Trial(name, draw, draw.one_of(*MANNERS, "vjp", "vjp", "vjp"), views=0.3, nans=0.1)
     try:
         options = _options(trial, device)
         rounds_as = np.dtype(np.float16) if options.get("tf32") and trial.dtype == "f4" else None

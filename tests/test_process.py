@@ -3,6 +3,7 @@
 ``ANYDNN_FULL_TESTS=1`` raises the counts of the slow tests to those in docs/reliability.md.
 """
 
+import copy
 import multiprocessing
 import os
 import pickle
@@ -109,6 +110,14 @@ def test_a_spawned_worker_takes_ops_and_models_and_gives_back_errors(device):
         assert_equal(pool.submit(dnn.activation, x, "relu").result(), np.maximum(x, 0))
         with pytest.raises(dnn.ArgumentError, match="softmax: axis"):
             pool.submit(dnn.softmax, x, 3).result()
+
+
+@pytest.mark.parametrize("copier", [pickle.dumps, copy.deepcopy])
+def test_plans_and_backward_passes_say_that_they_cannot_travel(copier):
+    x = random(3)
+    for planned in dnn.plan(dnn.softmax, x), dnn.vjp(dnn.softmax, x)[1]:
+        with pytest.raises(dnn.DTypeError, match="cannot be pickled or copied"):
+            copier(planned)
 
 
 def test_each_gpu_works_from_one_thread():

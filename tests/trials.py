@@ -18,7 +18,7 @@ _WRITTEN = ("out", "running_mean", "running_var")
 _KINKED = ("relu", "leaky_relu", "elu", "clipped_relu")
 _REPEATS = 20
 """Calls on the same memory after which a plan runs as a graph."""
-_NUDGE, _JUMP = 2.0**-50, 1e7
+_NUDGE, _JUMP, _FEW = 2.0**-50, 1e7, 16
 
 
 def odd_strides(a):
@@ -31,15 +31,25 @@ VIEWS = (*samples.FORMS, odd_strides)
 
 
 class Trial:
-    """Draws a call of the op `name`. `views` is the share of calls whose arrays lie at random."""
+    """Draws a call of the op `name`.
 
-    def __init__(self, name, draw, manner, views=1.0):
+    `views` is the share of calls whose arrays lie at random. `nans` is the share whose first
+    floating-point array holds a NaN; it may spread further than in the reference, but not be lost.
+    """
+
+    def __init__(self, name, draw, manner, views=1.0, nans=0.0):
         self.op, self.draw = getattr(dnn, name), draw
         self._parameters = inspect.signature(self.op).parameters
         self._definition = definitions.of(name, self.op)
         usual = draw.one_of(samples.row_major, samples.channels_last)
         self._usual = None if draw.chance(views) else usual
-        self.arguments = mapped(self._viewed, catalogue.arguments(name, draw))
+        arguments = catalogue.arguments(name, draw)
+        # In a gradient it may or may not be multiplied by a zero, such as that of the padding.
+        self._has_nan = draw.chance(nans) and manner != "vjp" and not name.endswith("_filter")
+        first = next(a for a in arrays(arguments).values() if a.dtype in DTYPES)
+        if self._has_nan and first.size:
+            first.flat[draw.values.integers(first.size)] = np.nan
+        self.arguments = mapped(self._viewed, arguments)
         has_gradient = name != "fill" and "_backward_" not in name
         self.manner = manner if has_gradient or manner != "vjp" else "call"
         self.dtype = max(draw.dtype, self._result_dtype, key=TOLERANCES.get)
@@ -175,6 +185,9 @@ class Trial:
                 return a * (1 + _NUDGE * self.draw.values.uniform(-1, 1, a.shape))
 
         dys, most = self._dys if self.manner == "vjp" else None, 0.0
+        if name.startswith("gradient") and self._expected[name].size < _FEW:
+            # All may be saturated, and then the rounding of a saved result outweighs the slope.
+            most = max(_largest(values(dy)) for dy in dys.values())
         for _ in range(4):
             with np.errstate(invalid="ignore"):
                 slopes = abs(self._reference(dys, nudge)[name] - self._expected[name]) / _NUDGE
@@ -194,7 +207,8 @@ class Trial:
         got, expected = (
             np.clip(a, -float(limits.max), float(limits.max)) for a in (values(actual), expected)
         )
-        errors = np.where(np.isnan(got) & np.isnan(expected), 0, abs(got / 2 - expected / 2)) * 2
+        is_excused = np.isnan(got) & (np.isnan(expected) | self._has_nan)
+        errors = 2 * np.where(is_excused, 0, abs(got / 2 - expected / 2))
         worst, least = errors.max(initial=0), float(limits.smallest_subnormal)
         if not worst <= TOLERANCES[dtype] * scale + least:
             self.needed_sensitivity, scale = True, max(scale, self._sensitivity(name))

@@ -42,6 +42,12 @@ def test_empty_arrays(name, device):
         _run(Trial(name, draw, "vjp"), device)
 
 
+@every_op
+def test_a_nan_is_never_lost(name, gpu):
+    for draw in _draws(name, 1, empty=0):
+        _run(Trial(name, draw, "call", nans=1), gpu)
+
+
 def _respelt(value):
     """With lists for tuples, and NumPy's scalars for Python's."""
     if isinstance(value, tuple | list) and not any(isinstance(v, np.ndarray) for v in value):

@@ -109,9 +109,7 @@ def _moved(a, device):
 _SUMS = ("conv_backward_bias", "conv_backward_filter", "conv_transpose_backward_filter")
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*catalogue.OPS} - {*_SUMS, "fill", "mse_loss", "cross_entropy", "ctc_loss"})
-)
+@pytest.mark.parametrize("name", sorted({*catalogue.OPS} - {*_SUMS, "fill", "mse_loss"}))
 def test_what_cannot_fit_is_refused_at_once_with_its_size(name, device):
     """Broadcast inputs take no memory. The ops that are left out need none for them either."""
     call = _calls(1 << 22, 1 << 22, lambda *shape: np.broadcast_to(np.float32(1), shape))[name]
