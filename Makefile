@@ -3,6 +3,7 @@
 #   make demo                    train a CNN on handwritten digits, on a GPU if there is one
 #   make demo ARGS=--seed=1      ARGS goes to the example, or to pytest for `make test`
 #   make demo CUDA=              leave the CUDA libraries out, or name them: CUDA=cu12
+#   make docs                    build the manual, which starts at build/site/index.html
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -15,7 +16,7 @@ CUDA := $(if $(filter 12%,$(DRIVER)),cu12,$(if $(filter-out 0 10% 11%,$(DRIVER))
 # The tests install cu13, whose files the cu12 wheels would overwrite.
 DEMO_ENV := $(if $(filter cu12,$(CUDA)),.venv/cu12,.venv)
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 .NOTPARALLEL:
 
 demo: $(DEMO_ENV)/installed-examples$(addprefix +,$(CUDA))
@@ -30,6 +31,10 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	find src \( -name '*.cu' -o -name '*.cuh' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+# mkdocstrings looks for ruff on the PATH, to format signatures.
+docs: .venv/installed-docs
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 .venv/created .venv/cu12/created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
