@@ -12,8 +12,11 @@ collect_ignore = [
     f"src/anydnn/arrays/{name}.py" for name in ("cupy", "jax", "torch") if not find_spec(name)
 ]
 collect_ignore += [] if find_spec("dask") else ["src/anydnn/dask"]
-# Its doctests are the ops' own again, and the other is a script for mpiexec.
-collect_ignore += ["src/anydnn/torch", "tests/nn/ranks.py"]
+collect_ignore += [
+    "src/anydnn/torch",  # its doctests are the ops' own again
+    "src/libcudnn",  # importing it loads cuDNN
+    "tests/nn/ranks.py",  # a script for mpiexec
+]
 # Without PyTorch these skip the tests that import them; collecting them would leave them half made.
 collect_ignore += ["tests/autograd/calls.py", "tests/formulas.py", "tests/reference.py"]
 
