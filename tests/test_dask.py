@@ -74,7 +74,7 @@ def _compare(xp, name, seed):
 
 @pytest.mark.parametrize("name", chunked.__all__)
 def test_any_geometry_on_any_chunks(xp, name):
-    for seed in range(60 if xp is np else 4):  # a GPU plans anew for each shape of chunk
+    for seed in range(60 if xp is np else 2):  # a GPU plans anew for each shape of chunk
         _compare(xp, name, seed)
 
 

@@ -40,49 +40,47 @@ def test_the_modules_are_installed_unless_cupy_has_its_own(present, expected, py
 SIGPY = """
     import anydnn.compat; anydnn.compat.install_cupy()
 
-    import collections, sys
+    from unittest.mock import Mock
     import cupy, numpy as np, sigpy
 
-    passes = collections.Counter()
-
-    def count(frame, event, _):
-        name = frame.f_code.co_name
-        if event == "call" and name.startswith("convolution_"):
-            passes[frame.f_globals["__name__"].rpartition(".")[0], name] += 1
+    ours = anydnn.compat.cupy_cudnn
+    passes = {n: Mock(wraps=f) for n, f in vars(ours).items() if n.startswith("convolution_")}
+    vars(ours).update(passes)
 
     rng = np.random.default_rng(0)
-    for x_shape, w_shape, dtypes, keywords in [
-        ((2, 17), (4,), "dD", {}),
-        ((2, 3, 9, 8), (2, 3, 3, 2), "fF", {"strides": (2, 3), "multi_channel": True}),
-        ((6, 7, 5), (2, 3, 2), "fF", {"mode": "valid"}),
-    ]:
-        for dtype in map(np.dtype, dtypes):
+    x_shape, w_shape, dtypes, keywords = CASE
+    for dtype in map(np.dtype, dtypes):
 
-            def random(shape):
-                real, imaginary = rng.standard_normal((2, *shape))
-                return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+        def random(shape):
+            real, imaginary = rng.standard_normal((2, *shape))
+            return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
-            x, w = random(x_shape), random(w_shape)
-            y = random(sigpy.convolve(x, w, **keywords).shape)
-            for function, arrays, shape in [
-                (sigpy.convolve, (x, w), ()),
-                (sigpy.convolve_data_adjoint, (y, w), (x_shape,)),
-                (sigpy.convolve_filter_adjoint, (y, x), (w_shape,)),
-            ]:
-                expected = function(*arrays, *shape, **keywords)
-                sys.setprofile(count)
-                actual = function(*map(cupy.asarray, arrays), *shape, **keywords)
-                sys.setprofile(None)
-                bound = 128 * np.finfo(dtype).eps * abs(expected).max()
-                np.testing.assert_allclose(actual.get(), expected, 0, bound, strict=True)
-    print(sorted(passes.items()))
+        x, w = random(x_shape), random(w_shape)
+        y = random(sigpy.convolve(x, w, **keywords).shape)
+        for function, arrays, shape in [
+            (sigpy.convolve, (x, w), ()),
+            (sigpy.convolve_data_adjoint, (y, w), (x_shape,)),
+            (sigpy.convolve_filter_adjoint, (y, x), (w_shape,)),
+        ]:
+            expected = function(*arrays, *shape, **keywords)
+            actual = function(*map(cupy.asarray, arrays), *shape, **keywords)
+            bound = 128 * np.finfo(dtype).eps * abs(expected).max()
+            np.testing.assert_allclose(actual.get(), expected, 0, bound, strict=True)
+    print([counted.call_count for counted in passes.values()])
 """
 
 
-def test_sigpy_convolves_on_the_gpu_as_on_the_cpu(cupy, python):
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((2, 17), (4,), "dD", {}),
+        ((2, 3, 9, 8), (2, 3, 3, 2), "fF", {"strides": (2, 3), "multi_channel": True}),
+        ((6, 7, 5), (2, 3, 2), "fF", {"mode": "valid"}),
+    ],
+    ids=["1-d", "2-d", "3-d"],
+)
+def test_sigpy_convolves_on_the_gpu_as_on_the_cpu(case, cupy, python):
     if not find_spec("sigpy") or find_spec("cupyx.cudnn"):
         pytest.skip("needs SigPy, and a CuPy without cuDNN")
-    # For each of three ranks, a real call and the four that make a complex one.
-    names = ("convolution_backward_data", "convolution_backward_filter", "convolution_forward")
-    expected = [(("anydnn.compat.cupy_cudnn", name), 3 * (1 + 4)) for name in names]
-    assert python(SIGPY, PYTHONWARNINGS="ignore") == str(expected)
+    # Each of our passes runs for the real call, and four times for the complex one.
+    assert python(SIGPY.replace("CASE", repr(case)), PYTHONWARNINGS="ignore") == "[5, 5, 5]"

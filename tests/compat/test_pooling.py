@@ -35,10 +35,10 @@ def test_the_mean(xp, dtype, mode):
     _check(xp, reference, random((2, 3, 6, 4, 5), dtype), *geometry, mode)
 
 
-def test_a_larger_y_covers_all_of_x(xp):
-    geometry = (3, 3), (2, 2), (0, 0)
-    x = random((2, 3, 8, 7))
-    _check(xp, lambda x: F.max_pool2d(x, *geometry, ceil_mode=True), x, *geometry, MAX)
+@pytest.mark.parametrize(("mode", "pool"), [(MAX, F.max_pool2d), (INCLUDING, F.avg_pool2d)])
+def test_a_larger_y_covers_all_of_x(xp, mode, pool):
+    geometry, x = ((3, 3), (2, 2), (1, 1)), random((2, 3, 8, 7))
+    _check(xp, lambda x: pool(x, *geometry, ceil_mode=True), x, *geometry, mode)
 
 
 def test_a_y_that_is_too_small_is_refused():

@@ -12,7 +12,10 @@ from anydnn.problems import checks
 def ctc_loss(
     probs: Array, labels: Array, label_length: Array, input_length: Array, algo: int
 ) -> tuple[Array, Array]:
-    """The loss of each sequence, in float32, and its gradient.
+    """The loss of each sequence, in float32, and its gradient with respect to `probs`.
+
+    Both are 0 for a sequence that is too short for its labels, as is the gradient of a
+    probability of 0.
 
     Parameters
     ----------
@@ -32,6 +35,5 @@ def ctc_loss(
     loss, backward = vjp(
         ctc.ctc_loss, logs, labels, input_length, label_length, reduction="none", zero_infinity=True
     )
-    of_logs = backward(np.ones_like(loss))["log_probs"]
-    gradients = of_logs - probs * of_logs.sum(axis=2, keepdims=True)
+    gradients = backward(np.ones_like(loss))["log_probs"] / np.where(probs == 0, 1, probs)
     return loss.astype(np.float32, copy=False), gradients

@@ -21,7 +21,7 @@ _POOLS: dict[Mode, _Call] = {
 def pooling_forward(
     x: Array, y: Array, ksize: Sequence[int], stride: Sequence[int], pad: Sequence[int], mode: int
 ) -> Array:
-    """Pool `x` into `y`, and return `y`. Its size says whether a last window hangs over the end."""
+    """Pool `x` into `y`, and return `y`. `y` may have the shape that ``ceil_mode`` gives."""
     pool, keywords = _call(x, y, ksize, stride, pad, mode)
     return pool(x, out=y, **keywords)
 
@@ -42,10 +42,11 @@ def pooling_backward(
 
 
 def _call(x: Array, y: Array, ksize: object, stride: object, pad: object, mode: object) -> _Call:
-    pool, keywords = meaning("mode", mode, _POOLS)
+    pool, rest = meaning("mode", mode, _POOLS)
     if array("x", x).ndim != array("y", y).ndim:
         raise ArgumentError(f"y must have {x.ndim} axes, as x has; got shape {y.shape}")
     window, steps = per_axis("ksize", ksize, x), per_axis("stride", stride, x)
-    axes = zip(x.shape[2:], y.shape[2:], window, steps, per_axis("pad", pad, x, 0), strict=True)
-    padding = tuple((p, max(p, (count - 1) * s + k - n - p)) for n, count, k, s, p in axes)
-    return pool, keywords | {"window": window, "stride": steps, "padding": padding}
+    padding = per_axis("pad", pad, x, 0)
+    axes = zip(x.shape[2:], y.shape[2:], window, steps, padding, strict=True)
+    hangs = any((count - 1) * s + k > n + 2 * p for n, count, k, s, p in axes)
+    return pool, {"window": window, "stride": steps, "padding": padding, "ceil_mode": hangs, **rest}
