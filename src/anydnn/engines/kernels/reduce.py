@@ -38,11 +38,11 @@ def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candida
         first = replace(work, y=partials.select(0, 0), factor=1.0)
         second = Reduce(partials, y.unsqueeze(0), work.fold, factor=work.factor)
         launches = (
-            _launch(first, wide, device, parts, partials.strides[0]),
-            _launch(second, wide, device),
+            reduction(first, wide, device, parts, partials.strides[0]),
+            reduction(second, wide, device),
         )
         yield Candidate("two_pass", partial(assemble, problem, target, *launches))
-    yield Candidate("one_pass", partial(assemble, problem, target, _launch(work, wide, device)))
+    yield Candidate("one_pass", partial(assemble, problem, target, reduction(work, wide, device)))
 
 
 def _teams(work: Reduce, device: Device) -> Teams:
@@ -50,9 +50,10 @@ def _teams(work: Reduce, device: Device) -> Teams:
     return Teams.of(inputs, work.axes, device, [work.y], repeats=True)
 
 
-def _launch(
+def reduction(
     work: Reduce, wide: DType, device: Device, parts: int = 1, part_stride: int = 0
 ) -> Launch:
+    """One launch, in `wide` arithmetic. Several `parts` each write a result of their own."""
     teams, inputs, y = _teams(work, device), [work.x, *work.others], work.y
     function = (f"Fold::{work.fold.name.lower()}", f"Formula::{work.formula.name.lower()}", wide)
     strides = (teams.kept if teams.across else teams.reduced).inner_strides
@@ -64,6 +65,9 @@ def _launch(
         (teams.blocks, parts),
         teams.block,
     )
+
+
+_launch = reduction
 
 
 @offers(Reduce, blends=True)

@@ -6,8 +6,6 @@
 #include "ptx_warp.cuh"
 #include "stem.cuh"
 
-constexpr int kThreads = 256;
-
 // The axis along which `y` may be moved in packs: 8 filters, or 4 pixels.
 enum class Packs : int64 { none, filters, pixels };
 
@@ -26,7 +24,7 @@ inline int column_of(int filter) {
 // The block keeps its filters in shared memory. Each warp takes 16 * M pixels of the tile at a
 // time.
 template <class T, int Rank, int C, int Pitch, int Filters, int Steps, Kind kind, int M,
-          int Resident, int U>
+          int Resident, int kThreads>
 __global__ void __launch_bounds__(kThreads, Resident)
     stem(const T* x, const T* w, const T* bias, T* y, Scale, Tiling<Rank, C, Pitch> tiling,
          Activation<kind> activation, int64 bias_stride, Packs packs) {
@@ -80,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, Resident)
         for (int i = 0; i < 8 * M; ++i) sum(i / 4, f + i % 4) = four[i % 4];
       }
 
-#pragma unroll U
+#pragma unroll 16
       for (int step = 0; step < Steps; ++step) {
         auto mine = load_pack<2>(pairs + 8 * step + 2 * t);
         unsigned a[M][4], b[4];
@@ -166,7 +164,7 @@ inline void fill_rows(T* rows, int count, const T* dy, const Tiles& tiling, cons
 // A team of `team` warps shares pixels, 16 at a time, and each of them has 32 taps. The block's
 // teams divide the tile, and the grid's third axis divides the taps of a large filter.
 template <class T, int Rank, int C, int Pitch, int Filters>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(256, 2)
     stem_backward_filter(const T* dy, const T* x, float* parts, Scale,
                          Tiling<Rank, C, Pitch> tiling, int64 part_stride, int64 team,
                          Packs packs) {

@@ -7,10 +7,10 @@ from functools import partial
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import channels_last
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
-from anydnn.engines.kernels import reduce
 from anydnn.engines.kernels.elementwise import kind
 from anydnn.engines.kernels.indexing import index_type
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.reduce import reduction
 from anydnn.engines.kernels.stem_tiling import PIXEL_PACK, Tiling
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardFilter
@@ -23,7 +23,7 @@ _SHARED = 99 << 10
 """What a block can have on every GPU that has these instructions."""
 _WARPS = BLOCK // 32
 _FILTER_PACK = 8
-TUNE = {"m": 2, "u": 16, "resident": 2, "pixels": 512, "wpixels": 256, "wwarps": 16}
+TUNE = {"m": 2, "t": 256, "resident": 2, "pixels": 1024, "wpixels": 256, "wwarps": 16}
 
 
 class _Packs(IntEnum):
@@ -74,12 +74,13 @@ def _forward(problem: Conv, target: Target) -> Kernel:
             kind(activation),
             TUNE["m"],
             TUNE["resident"],
-            TUNE["u"],
+            TUNE["t"],
         ),
         (x, w, bias, y),
         (tiling.encoded(w), activation.coef, bias.strides[1] if bias else 0, _packs(y)),
         (min(tiling.tiles, resident), columns),
-        shared=shared(tiling),
+        (TUNE["t"],),
+        shared(tiling),
     )
     return assemble(problem, target, launch)
 
@@ -108,7 +109,7 @@ def _backward_filter(problem: ConvBackwardFilter, target: Target) -> Kernel:
         (32 * warps,),
         max(shared(tiling), 4 * team * 32 * filters * (warps > team)),
     )
-    total = reduce._launch(Reduce(parts, dw.unsqueeze(0)), dtypes.FLOAT32, target.device)
+    total = reduction(Reduce(parts, dw.unsqueeze(0)), dtypes.FLOAT32, target.device)
     return assemble(problem, target, launch, total)
 
 

@@ -14,8 +14,9 @@ from anydnn.problems.window import Window
 
 PIXEL_PACK = 4
 _WIDTHS = (16, 32, 64, 128, 1024)
-# What a tile costs beside its pixels, in pixels: for each cell of its patch, and once.
-_CELL_COST, _TILE_COST = 0.05, 64
+# What a tile costs beside its pixels, in pixels: for each cell of its patch, for each row that it
+# cuts where rows lie together in memory, and once.
+_CELL_COST, _CUT_COST, _TILE_COST = 0.05, 32, 64
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Tiling:
     @property
     def cost(self) -> float:
         work = blocks(self.pixels, 32) * 32 + _CELL_COST * math.prod(self.patch) + _TILE_COST
+        if self.y.strides[-1] == 1 and self.counts[-1] > 1:
+            work += _CUT_COST * self.pixels / self.tile[-1]
         return self.tiles * work
 
     @property
