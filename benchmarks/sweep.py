@@ -52,10 +52,12 @@ class Result:
 class Trial:
     """A case with its data. Making one plans our side, and may run in any thread."""
 
-    def __init__(self, case: Case, arrays: Sequence[Tensor], dy: Tensor) -> None:
-        self.case, self.arrays, self.dy = case, arrays, dy
+    def __init__(self, case: Case, arrays: Sequence[Tensor]) -> None:
+        self.case, self.arrays = case, arrays
         with dnn.options(tf32=case.precision == "tf32"):
-            self.engine = dnn.plan(case.function, *arrays, **case.keywords).engine
+            plan = dnn.plan(case.function, *arrays, **case.keywords)
+            self.engine, y = plan.engine, plan(*arrays)
+            self.dy = y.normal_(generator=torch.Generator(y.device).manual_seed(1))
             self.ours()
 
     def ours(self) -> Sequence[Tensor]:
@@ -96,15 +98,8 @@ class Trial:
 
 def prepare(chosen: Sequence[Case], device: str) -> list[Trial]:
     """Most of this is compiling, which threads do side by side."""
-    arrays = [case.arrays(device) for case in chosen]
-    shapes = [
-        c.pytorch(*(a.to("meta") for a in x)).shape for c, x in zip(chosen, arrays, strict=True)
-    ]
-    dys = [
-        c.dy(torch.empty((), device=device).expand(s)) for c, s in zip(chosen, shapes, strict=True)
-    ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(Trial, chosen, arrays, dys))
+        return list(pool.map(Trial, chosen, (case.arrays(device) for case in chosen)))
 
 
 def summary(results: Sequence[Result]) -> tuple[str, bool]:
