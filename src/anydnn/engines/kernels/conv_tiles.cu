@@ -7,6 +7,7 @@
 // its threads' sums in a fixed order. Blocks leave partial sums for a reduction.
 #include "activations.cuh"
 #include "conv_tiles.cuh"
+#include "ptx_fma.cuh"
 
 constexpr int kThreads = 128;
 
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, MinBlocks)
 // Numbers the shares of the filter: V output channels, one input channel and one chunk each.
 // A block takes `per_block` of them, and each gets `lanes` of its threads.
 struct Shares {
-  int64 count, lanes, parts, part_stride;
+  int64 count, lanes, part_size, part_stride;
   Divisor per_block, blocks, channels, inputs, chunks[3];
   Strides<3> strides;
 };
@@ -127,14 +128,15 @@ __global__ void __launch_bounds__(kThreads, MinBlocks)
   int first_share = shares.blocks.peel(part) * per_block;
   int lane = threadIdx.x, slot = shares.per_block.peel(lane);
   int number = first_share + slot;
-  bool is_used = number < int(shares.count);
+  bool is_used = number < int(shares.count) && lane < lanes;
   int channel = shares.channels.peel(number), c = shares.inputs.peel(number);
   int cx = shares.chunks[2].peel(number), cy = shares.chunks[1].peel(number), cz = number;
 
   Box<A, Z::chunk, Y::chunk, X::chunk, V> sums = {};
-  Index stop = is_used && lane < lanes ? tiles.grid.count : 0;
+  int64 start = part * shares.part_size;
+  Index stop = is_used ? min(start + shares.part_size, tiles.grid.count) : 0;
 #pragma unroll 1
-  for (Index i = Index(part) * lanes + lane; i < stop; i += Index(shares.parts) * lanes) {
+  for (Index i = start + lane; i < stop; i += lanes) {
     auto tile = tiles.grid[i];
     tile.c = channel;
     auto output = tiles.first_output(tile), input = tiles.first_input(tile);
@@ -146,10 +148,11 @@ __global__ void __launch_bounds__(kThreads, MinBlocks)
     gradients.read(dy, out, output);
     for_each_meeting<Z, Y, X>(x, in, input, [&](int3 o, int3 k, const A* values) {
       // A zero in the place of a missing output would turn an infinite input into NaN.
-      if (!out.contains(output, o.z, o.y, o.x / Out::columns * Out::columns)) return;
+      bool exists = out.contains(output, o.z, o.y, o.x / Out::columns * Out::columns);
 #pragma unroll
       for (int v = 0; v < V; ++v) {
-        sums.at[k.z][k.y][k.x][v] += gradients.at[o.z][o.y][o.x][v] * values[v % In::channels];
+        add_product_if(exists, sums.at[k.z][k.y][k.x][v], gradients.at[o.z][o.y][o.x][v],
+                       values[v % In::channels]);
       }
     });
   }
@@ -168,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, MinBlocks)
       if (i >= 0 && i < kRound) shared[i][threadIdx.x] = sums.at[z][y][x][v];
     });
     __syncthreads();
-    int count = is_used && lane < lanes ? min(kRound, kCount - first) : 0;
+    int count = is_used ? min(kRound, kCount - first) : 0;
 #pragma unroll 1
     for (int i = lane; i < count; i += lanes) {
       A total = 0;

@@ -100,19 +100,19 @@ def _filter_sums(sweep: Sweep, tiling: Tiling, device: Device) -> Iterator[Launc
     channels, inputs, taps = dy.shape[1] // tiling.channels, sweep.inputs, sweep.w.shape[3:]
     chunks = list(map(blocks, taps, tiling.chunk))
     count = channels * inputs * math.prod(chunks)
-    per_block = _shares_per_block(channels) if sweep.channels_last else 1
+    per_block = tiling.per or (_shares_per_block(count, channels) if sweep.channels_last else 1)
     per_block = min(max(per_block, THREADS // layout.count), count)
     lanes, across = THREADS // per_block, blocks(count, per_block)
-    rounds = blocks(layout.count, lanes)
-    wanted = max(tiling.waves * device.multiprocessors // across, 1)
-    parts = blocks(rounds, min(blocks(rounds, wanted), _MOST_TILES_PER_THREAD))
+    wanted = max(tiling.waves * tiling.blocks * device.multiprocessors // across, 1)
+    part_size = lanes * min(blocks(layout.count, lanes * wanted), _MOST_TILES_PER_THREAD)
+    parts = blocks(layout.count, part_size)
 
     wide = dtypes.accumulator(x.dtype)
     order = (0, 3, 4, 5, 6, 1, 2) if sweep.channels_last else None
     partials = Tensor.empty((parts, *sweep.w.shape), wide, order)
-    part_stride, group_stride, output_stride, *strides = partials.strides
+    part_stride, _, output_stride, *strides = partials.strides
     shares = (
-        (count, lanes, parts, part_stride),
+        (count, lanes, part_size, part_stride),
         list(map(divisor, (per_block, across, channels, inputs, *chunks))),
         (output_stride, *strides),
     )
@@ -127,6 +127,10 @@ def _filter_sums(sweep: Sweep, tiling: Tiling, device: Device) -> Iterator[Launc
     yield reduce._launch(Reduce(partials, sweep.w.unsqueeze(0)), wide, device)
 
 
-def _shares_per_block(channels: int) -> int:
-    """Up to a warp of neighbouring channels, and so that few threads are left over."""
-    return channels if channels <= 32 else 32
+def _shares_per_block(count: int, channels: int) -> int:
+    """Enough neighbouring channels for whole sectors of memory, and few threads left idle."""
+
+    def cost(shares: int) -> float:
+        return blocks(count, shares) / (THREADS // shares) * (1.1 if shares % 8 else 1)
+
+    return min(range(min(channels, 16), min(count, THREADS // 2) + 1), key=cost)

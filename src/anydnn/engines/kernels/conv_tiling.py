@@ -45,7 +45,8 @@ class Tiling(NamedTuple):
     columns: int
     """The inputs that one access moves along a row."""
     blocks: int = 3
-    waves: int = 6
+    waves: int = 1
+    per: int = 0
 
 
 class Layout(NamedTuple):
@@ -174,25 +175,30 @@ def _image(tensors: list[Tensor], channels: int, columns: int) -> str:
 
 def tilings(sweep: Sweep, device: Device) -> dict[str, Tiling]:
     """By name, the likeliest first."""
-    is_double = sweep.x.dtype.itemsize == 8
     taps = math.prod(axis.taps for axis in sweep.axes)
-    if sweep.is_depthwise:
-        most = 4 if taps <= 16 and not is_double else 2
-        channels = math.gcd(width([sweep.x], 1), most) if sweep.channels_last else 1
-    else:
+    if not sweep.is_depthwise:
         channels = next(n for n in (4, 3, 2, 1) if sweep.outputs % n == 0)
-    sums = 16 if is_double else 32 if channels == 1 else 64
-    if sweep.is_depthwise and channels > 1:
-        sums //= 2
-    columns = 2 if is_double else 4
-    rows = max(sums // channels // columns, 1)
-    if sweep.y.shape[3] == 1:
-        tile = (1, 1, 2 * columns)
-    elif sweep.y.shape[2] == 1 or rows < 4:
-        tile = (1, rows, columns)
     else:
-        tile = (2, rows // 2, columns)
-    return {"tiled": fitted(sweep, tile, channels, (28 if is_double else 56) // channels)}
+        channels = math.gcd(width([sweep.x], 1), 2) if sweep.channels_last else 1
+    rows, columns, budget = (8, 4, 49) if channels == 1 else (4, 4, 9)
+    if channels == 1 and taps > budget:
+        budget = 32
+    if channels == 2:
+        budget = 28
+    if channels > 2 and sweep.makes_filter:
+        budget = 14
+    has_gaps = not sweep.channels_last and not sweep.makes_filter and width([sweep.y], 4) == 1
+    if sweep.axes[1] == Axis() and sweep.y.shape[3] == 1:
+        rows, columns = 1, 8
+    if has_gaps and taps * sweep.inputs <= 27:
+        columns //= 2
+    if sweep.x.dtype.itemsize == 8:
+        columns, budget = max(columns // 2, 2), min(budget, 27 // channels)
+    tiling = fitted(sweep, (1, rows, columns), channels, budget)
+    held = channels * (math.prod(tiling.tile) + math.prod(tiling.chunk))
+    return {
+        "tiled": tiling._replace(blocks=4 if held * max(sweep.x.dtype.itemsize, 4) <= 330 else 3)
+    }
 
 
 def fitted(sweep: Sweep, tile: Shape, channels: int, taps: int) -> Tiling:
@@ -225,4 +231,4 @@ def fitted(sweep: Sweep, tile: Shape, channels: int, taps: int) -> Tiling:
 
 
 def rank(sweep: Sweep, target: Target) -> Rank:
-    return Rank.SECOND
+    return Rank.FIRST if sweep.outputs * sweep.inputs <= 16 else Rank.SECOND
