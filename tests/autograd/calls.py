@@ -36,11 +36,6 @@ _IMAGE, _ROWS, _HEADS = (2, 4, 4, 3), (3, 4), (1, 2, 3, 4)
 LSTM = dnn.RNNWeights("lstm", 2, 3)
 
 
-def weights_over(flat, like=LSTM):
-    with torch.no_grad():
-        return like.with_flat(flat)
-
-
 def _lstm(x, flat, h, c):
     parts = flat.split([24, 36, 12, 12])
     weights = [parts[0].view(12, 2), parts[1].view(12, 3), *parts[2:]]
@@ -133,7 +128,7 @@ CALLS = {
     "rms_norm": Call([_ROWS, (4,)], ours.rms_norm, lambda x, w: F.rms_norm(x, (4,), w, 1e-5)),
     "rnn": Call(
         [(3, 2, 2), LSTM.flat.shape, (1, 2, 3), (1, 2, 3)],
-        lambda x, flat, h, c: ours.rnn(x, weights_over(flat), h, c),
+        lambda x, flat, h, c: ours.rnn(x, LSTM.with_flat(flat), h, c),
         _lstm,
     ),
     "softmax": Call([_ROWS], ours.softmax, lambda x: x.softmax(-1)),

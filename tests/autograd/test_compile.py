@@ -6,7 +6,7 @@ Most tests stop after the compiler's tracing stages, as generating code takes se
 import pytest
 
 import anydnn as dnn
-from tests.autograd.calls import CALLS, F, ours, results, torch, weights_over
+from tests.autograd.calls import CALLS, LSTM, F, ours, results, torch
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def test_an_op_traces_into_one_graph_whose_description_of_it_is_true(name, place
     call = CALLS[name]
     inputs, function = call.inputs(place), call.ours
     if name == "rnn":
-        weights = weights_over(inputs[1])
+        weights = LSTM.with_flat(inputs[1])
         function = lambda x, _, h, c: ours.rnn(x, weights, h, c)  # noqa: E731
     # This back end compares each custom operator's fake results with its real ones.
     compiled = traced(function, backend="aot_eager_decomp_partition_crossref")
@@ -119,6 +119,9 @@ def test_a_generator_breaks_the_graph_and_still_advances():
 
     _check_masks(traced(drop_twice, fullgraph=False), "cpu")
     assert rng.state[1] == 8
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"a graph cannot hold an anydnn\.Generator"):
+        traced(drop_twice)(torch.ones(2))
 
 
 def test_new_shapes_numbers_and_alignments_give_right_results(place):
@@ -135,7 +138,7 @@ def test_new_shapes_numbers_and_alignments_give_right_results(place):
 def test_lengths_on_the_host_may_change_between_calls(place):
     weights = dnn.RNNWeights("gru", 2, 3)
     flat = torch.tensor(weights.flat, device=place, requires_grad=True)
-    weights, x = weights_over(flat, weights), torch.randn(3, 2, 2, device=place)
+    weights, x = weights.with_flat(flat), torch.randn(3, 2, 2, device=place)
 
     def run(lengths):
         return ours.rnn(x, weights, lengths=lengths)
@@ -150,9 +153,16 @@ def test_lengths_on_the_host_may_change_between_calls(place):
         compiled(torch.tensor([4, 1]))
 
 
-def test_a_graph_is_planned_under_the_options_of_its_first_call():
-    with dnn.options(engine="cudnn"), pytest.raises(Exception, match="nothing can run Softmax"):
-        traced(ours.softmax)(torch.ones(3))
+def test_the_compilers_cache_on_disk_tells_ops_and_options_apart(place):
+    x = torch.randn(4, device=place)
+    for name in "softmax", "log_softmax":
+        torch.compiler.reset()
+        compiled = torch.compile(getattr(ours, name), fullgraph=True)
+        torch.testing.assert_close(compiled(x), getattr(x, name)(0))
+    torch.compiler.reset()
+    absent = "cudnn" if place == "cpu" else "numpy"
+    with dnn.options(engine=absent), pytest.raises(Exception, match="nothing can run Softmax"):
+        compiled(x)
 
 
 def test_bad_input_is_reported_in_the_ops_words():

@@ -10,7 +10,7 @@ import pytest
 
 import anydnn as dnn
 from anydnn.planning import op
-from tests.autograd.calls import CALLS, LSTM, F, ours, results, torch, weights_over
+from tests.autograd.calls import CALLS, LSTM, F, ours, results, torch
 
 each_op = pytest.mark.parametrize("name", CALLS)
 
@@ -42,7 +42,7 @@ def test_gradcheck_passes_with_lengths_dropout_and_a_result_that_is_none(place):
     gru = dnn.RNNWeights("gru", 2, 2, layers=2)
 
     def run(x, flat):
-        y, h, c = ours.rnn(x, weights_over(flat, gru), lengths=[3, 1], dropout=0.4, rng=1)
+        y, h, c = ours.rnn(x, gru.with_flat(flat), lengths=[3, 1], dropout=0.4, rng=1)
         assert c is None
         return y, h
 
@@ -120,6 +120,16 @@ def test_a_second_derivative_is_refused_even_when_dy_is_a_constant():
     x = leaf(3)
     with pytest.raises(dnn.UnsupportedError, match=r"activation backward: .*create_graph=True"):
         torch.autograd.grad(ours.activation(x, "tanh").sum(), x, create_graph=True)
+
+
+def test_transforms_and_forward_mode_are_refused():
+    x = torch.ones(2, 3)
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda x: ours.softmax(x).sum())(x)
+    with pytest.raises(dnn.DTypeError, match="x must be a plain strided tensor"):
+        torch.vmap(ours.softmax)(x)
+    with pytest.raises(dnn.ArgumentError, match="x has a tangent"):
+        torch.func.jvp(ours.softmax, (x,), (x,))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anydnn.planning.bundles import unpack
 from anydnn.planning.op import Arguments, Op
-from anydnn.torch._passes import parts
+from anydnn.torch._adjoint import parts
 
 Policy = Callable[[str, Arguments, dict[str, Tensor]], torch.dtype]
 """From the device's type, the arguments and the tensors that may be cast, to their dtype."""

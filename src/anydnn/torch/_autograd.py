@@ -8,19 +8,20 @@ from torch import Tensor
 
 from anydnn.errors import ArgumentError, UnsupportedError
 from anydnn.planning.op import Arguments, Op
-from anydnn.torch._passes import parts
+from anydnn.torch._adjoint import parts
 
-Adjoint = Callable[[Sequence[Tensor], Sequence[Tensor | None]], Sequence[Tensor]]
-"""From what was saved and the gradient of each result, to the gradient of each input."""
-Forward = Callable[[], tuple[Any, Sequence[Tensor], Adjoint]]
-"""Runs the op. It returns the result, the tensors to save, and an adjoint that holds none."""
+Recorded = tuple[Any, Sequence[Tensor | None], Callable[..., Sequence[Tensor]]]
+"""A result, the tensors to save, and a function that holds none of them.
+
+That takes what was saved and the gradient of each result, and gives the gradient of each input.
+"""
 
 
 class Anydnn(torch.autograd.Function):  # type: ignore[misc]
     """Its name shows in ``grad_fn`` and in profiles."""
 
     @staticmethod
-    def forward(ctx: Any, name: str, forward: Forward, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, name: str, forward: Callable[[], Recorded], *inputs: Tensor) -> Any:
         result, saved, ctx.adjoint = forward()
         ctx.op_name, ctx.count = name, len(inputs)
         ctx.save_for_backward(*saved)
@@ -48,17 +49,22 @@ def tracked(op: Op, arguments: Arguments) -> tuple[tuple[str, ...], list[Tensor]
     wanted = {
         name: (value,)
         for name, value in arguments.items()
-        if getattr(value, "requires_grad", False)
+        if value is not None and getattr(value, "requires_grad", False)
     }
     for name in op.traits.get("bundles", ()):
         members: Any = tuple(parts(op, name, arguments[name]).values())
         if any(getattr(member, "requires_grad", False) for member in members):
             wanted[name] = members
-    names = tuple([name for name in op.inputs if name in wanted])
-    if len(names) < len(wanted) or not wanted.keys().isdisjoint(op.traits.get("constants", ())):
-        # A tensor in the place of a number would be read as one, and silently not learn.
-        name = min(wanted.keys() - (set(names) - set(op.traits.get("constants", ()))))
+    constants = op.traits.get("constants", ())
+    names: list[str] = []
+    inputs: list[Tensor] = []
+    for name in op.inputs:
+        if name in wanted and name not in constants:
+            names.append(name)
+            inputs += wanted.pop(name)
+    # A tensor in the place of a number would be read as one, and silently not learn.
+    for name in wanted:
         raise ArgumentError(f"{name} requires a gradient, but the op has none for it; detach() it")
     if names and arguments.get("out") is not None:
         raise ArgumentError(f"{names[0]} requires a gradient, which out would cut off; omit out")
-    return names, [tensor for name in names for tensor in wanted[name]]
+    return tuple(names), inputs

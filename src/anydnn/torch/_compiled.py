@@ -25,18 +25,14 @@ from anydnn.ops.random import Generator
 from anydnn.ops.rnn_weights import RNNWeights, _over
 from anydnn.planning.bundles import unpack
 from anydnn.planning.op import NAMED_ERRORS, Arguments, Op, of
-from anydnn.planning.trace import gradient_name
-from anydnn.planning.vjp import _trace
 from anydnn.problems import problem
 from anydnn.problems.network import Network
-from anydnn.problems.problem import Blend
-from anydnn.torch._autograd import Adjoint, Anydnn, tracked
-from anydnn.torch._passes import Passes, laid_out, parts
+from anydnn.torch._adjoint import Adjoint, laid_out, parts
+from anydnn.torch._autograd import Anydnn, Recorded
 
 
-def run(op: Op, arguments: Arguments) -> Any:
+def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]) -> Any:
     """Put the operators into the graph. The tensors have no data."""
-    wrt, inputs = tracked(op, arguments)
     text = json.dumps(
         [anydnn.__version__, op.name, arguments, wrt, settings.current()], default=_encoded
     )
@@ -46,14 +42,14 @@ def run(op: Op, arguments: Arguments) -> Any:
     if call.draws:
         operands.append(torch.randint(2**63 - 1, (1,), device="cpu"))
 
-    def forward() -> tuple[Any, list[Tensor], Adjoint]:
+    def forward() -> Recorded:
         outputs = getattr(torch.ops.anydnn.forward, call.overload)(text, operands)
         holders: Any = {call.slots[name]: t for name, t in tensors.items() if name in call.slots}
         for slot, output in zip(call.returned, outputs, strict=True):
             if slot in call.written:
                 holders[slot].copy_(output)
             holders[slot] = output
-        saved = [holders[slot] for slot in call.passes.borrowed]
+        saved = [holders[slot] for slot in call.adjoint.borrowed]
         adjoint = partial(getattr(torch.ops.anydnn.backward, call.overload), text)
         return call.program.results(holders, None), saved, adjoint
 
@@ -99,16 +95,16 @@ class _Call:
         self._op = op = of("anydnn.torch", getattr(anydnn, name))
         unseeded = arguments.get("rng", 0) is None
         reading = op.read(arguments)
-        blend, alpha, _ = op.blend(arguments)
+        blend, self._alpha, _ = op.blend(arguments)
         planned = op.planned(arguments, reading, blend, tuple(wrt), settings.Options(*options))
-        self.passes, self.program = Passes(op, planned, arguments, alpha), planned.program
+        self.adjoint, self.program = Adjoint(op, planned, blend), planned.program
 
         operands = self.program.operands.tensors
         self.slots = {name: slot for slot, name in enumerate(operands)}
         self._likes = [*operands.values(), *self.program.trace.made]
         self.draws = unseeded and "rng" in operands
         self.written = self.program.guard.slots
-        lent = [slot for slot, like in self.passes.borrowed.items() if like.on_host]
+        lent = [slot for slot, like in self.adjoint.borrowed.items() if like.on_host]
         self.returned = [*range(len(operands), len(self._likes)), *self.written, *lent]
 
         tensors = _tensors(op, arguments)
@@ -131,7 +127,8 @@ class _Call:
         if self.draws:
             arguments["rng"] = Generator(int(tensors[-1]))
         try:
-            holders = self.passes.forward(self._op.read(self._arguments | arguments))
+            reading = self._op.read(self._arguments | arguments)
+            self.program.run(holders := reading.holders, reading.pointers, self._alpha, 0.0)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{self._op.name}: ") from None
         return [
@@ -150,20 +147,15 @@ class _Call:
     def backward(self, saved: list[Tensor], dys: Sequence[Tensor | None]) -> list[Tensor]:
         kept = [
             HostData(tensor.numpy(), like.dtype) if like.on_host else tensor
-            for tensor, like in zip(saved, self.passes.borrowed.values(), strict=True)
+            for tensor, like in zip(saved, self.adjoint.borrowed.values(), strict=True)
         ]
-        return self.passes.backward(kept, dys)
+        return self.adjoint(self._alpha, kept, dys)
 
     def forward_outputs(self) -> list[Tensor]:
         return [self._empty(self._likes[slot]) for slot in self.returned]
 
     def backward_outputs(self) -> list[Tensor]:
-        planned = self.passes.planned
-        results = _trace(
-            planned, {}, [None] * len(self.program.result_slots), Blend.NONE, None
-        ).results
-        names = [gradient_name(part) for parts in planned.wrt.values() for part in parts]
-        return [self._empty(results[name]) for name in names]
+        return [self._empty(like) for like in self.adjoint.gradients()]
 
     def _empty(self, like: problem.Tensor) -> Tensor:
         dtype, device = getattr(torch, like.dtype.name), str(self.program.device)

@@ -1,5 +1,6 @@
 """From a public function to its twin under autograd."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import update_wrapper
 from typing import Any, cast
@@ -12,9 +13,11 @@ from anydnn.ops.rnn_weights import RNNWeights
 from anydnn.planning.op import NAMED_ERRORS, Arguments, F, of
 from anydnn.problems.network import Network
 from anydnn.torch import _autocast, _compiled, _eager
+from anydnn.torch._autograd import tracked
 
 _NETWORK = tuple(field.name for field in fields(Network))
 _LITERALS = (type(None), bool, int, float, str, torch.dtype)
+_NO_GRAPH = "a graph cannot hold an anydnn.Generator, out, or an array of another library"
 
 
 def differentiable(function: F, policy: _autocast.Policy, spared: tuple[str, ...] = ()) -> F:
@@ -22,22 +25,29 @@ def differentiable(function: F, policy: _autocast.Policy, spared: tuple[str, ...
     op = of("anydnn.torch", function)
     positional, inputs = tuple(op.positional), op.inputs
 
-    def enter(run: Any, args: Any, kwargs: Arguments) -> Any:
+    def enter(args: Sequence[Any], kwargs: Arguments, is_traced: bool) -> Any:
         try:
             arguments = op.bind(args, kwargs)
             if torch._C._is_any_autocast_enabled():
                 arguments = _autocast.cast(op, policy, spared, arguments)
-            return run(op, arguments)
+            wrt, inputs = tracked(op, arguments)
+            if is_traced:
+                return _compiled.run(op, arguments, wrt, inputs)
+            if arguments.get("rng", 0) is None:
+                arguments["rng"] = _eager.GENERATOR
+            if wrt:
+                return _eager.run(op, arguments, wrt, inputs)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{op.name}: ") from None
+        return op.call(None, arguments)
 
     # Even where the compiler gives a frame up, it would try those that the frame calls.
-    eager = torch.compiler.disable(enter)
+    eager = torch.compiler.disable(enter, reason=_NO_GRAPH)
 
     @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
     def in_graph(args: list[Any], kwargs: Arguments) -> Any:
         kwargs = {name: _restored(value) for name, value in kwargs.items()}
-        return enter(_compiled.run, [_restored(value) for value in args], kwargs)
+        return enter([_restored(value) for value in args], kwargs, True)
 
     def twin(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -45,7 +55,7 @@ def differentiable(function: F, policy: _autocast.Policy, spared: tuple[str, ...
             if all(_fits_a_graph(value, name in inputs) for name, value in named):
                 opened = {name: _opened(value) for name, value in kwargs.items()}
                 return in_graph([_opened(value) for value in args], opened)
-        return eager(_eager.run, args, kwargs)
+        return eager(args, kwargs, False)
 
     update_wrapper(twin, function).__module__ = "anydnn.torch"
     # The compiler counts recompilations by code object, so each op needs its own.
@@ -54,7 +64,6 @@ def differentiable(function: F, policy: _autocast.Policy, spared: tuple[str, ...
 
 
 def _fits_a_graph(value: object, is_input: bool) -> bool:
-    """A `Generator`, ``out`` or another library's array does not, and breaks the graph."""
     if isinstance(value, RNNWeights):
         return isinstance(value.flat, Tensor)
     if isinstance(value, list | tuple):

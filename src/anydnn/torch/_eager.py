@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anydnn.ops.random import Generator
+from anydnn.planning import cache
 from anydnn.planning.op import Arguments, Op
-from anydnn.torch._autograd import Adjoint, Anydnn, tracked
-from anydnn.torch._passes import Passes
+from anydnn.torch._adjoint import Adjoint
+from anydnn.torch._autograd import Anydnn, Recorded
 
 
 class _Default(Generator):
@@ -23,38 +24,30 @@ class _Default(Generator):
         return np.array((seed.item(), 0), np.uint64)
 
 
-_DEFAULT = _Default(0)
+GENERATOR = _Default(0)
 
 
-def run(op: Op, arguments: Arguments) -> Any:
-    if arguments.get("rng", 0) is None:
-        arguments["rng"] = _DEFAULT
-    wrt, inputs = tracked(op, arguments)
-    if not wrt:
-        return _plain(op, arguments)
+def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]) -> Any:
     return Anydnn.apply(op.name, partial(_forward, op, arguments, wrt), *inputs)
 
 
-def _plain(op: Op, arguments: Arguments) -> Any:
+def _forward(op: Op, arguments: Arguments, wrt: tuple[str, ...]) -> Recorded:
     reading = op.read(arguments)
     blend, alpha, beta = op.blend(arguments)
-    program = op.planned(arguments, reading, blend).program
-    program.run(reading.holders, reading.pointers, alpha, beta)
-    return program.results(reading.holders, arguments.get("out"))
+    planned = op.planned(arguments, reading, blend, wrt)
+    adjoint = cache._find(key := (planned, Adjoint))
+    if adjoint is None:
+        cache._keep(key, adjoint := Adjoint(op, planned, blend))
+    holders = reading.holders
+    planned.program.run(holders, reading.pointers, alpha, beta)
+    result, kept = planned.program.results(holders, None), [holders[s] for s in adjoint.borrowed]
+    if not adjoint.reads_host:
+        return result, kept, partial(adjoint, alpha)
 
-
-def _forward(
-    op: Op, arguments: Arguments, wrt: tuple[str, ...]
-) -> tuple[Any, list[Tensor], Adjoint]:
-    reading = op.read(arguments)
-    blend, alpha, _ = op.blend(arguments)
-    passes = Passes(op, op.planned(arguments, reading, blend, wrt), arguments, alpha)
-    holders = passes.forward(reading)
     # Autograd saves tensors only, so seeds and lengths wait here.
-    on_host = [holders[slot] if like.on_host else None for slot, like in passes.borrowed.items()]
-    saved = [None if like.on_host else holders[slot] for slot, like in passes.borrowed.items()]
+    hosted = [None if isinstance(holder, Tensor) else holder for holder in kept]
 
-    def adjoint(saved: Sequence[Tensor], dys: Sequence[Tensor | None]) -> list[Tensor]:
-        return passes.backward([a or b for a, b in zip(on_host, saved, strict=True)], dys)
+    def backward(saved: Sequence[Any], dys: Sequence[Tensor | None]) -> Any:
+        return adjoint(alpha, [a or b for a, b in zip(hosted, saved, strict=True)], dys)
 
-    return passes.planned.program.results(holders, None), saved, adjoint
+    return result, [holder if isinstance(holder, Tensor) else None for holder in kept], backward

@@ -1,0 +1,99 @@
+"""The backward pass of a planned call, on arrays that the caller has kept for it.
+
+`vjp` keeps those arrays itself. Autograd has to: it checks their versions, frees them after the
+backward pass, and lets hooks move them or compute them again.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anydnn.arrays.operands import ALIGNMENT, Reading
+from anydnn.arrays.torch import LIBRARY
+from anydnn.errors import DTypeError
+from anydnn.planning.bundles import unpack
+from anydnn.planning.op import Op, Planned
+from anydnn.planning.operands import Operands
+from anydnn.planning.program import Program
+from anydnn.planning.trace import gradient_name
+from anydnn.planning.vjp import Backward, _probe, _trace
+from anydnn.problems import problem
+from anydnn.problems.problem import Blend
+
+_VARIANTS = 32
+
+
+class Adjoint:
+    """It serves every call of one plan, and holds no tensor.
+
+    Attributes
+    ----------
+    borrowed : dict
+        What it reads, by its slot in the forward program.
+    """
+
+    def __init__(self, op: Op, planned: Planned, blend: Blend) -> None:
+        operands, trace = planned.program.operands, planned.program.trace
+        for name, library in zip(operands.tensors, operands.libraries, strict=True):
+            if library is not LIBRARY and not library.on_host:
+                raise DTypeError(f"{name} must be a PyTorch tensor, so that autograd can track it")
+        self._op, self._planned, self._blend = op, planned, blend
+        found = _probe(planned) if planned.wrt else []
+        self.borrowed = {slot: like for slot, _, like in found}
+        self.reads_host = any(like.on_host for like in self.borrowed.values())
+        self._absent = trace.absent
+        self._dy_names = [f"dy[{index}]" for index in range(len(trace.results))]
+        self._names = [*self._dy_names, *(name for _, name, _ in found)]
+        self._gradients = [gradient_name(part) for parts in planned.wrt.values() for part in parts]
+        self._programs: dict[Hashable, tuple[Program, list[int]]] = {}
+
+    def __call__(self, alpha: float, kept: Sequence[Any], dys: Sequence[Any]) -> list[Tensor]:
+        """The gradient of each tensor of the inputs that were planned to have one."""
+        if self._absent:
+            dys = [dy for index, dy in enumerate(dys) if index not in self._absent]
+        reading = Reading((*dys, *kept), self._names)
+        found = self._programs.get(reading.key)
+        if found is None:
+            pairs = zip(kept, self.borrowed.values(), strict=True)
+            kept = [array if like.on_host else laid_out(array, like) for array, like in pairs]
+            reading = Reading((*dys, *kept), self._names)
+            found = self._programs.get(reading.key) or self._plan(reading, kept)
+        program, slots = found
+        program.run(reading.holders, reading.pointers, alpha, 0.0)
+        return [reading.holders[slot] for slot in slots]
+
+    def gradients(self) -> list[problem.Tensor]:
+        """How what it returns lies in memory."""
+        results = _trace(self._planned, {}, [None] * len(self._dy_names), Blend.NONE, None).results
+        return [results[name] for name in self._gradients]
+
+    def _plan(self, reading: Reading, kept: Sequence[Any]) -> tuple[Program, list[int]]:
+        holders: Any = dict(zip(self.borrowed, kept, strict=True))
+        backward = Backward(self._op, self._planned, {}, holders, 1.0, 0)
+        program = backward._plan(Operands.describe(reading), self._dy_names, self._blend)
+        slots = dict(zip(program.trace.results, program.result_slots, strict=True))
+        if len(self._programs) >= _VARIANTS:
+            self._programs = {}
+        self._programs[reading.key] = found = program, [slots[name] for name in self._gradients]
+        return found
+
+
+def parts(op: Op, name: str, value: Any) -> dict[str, Any]:
+    """An argument's arrays, under the names that the op's program has for them."""
+    return unpack(name, value).arrays if name in op.traits.get("bundles", ()) else {name: value}
+
+
+def laid_out(tensor: Tensor, like: problem.Tensor) -> Tensor:
+    """`tensor`, or a copy if a hook or a compiler has left it other strides or alignment."""
+    offset = like.alignment % ALIGNMENT
+    is_aligned = tensor.data_ptr() % (2 * offset or ALIGNMENT) == offset
+    if (is_aligned and tensor.stride() == like.strides) or not like.size:
+        return tensor
+    memory = tensor.new_empty((offset + like.extent[1]) // tensor.itemsize)
+    copy = memory.as_strided(like.shape, like.strides, offset // tensor.itemsize)
+    once = tuple(slice(None if stride else 1) for stride in like.strides)
+    with torch.no_grad():
+        copy[once] = tensor[once]
+    return copy
