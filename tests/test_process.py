@@ -151,7 +151,7 @@ def test_exit_with_things_left_in_globals_a_cycle_and_a_daemon_thread(device, py
         print(started.wait(60))
     """
     runs = 50 if FULL else 3
-    with ThreadPoolExecutor(min(os.cpu_count(), 5)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
         assert list(pool.map(python, [code] * runs)) == ["True"] * runs
 
 
@@ -184,6 +184,6 @@ def test_memory_levels_off_over_many_lengths_and_then_many_threads(device, pytho
     """
     readings = np.loadtxt(python(code).splitlines())
     print(readings / 2**20)
-    host, on_device = (readings[[1, 3]] - readings[[0, 2]]).max(0)
+    host, pool, _ = (readings[[1, 3]] - readings[[0, 2]]).max(0)  # other tests share the card
     assert host < (32 if FULL else 8) << 20
-    assert on_device <= 0
+    assert pool <= 0

@@ -39,26 +39,25 @@ def test_an_op_that_is_not_in_the_catalogue_is_an_error():
 
 def test_a_wrong_result_is_printed_with_its_number(monkeypatch, capsys):
     monkeypatch.setattr(soak, "Trial", Spoilt)
-    assert soak.run_case(6, ["conv"], dnn.cuda.device.CPU, [None]) == ("conv", "wrong")
+    assert soak.run_case(6, ["conv"], dnn.cuda.device.CPU, [None]) == "wrong"
     assert capsys.readouterr().out.startswith("case 6: ")
 
 
 @pytest.mark.parametrize(
-    ("host", "device", "outcome", "passes"),
+    ("leak", "outcome", "passes"),
     [
-        (0, 0, "right", True),
-        (1 << 16, 0, "right", False),
-        (0, 512, "right", False),
-        (0, 0, "wrong", False),
+        ((0, 0, 0), "right", True),
+        ((0, 0, 0), "wrong", False),
+        ((8192, 0, 0), "right", False),
+        ((0, 16, 0), "right", False),
+        ((0, 0, 8192), "right", False),
     ],
 )
-def test_the_verdict(host, device, outcome, passes):
-    """Memory that rises at first and then stays is level."""
-    history = [
-        soak.Memory(n, min(n, 500) * 10**6 + n * host, n * device) for n in range(0, 999, 32)
-    ]
-    record = soak.Record(Counter([outcome]), Counter(conv=1.0), history)
-    assert soak.report([record], 1.0) == passes
+def test_the_verdict(leak, outcome, passes):
+    """Memory may rise in the first pass."""
+    first = {n: soak.Memory(n * 10**6, 0, n * 10**6) for n in range(0, 320, 32)}
+    second = {n: soak.Memory(*np.multiply(leak, n)) for n in range(320, 640, 32)}
+    assert soak.report([soak.Record(Counter([outcome]), [first, second])], 1.0) == passes
 
 
 def test_the_command(device):
