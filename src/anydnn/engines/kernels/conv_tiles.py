@@ -8,11 +8,11 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
-from anydnn.engines.kernels import reduce
 from anydnn.engines.kernels.conv_tiling import THREADS, Pass, Sweep, Tiling, rank, split, tilings
 from anydnn.engines.kernels.elementwise import copying, kind
 from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
+from anydnn.engines.kernels.reduce import reduction
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
@@ -124,7 +124,7 @@ def _filter_sums(sweep: Sweep, tiling: Tiling, device: Device) -> Iterator[Launc
         (across * parts,),
         (THREADS,),
     )
-    yield reduce._launch(Reduce(partials, sweep.w.unsqueeze(0)), wide, device)
+    yield reduction(Reduce(partials, sweep.w.unsqueeze(0)), wide, device)
 
 
 def _shares_per_block(count: int, channels: int) -> int:
