@@ -18,21 +18,33 @@ class FilterDescriptor(cudnn.FilterDescriptor):
 class ConvolutionDescriptor(cudnn.ConvolutionDescriptor):
     is_r2 = False
     lock: threading.Lock
+    _settled_for: str | None = None
+
+    def set(self, function: str, *values: object) -> None:
+        self._settled_for = None
+        cudnn.call(function, self, *values)
+        self.is_r2 = False
+
+    def settle(self, dtype: str) -> None:
+        """Take the arithmetic that the old libraries had for tensors of a dtype.
+
+        None of them rounded float32 to TF32, and R2 took the compute type from the tensors.
+        """
+        if dtype != self._settled_for:
+            if self.is_r2:
+                *same, _ = cudnn.call("cudnnGetConvolution2dDescriptor", self)
+                compute = "float64" if dtype == "float64" else "float32"
+                cudnn.call("cudnnSetConvolution2dDescriptor", self, *same, compute)
+            self.math = "fma" if dtype == "float32" else "default"
+            self._settled_for = dtype
 
 
 @contextmanager
 def settled(x: Pointer, w: Pointer, settings: Pointer, y: Pointer) -> Iterator[cudnn.Convolution]:
-    """The convolution, with the arithmetic that the old libraries had for its tensors.
-
-    None of them rounded float32 to TF32, and R2 took the compute type from the tensors.
-    """
-    described, dtype = find(ConvolutionDescriptor, settings), tensor(x).dtype
+    """The convolution of these descriptors, with the arithmetic that suits its tensors."""
+    described = find(ConvolutionDescriptor, settings)
     with described.lock:  # Threads may share it between tensors of different types.
-        described.math = "fma" if dtype == "float32" else "default"
-        if described.is_r2:
-            *same, _ = cudnn.call("cudnnGetConvolution2dDescriptor", described)
-            compute = "float64" if dtype == "float64" else "float32"
-            cudnn.call("cudnnSetConvolution2dDescriptor", described, *same, compute)
+        described.settle(tensor(x).dtype)
         yield cudnn.Convolution(tensor(x), find(FilterDescriptor, w), described, tensor(y))
 
 
@@ -120,8 +132,7 @@ def cudnnSetConvolution2dDescriptor(
     """Describe a 2-D convolution, with the vertical stride `u` and the horizontal stride `v`."""
     described = find(ConvolutionDescriptor, convDesc)
     geometry = pad_h, pad_w, u, v, dilation_h, dilation_w
-    cudnn.call("cudnnSetConvolution2dDescriptor", described, *geometry, mode, computeType)
-    described.is_r2 = False
+    described.set("cudnnSetConvolution2dDescriptor", *geometry, mode, computeType)
 
 
 @compatible
@@ -136,8 +147,7 @@ def cudnnSetConvolutionNdDescriptor(
     """Describe a convolution over ``len(padA)`` axes."""
     described = find(ConvolutionDescriptor, convDesc)
     axes = map(tuple, (padA, filterStrideA, dilationA))
-    cudnn.call("cudnnSetConvolutionNdDescriptor", described, len(padA), *axes, mode, dataType)
-    described.is_r2 = False
+    described.set("cudnnSetConvolutionNdDescriptor", len(padA), *axes, mode, dataType)
 
 
 @compatible

@@ -120,6 +120,16 @@ def test_r2_needs_no_compute_type_algorithm_or_workspace(handle, dtype, mode, nh
     assert libcudnn.cudnnGetConvolution2dDescriptor(case.conv) == (1, 2, 2, 1, 1, 1, mode)
 
 
+def test_one_descriptor_of_r2_serves_every_dtype_and_can_be_set_again(handle):
+    shared = convolution(0, 0, 1, 1, 1, 1, 1)
+    for dtype, mode in [("float64", 1), ("float64", 0), ("float16", 0), ("float32", 0)]:
+        case = Case("R2", dtype, mode=mode)
+        if dtype == "float64":
+            libcudnn.cudnnSetConvolution2dDescriptor(shared, 1, 2, 1, 1, 1, 1, mode)
+        case.conv = shared
+        case.check(case.launch(handle, "BackwardData"), "BackwardData")
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("nhwc", [False, True])
 def test_v6_chooses_sizes_and_runs_each_pass(handle, dtype, nhwc):
