@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -78,6 +79,24 @@ def test_what_could_crash_is_refused(change, error, text):
     given = {"handle": None, "yDesc": cudnn.TensorDescriptor((1, 1, 1, 1)), "y": 0, "alpha": 1}
     with pytest.raises(error, match=text):
         cudnn.call("cudnnScaleTensor", **given | {name: make() for name, make in change.items()})
+
+
+@pytest.mark.parametrize("fill", [np.float16(2), np.array(2.0), ctypes.c_float(2), Fraction(2)])
+def test_any_real_number_is_a_scalar(fill):
+    data, found = cudnn.RNNDataDescriptor([2], 3, fill=fill), (ctypes.c_float * 1)()
+    cudnn.call("cudnnGetRNNDataDescriptor", data, 0, found)
+    assert found[0] == 2
+
+
+@pytest.mark.parametrize("value", [300, 0.5, np.nan])
+def test_a_fill_value_that_the_data_cannot_hold_is_refused(value):
+    with pytest.raises(ArgumentError, match="int8 cannot hold"):
+        cudnn.call("cudnnSetTensor", None, cudnn.TensorDescriptor((1, 1, 1, 1), "int8"), 0, value)
+
+
+def test_an_object_is_not_destroyed_behind_its_back():
+    with pytest.raises(ArgumentError, match="freed twice"):
+        cudnn.call("cudnnDestroyLRNDescriptor", cudnn.LRNDescriptor(3))
 
 
 def test_a_member_of_another_enum_is_refused():

@@ -146,16 +146,19 @@ def _convert(
     if isinstance(value, Owner):
         if annotation not in ("Address", value._c_name):
             raise DTypeError(f"{what} must be a {annotation}, not {value!r}")
+        if "Destroy" in function:
+            raise ArgumentError(f"{value!r} would be freed twice: call its close()")
         return value.address
     if item and isinstance(value, ctypes.Structure):
         return ctypes.byref(value)
     if item and isinstance(value, list | tuple | range | np.ndarray):
         return _values.numbers(what, item, value, length)
-    if role in ("factor", "element") and isinstance(value, int | float | np.generic):
-        dtype = _dtype(function, parameter, given).partition("x")[0]
-        if role == "factor" and dtype != "float64":
-            dtype = "float32"
-        return ctypes.create_string_buffer(np.array(value).astype(dtype).tobytes() * 32)
+    if role in ("factor", "element") and not _values.is_pointer(value):
+        dtype = _dtype(function, parameter, given)
+        if role == "element":
+            return _values.scalar(what, dtype, value)
+        stored = ctypes.c_double if dtype == "float64" else ctypes.c_float
+        return (stored * 1)(_values.number(what, stored, value))
     return _values.pointer(what, value)
 
 

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import operator
+import re
 from collections.abc import Sized
 from numbers import Integral, Real
 from typing import Any
@@ -23,7 +24,7 @@ def number(what: str, stored: Any, value: Any) -> Any:
     """A number that the ctypes type `stored` can hold."""
     value = plain(value)
     if stored is ctypes.c_float or stored is ctypes.c_double:
-        if not isinstance(value, Real | np.generic) or isinstance(value, complex | str):
+        if not (isinstance(value, int | float) or _is_real(value)):
             raise DTypeError(f"{what} must be a real number, not {value!r}")
         return float(value)
     try:
@@ -34,6 +35,10 @@ def number(what: str, stored: Any, value: Any) -> Any:
         kind = f"{'signed' if stored(-1).value < 0 else 'unsigned'} {8 * ctypes.sizeof(stored)}"
         raise ArgumentError(f"{what} is {integer}, which does not fit cuDNN's {kind} bits")
     return integer
+
+
+def _is_real(value: Any) -> bool:
+    return hasattr(value, "__float__") and not (np.ndim(value) or np.iscomplexobj(value))
 
 
 def numbers(what: str, stored: Any, values: Sized, length: int | None) -> Any:
@@ -48,11 +53,26 @@ def numbers(what: str, stored: Any, values: Sized, length: int | None) -> Any:
     return (stored * len(packed)).from_buffer(packed)
 
 
+def scalar(what: str, dtype: str, value: Any) -> Any:
+    """Host memory that holds a number as `dtype`, repeated to fill a vector such as int8x32."""
+    real = number(what, ctypes.c_double, value)
+    if not re.match("b?float|u?int(?!4)", dtype):
+        raise DTypeError(f"{what} must point to its value, because NumPy has no {dtype}")
+    with np.errstate(invalid="ignore"):
+        element = np.array(real).astype(dtype.partition("x")[0])
+    if element.dtype.kind in "iu" and element != real:
+        raise ArgumentError(f"{what} is {value}, which {dtype} cannot hold")
+    return ctypes.create_string_buffer(element.tobytes() * 32)
+
+
+def is_pointer(value: object) -> bool:
+    """Whether it could not be taken for a number."""
+    return value is None or isinstance(value, (ctypes.c_void_p, *_BY_REFERENCE))
+
+
 def pointer(what: str, value: Any) -> Any:
     """An address, from the ways in which Python, ctypes and CUDA's bindings hold one."""
-    if value is None or isinstance(value, ctypes.c_void_p):
-        return plain(value) or 0
-    if isinstance(value, _BY_REFERENCE) or hasattr(value, "argtypes"):
+    if is_pointer(value) or hasattr(value, "argtypes"):
         return value
     if not isinstance(value, int | Integral):
         # An array of one element has __int__ too, which gives the element.
