@@ -1,0 +1,80 @@
+"""16-bit convolutions with many channels, `dense` among them, on implicit_gemm.cu."""
+
+import math
+import struct
+from collections.abc import Iterator
+from functools import partial
+
+from anydnn.cuda.device import Device
+from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
+from anydnn.engines.kernels.elementwise import kind
+from anydnn.engines.kernels.implicit_gemm_products import DEPTH, Product, products
+from anydnn.engines.kernels.implicit_gemm_tiling import Tiling, tilings
+from anydnn.engines.kernels.indexing import divisor
+from anydnn.engines.kernels.launches import Boxes, Launch, assemble, blocks
+from anydnn.errors import UnsupportedError
+from anydnn.problems.conv import Conv, ConvBackwardData
+
+Pass = Conv | ConvBackwardData
+
+_WIDEST_BAND = 16
+_HEADER_BYTES, _MOST_STAGES = 2048, 16
+_ALL_SHARED, _HALF_SHARED = 227 << 10, 113 << 10
+
+
+@offers(Conv, ConvBackwardData, rank=Rank.FIRST)
+def _implicit_gemm(problem: Pass, target: Target) -> Iterator[Candidate]:
+    if target.device.capability != 90 or problem.w.dtype.itemsize != 2:
+        raise UnsupportedError("needs 16-bit data and compute capability 9.0")
+    if problem.bias and problem.bias.strides[1] != 1:
+        raise UnsupportedError("needs a packed bias")
+    found = products(problem)
+    rank = Rank.SECOND if min(problem.w.shape[:2]) > DEPTH // 2 else Rank.LAST
+    for tiling in tilings(found[0], target.device):
+        name = f"implicit_gemm_{tiling.rows}x{tiling.columns}"
+        yield Candidate(name, partial(_build, problem, found, tiling, target), rank)
+
+
+def _build(problem: Pass, found: list[Product], tiling: Tiling, target: Target) -> Kernel:
+    return assemble(problem, target, *(_launch(problem, p, tiling, target.device) for p in found))
+
+
+def _launch(problem: Pass, product: Product, tiling: Tiling, device: Device) -> Launch:
+    rows, columns, y = tiling.rows, tiling.columns, product.y
+    box, tiles = tiling.box(product), tiling.tiles(product)
+    if tiling.is_brief:
+        parts = tiling.parts(product, device)
+        grid, groups, room = (parts, tiles), 1, _HALF_SHARED
+    else:
+        parts = 1
+        grid, groups, room = (1, min(tiles, device.multiprocessors)), 2, _ALL_SHARED
+    stage = (rows + columns) * DEPTH * 2
+    rest = _HEADER_BYTES + rows * columns * (2 * groups + 4 * (parts - 1))
+    steps = blocks(tiles, grid[1]) * blocks(product.steps, parts)
+    stages = min((room - rest) // stage, steps, _MOST_STAGES)
+
+    band = across = blocks(y.shape[0], columns)
+    if product.w.nbytes > device.l2_size // 4:
+        band = max(n for n in range(1, _WIDEST_BAND + 1) if across % n == 0)
+    divisors = [divisor(n) for n in (band, *map(blocks, y.shape[1:], box))]
+    numbers = (*box, *product.stride, *product.dilation, *product.origin, *product.w.shape[1:4])
+    numbers += (product.chunks, product.steps, tiles, stages, math.prod(box), y.shape[0])
+
+    epilogue = bool(product.residual), kind(problem.activation)
+    panel = (min(columns, DEPTH), *box)
+    filters = (DEPTH, 1, 1, 1, DEPTH if product.is_transposed else columns)
+    return Launch(
+        "implicit_gemm.implicit_gemm",
+        (y.dtype, rows, columns, product.is_transposed, *epilogue),
+        [problem.bias],
+        [problem.activation.coef, [divisors, struct.pack(f"{len(numbers)}i", *numbers)]],
+        grid,
+        block=(128 * groups + 64,),
+        shared=rest + stages * stage,
+        maps=[
+            Boxes(product.x, (DEPTH, *box), (1, *product.stride, 1)),
+            Boxes(product.stored_filters, filters),
+            Boxes(product.residual or y, panel),
+            Boxes(y, panel),
+        ],
+    )
