@@ -44,6 +44,13 @@ def test_float64_and_calls_with_out_are_left_alone(place):
     torch.testing.assert_close(out, x @ x.T)
 
 
+def test_a_norms_16_bit_parameters_follow_its_input_to_float32(place):
+    x, scale = torch.randn(2, 4, device=place), torch.randn(4, device=place).bfloat16()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = ours.layer_norm(x, scale)
+    torch.testing.assert_close(y, ours.layer_norm(x, scale.float()))
+
+
 def test_running_statistics_are_updated_in_float32(place):
     x = torch.randn(8, 3, device=place).bfloat16()
     mean, var = torch.zeros(3, device=place), torch.ones(3, device=place)

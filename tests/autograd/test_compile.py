@@ -165,6 +165,18 @@ def test_the_compilers_cache_on_disk_tells_ops_and_options_apart(place):
         compiled(x)
 
 
+def test_an_exported_graph_takes_other_strides_and_refuses_another_dtype():
+    class Pool(torch.nn.Module):
+        def forward(self, x):
+            return ours.max_pool(x, 2)
+
+    x = torch.randn(1, 4, 4)
+    exported = torch.export.export(Pool(), (x,)).module()
+    torch.testing.assert_close(exported(x.mT), F.max_pool1d(x.mT, 2))
+    with pytest.raises(dnn.ArgumentError, match=r"in this graph x is float32 .* got float16"):
+        exported(x.half())
+
+
 def test_bad_input_is_reported_in_the_ops_words():
     with pytest.raises(Exception, match="max_pool: window"):
         traced(lambda x: ours.max_pool(x, 0))(torch.ones(1, 1, 3))

@@ -84,6 +84,14 @@ def test_changing_what_the_backward_pass_reads_is_an_error(changed):
         y.sum().backward()
 
 
+def test_swapping_a_saved_tensors_data_for_another_shape_is_an_error():
+    w = leaf(4, 3)
+    y = ours.dense(leaf(2, 3), w)
+    w.data = w.data[:1]
+    with pytest.raises(dnn.ArgumentError, match="w has changed its shape"):
+        y.sum().backward()
+
+
 def test_a_result_that_the_backward_pass_does_not_read_may_be_changed():
     x, w = leaf(2, 3), leaf(4, 3)
     (actual,) = torch.autograd.grad(ours.dense(x, w).relu_().sum(), x)

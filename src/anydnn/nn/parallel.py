@@ -57,9 +57,8 @@ class DataParallel(Optimizer):
                 )
             for name in set(Optimizer.__slots__) - {"__weakref__"}:
                 setattr(self, name, getattr(optimizer, name))
-            arrays = self._model.state_dict() | {
-                f"optimizer/{n}": a for n, a in self._arrays().items()
-            }
+            arrays = {f"optimizer/{name}": array for name, array in self._arrays().items()}
+            arrays |= self._model.state_dict()
             hosted = {name: np.array(dnn.to_numpy(a), order="C") for name, a in arrays.items()}
             facts["the optimizer"] = self._method
             facts |= {name: f"{a.dtype} {a.shape}" for name, a in sorted(hosted.items())}

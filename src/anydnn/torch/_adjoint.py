@@ -56,8 +56,7 @@ class Adjoint:
         reading = Reading((*dys, *kept), self._names)
         found = self._programs.get(reading.key)
         if found is None:
-            pairs = zip(kept, self.borrowed.values(), strict=True)
-            kept = [array if like.on_host else laid_out(array, like) for array, like in pairs]
+            kept = list(map(laid_out, kept, self.borrowed.values()))
             reading = Reading((*dys, *kept), self._names)
             found = self._programs.get(reading.key) or self._plan(reading, kept)
         program, slots = found
@@ -85,14 +84,17 @@ def parts(op: Op, name: str, value: Any) -> dict[str, Any]:
     return unpack(name, value).arrays if name in op.traits.get("bundles", ()) else {name: value}
 
 
-def laid_out(tensor: Tensor, like: problem.Tensor) -> Tensor:
+def laid_out(tensor: Any, like: problem.Tensor) -> Tensor:
     """`tensor`, or a copy if a hook or a compiler has left it other strides or alignment."""
+    if like.on_host or not like.size or tensor.shape != like.shape:
+        return tensor
     offset = like.alignment % ALIGNMENT
     is_aligned = tensor.data_ptr() % (2 * offset or ALIGNMENT) == offset
-    if (is_aligned and tensor.stride() == like.strides) or not like.size:
+    if is_aligned and tensor.stride() == like.strides:
         return tensor
-    memory = tensor.new_empty((offset + like.extent[1]) // tensor.itemsize)
-    copy = memory.as_strided(like.shape, like.strides, offset // tensor.itemsize)
+    start = offset // tensor.itemsize
+    memory = tensor.new_empty(start + like.extent[1] // like.dtype.itemsize)
+    copy = memory.as_strided(like.shape, like.strides, start)
     once = tuple(slice(None if stride else 1) for stride in like.strides)
     with torch.no_grad():
         copy[once] = tensor[once]

@@ -20,11 +20,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 import anydnn
 from anydnn import settings
 from anydnn.arrays.host import HostData
-from anydnn.arrays.operands import prefixed
+from anydnn.arrays.operands import Reading, prefixed
+from anydnn.errors import ArgumentError
 from anydnn.ops.random import Generator
 from anydnn.ops.rnn_weights import RNNWeights, _over
 from anydnn.planning.bundles import unpack
 from anydnn.planning.op import NAMED_ERRORS, Arguments, Op, of
+from anydnn.planning.operands import Operands
 from anydnn.problems import problem
 from anydnn.problems.network import Network
 from anydnn.torch._adjoint import Adjoint, laid_out, parts
@@ -110,7 +112,7 @@ class _Call:
         tensors = _tensors(op, arguments)
         reads_host = len({tensor.device for tensor in tensors.values()}) > 1
         self.overload = "with_host_data" if self.draws or lent or reads_host else "default"
-        self._names = list(tensors)
+        self._tensor_slots = [self.slots.get(name) for name in tensors]
         self._places = []
         for name in op.inputs:
             if name in op.traits.get("bundles", ()):
@@ -119,30 +121,45 @@ class _Call:
             elif name in tensors:
                 del arguments[name]
                 self._places.append((name, 1, itemgetter(0)))
-        self._arguments = arguments
+        self._arguments, self._key = arguments, reading.key
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        operands = map(self._operand, self._names, tensors)
-        arguments = {name: pack(list(islice(operands, n))) for name, n, pack in self._places}
-        if self.draws:
-            arguments["rng"] = Generator(int(tensors[-1]))
+        rng = {"rng": Generator(int(tensors.pop()))} if self.draws else {}
+        slots = self._tensor_slots
+        tensors = [
+            t.clone() if s in self.written else t for t, s in zip(tensors, slots, strict=True)
+        ]
         try:
-            reading = self._op.read(self._arguments | arguments)
-            self.program.run(holders := reading.holders, reading.pointers, self._alpha, 0.0)
+            reading = self._read(tensors, rng)
+            if reading.key != self._key:
+                pairs = zip(tensors, slots, strict=True)
+                tensors = [t if s is None else laid_out(t, self._likes[s]) for t, s in pairs]
+                self._refuse_others(Operands.describe(reading := self._read(tensors, rng)))
+            self.program.run(reading.holders, reading.pointers, self._alpha, 0.0)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{self._op.name}: ") from None
-        return [
-            torch.tensor(holders[slot].values, device="cpu")
-            if self._likes[slot].on_host
-            else holders[slot]
-            for slot in self.returned
-        ]
+        found = [reading.holders[slot] for slot in self.returned]
+        return [h if isinstance(h, Tensor) else torch.tensor(h.values, device="cpu") for h in found]
 
-    def _operand(self, name: str, tensor: Tensor) -> Tensor:
-        slot = self.slots.get(name)
-        if slot is None or self._likes[slot].on_host:
-            return tensor
-        return laid_out(tensor.clone() if slot in self.written else tensor, self._likes[slot])
+    def _read(self, tensors: list[Tensor], rng: Arguments) -> Reading:
+        rest = iter(tensors)
+        given = {name: pack(list(islice(rest, count))) for name, count, pack in self._places}
+        return self._op.read(self._arguments | given | rng)
+
+    def _refuse_others(self, came: Operands) -> None:
+        """The compiler's guards rule these out, but an exported graph has fewer."""
+        planned = self.program.operands
+        for name, like in planned.tensors.items():
+            tensor = came.tensors[name]
+            if (tensor.shape, tensor.dtype, came.device) != (
+                like.shape,
+                like.dtype,
+                planned.device,
+            ):
+                raise ArgumentError(
+                    f"in this graph {name} is {like.dtype} {like.shape} on {planned.device}; "
+                    f"got {tensor.dtype} {tensor.shape} on {came.device}"
+                )
 
     def backward(self, saved: list[Tensor], dys: Sequence[Tensor | None]) -> list[Tensor]:
         kept = [

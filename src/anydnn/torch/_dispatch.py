@@ -20,8 +20,8 @@ _LITERALS = (type(None), bool, int, float, str, torch.dtype)
 _NO_GRAPH = "a graph cannot hold an anydnn.Generator, out, or an array of another library"
 
 
-def differentiable(function: F, policy: _autocast.Policy, spared: tuple[str, ...] = ()) -> F:
-    """`policy` says how autocast casts the inputs, apart from those that are `spared`."""
+def differentiable(function: F, policy: _autocast.Policy, wide: tuple[str, ...] = ()) -> F:
+    """`policy` says how autocast casts the inputs. Those named in `wide` may stay float32."""
     op = of("anydnn.torch", function)
     positional, inputs = tuple(op.positional), op.inputs
 
@@ -29,14 +29,14 @@ def differentiable(function: F, policy: _autocast.Policy, spared: tuple[str, ...
         try:
             arguments = op.bind(args, kwargs)
             if torch._C._is_any_autocast_enabled():
-                arguments = _autocast.cast(op, policy, spared, arguments)
-            wrt, inputs = tracked(op, arguments)
+                arguments = _autocast.cast(op, policy, wide, arguments)
+            wrt, tensors = tracked(op, arguments)
             if is_traced:
-                return _compiled.run(op, arguments, wrt, inputs)
+                return _compiled.run(op, arguments, wrt, tensors)
             if arguments.get("rng", 0) is None:
                 arguments["rng"] = _eager.GENERATOR
             if wrt:
-                return _eager.run(op, arguments, wrt, inputs)
+                return _eager.run(op, arguments, wrt, tensors)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{op.name}: ") from None
         return op.call(None, arguments)
