@@ -35,6 +35,7 @@ nav:
       - cudnn.md
   - Measurements:
       - performance.md
+      - reliability.md
       - op-table.md
       - conformance.md
   - Reference:
