@@ -47,6 +47,7 @@ def calls(
     yield dnn.conv_transpose, [x, w], {"stride": 2}
     stem = [floats(3, 3, 37, 19), floats(5 * c, 3, 3, 2), floats(5 * c)]
     yield dnn.conv, stem, {"stride": 2, "padding": 1}
+    yield dnn.dense, [floats(67, 1032), floats(72, 1032), floats(72)], {"activation": "gelu"}
     for pool in dnn.max_pool, dnn.avg_pool:
         yield pool, [x, 3], {"stride": 2, "padding": 1, "ceil_mode": True}
         yield pool, [x, (37, 19)], {}

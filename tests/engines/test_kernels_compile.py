@@ -21,7 +21,7 @@ from anydnn.problems.update import Method
 from tools import op_table, sanitize
 
 _SOURCES = sorted(Path(launches.__file__).parent.glob("*.cu"))
-_NEEDS = {"recurrence_cluster": 90, "stem": 80}
+_NEEDS = {"implicit_gemm": 90, "recurrence_cluster": 90, "stem": 80}
 """The files that need more than the oldest compute capability."""
 
 

@@ -12,6 +12,7 @@ from anydnn.planning.trace import Trace
 from anydnn.problems.dropout import Dropout, Rate
 from anydnn.problems.elementwise import Copy
 from anydnn.problems.problem import Tensor
+from anydnn.problems.recurrence import Recurrence
 from anydnn.problems.rnn import Gradients, Rnn
 
 
@@ -92,7 +93,7 @@ def _settled(t: Trace, p: Rnn) -> Rnn | None:
             steps = choice.choose(both if t.wants() else p, t.target).steps
     except UnsupportedError:
         forced = t.target.options.family
-        if forced and engines.registered(forced, Rnn):
+        if forced and not engines.registered(forced, Recurrence):
             raise
         return None
     for _, kernel in steps:

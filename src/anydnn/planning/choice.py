@@ -73,7 +73,12 @@ def _rivals(search: Search) -> dict[str, list[Step]]:
     slow = list(search.routes(Rank.SECOND))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _BUILDERS)) as pool:
         kernels = list(pool.map(build, slow))
-    return rivals | dict(_viable(search, compress(slow, kernels)))
+    rivals |= dict(_viable(search, compress(slow, kernels)))
+    if search.target.device.is_gpu or not rivals:
+        return rivals
+    # Each CPU family has a pool of threads, which spin after a call and slow the other's.
+    family = next(iter(rivals)).partition(":")[0]
+    return {name: steps for name, steps in rivals.items() if name.startswith(family)}
 
 
 def _viable(search: Search, routes: Iterable[Route]) -> Iterator[Choice]:
