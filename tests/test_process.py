@@ -162,13 +162,12 @@ def test_memory_levels_off_over_many_lengths_and_then_many_threads(device, pytho
         from benchmarks.soak import memory_in_use
         from anydnn.cuda.device import parse
         dnn.cache._CAPACITY = {capacity}
-        shapes = (1, 8, {lengths} + 64), (8, 8, 3)
-        x, w = (dnn.to_device(np.ones(shape, np.float16), {device!r}) for shape in shapes)
+        shapes = (1, 2, {lengths} + 64), (2, 2, 3)
+        x, w = (dnn.to_device(np.ones(shape, np.float32), {device!r}) for shape in shapes)
 
         def step(length):
-            y = dnn.conv(x[..., :length], w) if length % 10 == 0 else x[..., :length]
-            y, backward = dnn.vjp(dnn.softmax, y, 1)
-            dnn.to_numpy(backward(y)["x"][..., :1])
+            part = x[..., :length]
+            dnn.conv(part, w) if length % 20 == 0 else dnn.activation(part, "relu")
 
         def in_a_thread(length):
             thread = threading.Thread(target=step, args=(length,))
@@ -176,8 +175,9 @@ def test_memory_levels_off_over_many_lengths_and_then_many_threads(device, pytho
             thread.join()
 
         lengths = np.random.default_rng(0).permutation({lengths}) + 64
+        widths = np.resize(np.arange(80, 480, 20), {threads})
         runs = [(step, half) for half in np.split(lengths, 2)]
-        for run, part in runs + [(in_a_thread, lengths[:20]), (in_a_thread, lengths[:{threads}])]:
+        for run, part in runs + [(in_a_thread, widths[:20]), (in_a_thread, widths)]:
             for length in part.tolist():
                 run(length)
             print(*memory_in_use(parse({device!r})))
@@ -185,5 +185,5 @@ def test_memory_levels_off_over_many_lengths_and_then_many_threads(device, pytho
     readings = np.loadtxt(python(code).splitlines())
     print(readings / 2**20)
     host, pool, _ = (readings[[1, 3]] - readings[[0, 2]]).max(0)  # other tests share the card
-    assert host < (32 if FULL else 8) << 20
+    assert host < 4 << 20
     assert pool <= 0
