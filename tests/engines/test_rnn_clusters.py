@@ -39,12 +39,10 @@ def test_it_takes_the_layers_that_fit(dtype, tf32, hidden, batch, expected):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize(("name", "hidden"), [("cluster8", 72), ("cluster16", 296)])
-def test_ragged_batches_match_pytorch(hopper, name, hidden, cell):
-    lengths = [n * 5 % 8 for n in range(19)]
-    options = {"steps": 7, "batch": 19, "lengths": lengths, "bidirectional": True}
-    with dnn.options(engine=f"kernels:{name}"):
-        compare(hopper, cell, np.float16, sizes=(8, hidden), **options)
+@pytest.mark.parametrize(("batch", "hidden"), [(19, 72), (43, 296)], ids=["cluster8", "cluster16"])
+def test_ragged_batches_match_pytorch(hopper, batch, hidden, cell):
+    options = {"lengths": [n * 5 % 8 for n in range(batch)], "bidirectional": True}
+    compare(hopper, cell, np.float16, 7, batch, (8, hidden), **options)
 
 
 @pytest.mark.parametrize(("cell", "hidden", "batch"), [("lstm", 512, 64), ("gru", 512, 3)])
