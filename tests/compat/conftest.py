@@ -17,6 +17,8 @@ def xp(request):
 
 @pytest.fixture(params=["float16", "float32", "float64"])
 def dtype(request):
+    if request.param != "float16" and request.node.callspec.params.get("xp") == "cupy":
+        pytest.skip("a GPU compiles anew for each dtype, and the tests of the ops have them all")
     return np.dtype(request.param)
 
 

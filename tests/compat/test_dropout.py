@@ -14,7 +14,7 @@ def test_each_backward_pass_has_the_mask_of_its_forward_pass(xp, dtype):
         assert mask.mean() == pytest.approx(0.75, abs=0.03)
         assert_close(y, mask / 0.75)
         assert_close(states.backward(None, xp.asarray(dy), 0.25, reserve), values(dy) * mask / 0.75)
-    assert (passes[0][1] != passes[1][1]).any()
+    assert (values(passes[0][1]) != values(passes[1][1])).any()
     assert_equal(cudnn.DropoutStates(None, 5).forward(None, ones, 0.25)[1], values(passes[0][1]))
 
 

@@ -48,15 +48,14 @@ SIGPY = """
     vars(ours).update(passes)
 
     rng = np.random.default_rng(0)
-    x_shape, w_shape, dtypes, keywords = CASE
-    for dtype in map(np.dtype, dtypes):
 
-        def random(shape):
-            real, imaginary = rng.standard_normal((2, *shape))
-            return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+    def random(shape, dtype):
+        real, imaginary = rng.standard_normal((2, *shape))
+        return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
 
-        x, w = random(x_shape), random(w_shape)
-        y = random(sigpy.convolve(x, w, **keywords).shape)
+    def check(dtype, x_shape, w_shape, **keywords):
+        x, w = random(x_shape, dtype), random(w_shape, dtype)
+        y = random(sigpy.convolve(x, w, **keywords).shape, dtype)
         for function, arrays, shape in [
             (sigpy.convolve, (x, w), ()),
             (sigpy.convolve_data_adjoint, (y, w), (x_shape,)),
@@ -66,21 +65,17 @@ SIGPY = """
             actual = function(*map(cupy.asarray, arrays), *shape, **keywords)
             bound = 128 * np.finfo(dtype).eps * abs(expected).max()
             np.testing.assert_allclose(actual.get(), expected, 0, bound, strict=True)
+
+    for double, single in ("float64", "float32"), ("complex128", "complex64"):
+        check(double, (2, 17), (4,))
+        check(single, (2, 3, 9, 8), (2, 3, 3, 2), strides=(2, 3), multi_channel=True)
+        check(single, (6, 7, 5), (2, 3, 2), mode="valid")
     print([counted.call_count for counted in passes.values()])
 """
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        ((2, 17), (4,), "dD", {}),
-        ((2, 3, 9, 8), (2, 3, 3, 2), "fF", {"strides": (2, 3), "multi_channel": True}),
-        ((6, 7, 5), (2, 3, 2), "fF", {"mode": "valid"}),
-    ],
-    ids=["1-d", "2-d", "3-d"],
-)
-def test_sigpy_convolves_on_the_gpu_as_on_the_cpu(case, cupy, python):
+def test_sigpy_convolves_on_the_gpu_as_on_the_cpu(cupy, python):
     if not find_spec("sigpy") or find_spec("cupyx.cudnn"):
         pytest.skip("needs SigPy, and a CuPy without cuDNN")
-    # Each of our passes runs for the real call, and four times for the complex one.
-    assert python(SIGPY.replace("CASE", repr(case)), PYTHONWARNINGS="ignore") == "[5, 5, 5]"
+    # At each of three ranks, each of our passes runs once for real data and four times for complex.
+    assert python(SIGPY, PYTHONWARNINGS="ignore") == "[15, 15, 15]"
