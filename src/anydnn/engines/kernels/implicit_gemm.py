@@ -29,10 +29,25 @@ def _implicit_gemm(problem: Pass, target: Target) -> Iterator[Candidate]:
     if problem.bias and problem.bias.strides[1] != 1:
         raise UnsupportedError("needs a packed bias")
     found = products(problem)
-    rank = Rank.SECOND if min(problem.w.shape[:2]) > DEPTH // 2 else Rank.LAST
+    rank = _rank(problem, found, target.device)
     for tiling in tilings(found[0], target.device):
         name = f"implicit_gemm_{tiling.rows}x{tiling.columns}"
         yield Candidate(name, partial(_build, problem, found, tiling, target), rank)
+        rank = max(rank, Rank.SECOND)
+
+
+def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
+    inputs, *_, outputs = found[0].w.shape
+    if min(inputs, outputs) <= DEPTH // 2:
+        return Rank.LAST
+    if inputs % DEPTH or outputs < DEPTH:
+        return Rank.SECOND
+    if isinstance(problem, ConvBackwardData):
+        return Rank.FIRST if problem.has_epilogue else Rank.SECOND
+    is_unfused = problem.activation.kind not in ("identity", "relu")
+    is_brief = tilings(found[0], device)[0].is_brief
+    streams = problem.residual and max(problem.w.shape[2:]) == 1
+    return Rank.FIRST if is_unfused or is_brief or streams else Rank.SECOND
 
 
 def _build(problem: Pass, found: list[Product], tiling: Tiling, target: Target) -> Kernel:

@@ -33,6 +33,14 @@ class Tiling(NamedTuple):
         idle = device.multiprocessors * 7 // 8 // self.tiles(product)
         return max(min(idle, product.steps // _STEPS_OF_A_PART, _MOST_PARTS), 1)
 
+    def time(self, product: Product, device: Device) -> float:
+        """Roughly, in microseconds. A step is bound by the rows that it fetches."""
+        parts = self.parts(product, device) if self.is_brief else 1
+        waves = blocks(self.tiles(product) * parts, device.multiprocessors)
+        step = 0.0013 * (self.rows + self.columns)
+        finish = self.rows * self.columns / 8192
+        return waves * product.steps / parts * step + finish * (waves if self.is_brief else 1)
+
 
 _TILINGS = (
     Tiling(64, 32, True),
@@ -44,12 +52,13 @@ _TILINGS = (
 
 def tilings(product: Product, device: Device) -> list[Tiling]:
     """Those that suit the product, the likeliest to be fastest first."""
-    return [
+    suited = [
         tiling
         for tiling in _TILINGS
         if not (product.is_transposed and tiling.columns < DEPTH)
         and not (tiling.is_brief and tiling.tiles(product) > _BRIEF_WAVES * device.multiprocessors)
     ]
+    return sorted(suited, key=lambda tiling: tiling.time(product, device))
 
 
 @lru_cache(1 << 12)
