@@ -3,7 +3,10 @@
 Batch norm, the shortcut's sum and the ReLU become one call. The parameters, the `state_dict`, the
 optimizer and the training loop stay PyTorch's. Both models start from the same weights and take
 turns on the same batches, which are stripes at ten angles under noise. On a GPU they run in
-bfloat16, channels-last. The gain is on a GPU: on a CPU, PyTorch's own layers are the faster.
+bfloat16, channels-last, and from CUDA graphs.
+
+The gain is in GPU time. Where Python sets the pace, as it does with --no-graphs on a fast GPU and a
+small batch, and on a CPU, PyTorch's own layers are the faster.
 """
 
 import argparse
@@ -32,7 +35,8 @@ class Norm(nn.BatchNorm2d):
 
 class SwappedNorm(nn.BatchNorm2d):
     def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = True) -> Tensor:
-        self.num_batches_tracked += self.training
+        if self.training:
+            self.num_batches_tracked.add_(1)
         return dnn.batch_norm(
             x,
             self.weight,
@@ -90,12 +94,17 @@ def stripes(count: int, size: int, device: torch.device) -> tuple[Tensor, Tensor
     return images.contiguous(memory_format=torch.channels_last), labels
 
 
+def autocast(images: Tensor) -> torch.autocast:
+    # A CUDA graph has to cast the weights again in each replay.
+    return torch.autocast(images.device.type, torch.bfloat16, images.is_cuda, cache_enabled=False)
+
+
 def trainer(model: nn.Module) -> Callable[[Tensor, Tensor], float]:
     """A function that takes one step, waits for it, and returns the loss."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
 
     def step(images: Tensor, labels: Tensor) -> float:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
+        with autocast(images):
             loss = nn.functional.cross_entropy(model(images), labels)
         optimizer.zero_grad()
         loss.backward()
@@ -114,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--batch", type=int, default=128 if has_gpu else 16, help="default: %(default)s")
     add("--size", type=int, default=224 if has_gpu else 64, help="in pixels; default: %(default)s")
     add("--width", type=int, default=64 if has_gpu else 16, help="channels; default: %(default)s")
-    add("--compile", action="store_true", help="put both models through torch.compile")
+    add("--no-graphs", action="store_true", help="launch each kernel from Python")
     args = parser.parse_args(argv)
     if args.steps <= WARM_UP or min(args.batch - 1, args.size, args.width) < 1:
         parser.error(f"it takes {WARM_UP + 1} steps or more, 2 images, 1 pixel and 1 channel")
@@ -123,7 +132,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     steps = {}
     for name, *layers in ("PyTorch", Norm, nn.MaxPool2d), ("swapped", SwappedNorm, SwappedPool):
         model = resnet50(args.width, *layers).to(device, memory_format=torch.channels_last)
-        steps[name] = trainer(torch.compile(model, fullgraph=True) if args.compile else model)
+        if device.type == "cuda" and not args.no_graphs:
+            images, _ = stripes(args.batch, args.size, device)
+            with torch.cuda.device(images.device), autocast(images):
+                model = torch.cuda.make_graphed_callables(model, (images,))
+        steps[name] = trainer(model)
     losses, times = {name: [] for name in steps}, {name: [] for name in steps}
     for _ in trange(args.steps, desc=f"training on {device}", unit="step"):
         images, labels = stripes(args.batch, args.size, device)

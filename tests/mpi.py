@@ -15,7 +15,11 @@ def on_two_ranks(*args):
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if not (mpiexec and find_spec("mpi4py")):
         pytest.skip("needs mpi4py and mpiexec")
-    command = [mpiexec, "-n", "2", sys.executable, "-m", "mpi4py", *args]
+    pythons = [mpiexec, "-n", "2", sys.executable]
+    trial = subprocess.run([*pythons, "-V"], capture_output=True, text=True)
+    if trial.returncode:  # Open MPI refuses to run as root, for example
+        pytest.skip(f"mpiexec does not start two ranks: {trial.stderr}")
+    command = [*pythons, "-m", "mpi4py", *args]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "120"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -34,6 +34,13 @@ def _script(page):
     return script
 
 
+def _need_libraries():
+    try:
+        compiler.version(), cudnn.library()
+    except dnn.LibraryError as error:
+        pytest.skip(f"needs cuDNN and NVRTC: {error}")
+
+
 @pytest.mark.parametrize("page", _PAGES, ids=lambda page: str(page.relative_to(_ROOT)))
 def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request):
     """In a process of their own, because they set defaults and write files."""
@@ -43,6 +50,8 @@ def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request
         request.getfixturevalue("gpu")
     if missing := [name for name in imported & _OPTIONAL if not find_spec(name)]:
         pytest.skip(f"needs {', '.join(missing)}")
+    if page == _ROOT / "docs" / "cudnn.md":
+        _need_libraries()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
     code = f"exec(compile({script!r}, {str(page)!r}, 'exec')); print('done')"
@@ -55,10 +64,7 @@ def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request
 @pytest.mark.parametrize("name", op_table.OPS)
 def test_the_table_is_right_about_an_op(name):
     """Planning also compiles the op's kernels, in all four dtypes."""
-    try:
-        compiler.version(), cudnn.library()
-    except dnn.LibraryError as error:
-        pytest.skip(f"needs cuDNN and NVRTC: {error}")
+    _need_libraries()
     assert op_table.rows(name) in op_table.PAGE.read_text(), "run python tools/op_table.py"
 
 

@@ -12,6 +12,9 @@ _APART = {"affine_grid": torch.float32, "rnn": torch.bfloat16}
 @pytest.mark.parametrize("name", sorted(CALLS.keys() - _APART.keys()))
 def test_a_result_has_the_dtype_of_pytorchs_and_a_gradient_that_of_its_input(name, first, place):
     """The first input is float32, or comes from an op that ran in bfloat16."""
+    listed = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+    if name == "rms_norm" and place != "cpu" and not listed:
+        pytest.skip("this PyTorch does not yet autocast rms_norm")
     call = CALLS[name]
     x, *others = inputs = call.inputs(place, torch.float32)
     with torch.autocast(torch.device(place).type, torch.bfloat16):
