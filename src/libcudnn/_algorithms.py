@@ -2,9 +2,10 @@
 
 import ctypes
 import math
-from typing import TypeVar
+from typing import Any
 
 from anydnn import cudnn
+from libcudnn import _routes
 from libcudnn._dialects import compatible
 from libcudnn._errors import cudnnStatusBadParam, cudnnStatusNotSupported
 from libcudnn._geometry import settled
@@ -36,33 +37,56 @@ class cudnnConvolutionBwdFilterAlgoPerf(_Perf):
     """The same for an algorithm of the filter's gradient."""
 
 
-_Result = TypeVar("_Result", bound=_Perf)
+_SEARCHES = {
+    "forward": ("cudnnFindConvolutionForwardAlgorithm", "xwy", cudnnConvolutionFwdAlgoPerf),
+    "backward_data": (
+        "cudnnFindConvolutionBackwardDataAlgorithm",
+        "wyx",
+        cudnnConvolutionBwdDataAlgoPerf,
+    ),
+    "backward_filter": (
+        "cudnnFindConvolutionBackwardFilterAlgorithm",
+        "xyw",
+        cudnnConvolutionBwdFilterAlgoPerf,
+    ),
+}
 
 
 def _preferred(
-    step: cudnn.Pass, handle: Pointer, preference: Integer, limit: Integer
+    conv: cudnn.Convolution,
+    name: _routes.Name,
+    handle: Pointer,
+    preference: Integer,
+    limit: Integer,
 ) -> ctypes.c_int:
     most = {0: 0, 1: math.inf, 2: plain(limit)}.get(plain(preference))
     if most is None:
         raise cudnnStatusBadParam(f"preference must be 0, 1 or 2, not {preference!r}")
-    address = find(Handle, handle).address
-    for algorithm in step.algorithms(address):
-        if step.workspace_size(address, algorithm.number) <= most:
-            return ctypes.c_int(algorithm.number)
-    raise cudnnStatusNotSupported(
-        f"no algorithm runs this convolution in {most} bytes of workspace"
+    for route in _routes.ranked(conv, name, find(Handle, handle)):
+        if route.workspace_size <= most:
+            return ctypes.c_int(route.algorithm)
+    within = "" if most == math.inf else f" within {most} bytes of workspace"
+    raise cudnnStatusNotSupported(f"cuDNN has no algorithm{within} for the {name} pass of {conv}")
+
+
+def _size(
+    conv: cudnn.Convolution, name: _routes.Name, handle: Pointer, algo: Integer
+) -> ctypes.c_size_t:
+    return ctypes.c_size_t(
+        _routes.forced(conv, name, find(Handle, handle), plain(algo)).workspace_size
     )
 
 
-def _size(step: cudnn.Pass, handle: Pointer, algo: Integer) -> ctypes.c_size_t:
-    return ctypes.c_size_t(step.workspace_size(find(Handle, handle).address, plain(algo)))
-
-
 def _timed(
-    kind: type[_Result], direction: str, handle: Pointer, *arguments: object
-) -> list[_Result]:
-    _, results = launch(f"cudnnFindConvolution{direction}Algorithm", handle, *arguments)
-    return [kind(result.algo, result.status, result.time, result.memory) for result in results]
+    given: cudnn.Convolution, name: _routes.Name, handle: Pointer, count: Integer
+) -> list[Any]:
+    function, operands, kind = _SEARCHES[name]
+    for conv in _routes.layouts(given):
+        first, second, result = (getattr(conv, operand) for operand in operands)
+        _, found = launch(function, handle, first, second, conv.settings, result, count)
+        if any(perf.status == 0 for perf in found):
+            break
+    return [kind(perf.algo, perf.status, perf.time, perf.memory) for perf in found]
 
 
 @compatible
@@ -77,7 +101,7 @@ def cudnnGetConvolutionForwardAlgorithm(
 ) -> ctypes.c_int:
     """The most promising algorithm for the forward pass that meets the preference."""
     with settled(srcDesc, wDesc, convDesc, destDesc) as conv:
-        return _preferred(conv.forward, handle, preference, memoryLimitInbytes)
+        return _preferred(conv, "forward", handle, preference, memoryLimitInbytes)
 
 
 @compatible
@@ -91,7 +115,7 @@ def cudnnGetConvolutionForwardWorkspaceSize(
 ) -> ctypes.c_size_t:
     """The bytes that an algorithm needs for the forward pass."""
     with settled(srcDesc, wDesc, convDesc, destDesc) as conv:
-        return _size(conv.forward, handle, algo)
+        return _size(conv, "forward", handle, algo)
 
 
 @compatible
@@ -105,8 +129,7 @@ def cudnnFindConvolutionForwardAlgorithm(
 ) -> list[cudnnConvolutionFwdAlgoPerf]:
     """Time the algorithms for the forward pass, and list the fastest first."""
     with settled(xDesc, wDesc, convDesc, yDesc) as conv:
-        arguments = handle, conv.x, conv.w, conv.settings, conv.y, requestedAlgoCount
-        return _timed(cudnnConvolutionFwdAlgoPerf, "Forward", *arguments)
+        return _timed(conv, "forward", handle, requestedAlgoCount)
 
 
 @compatible
@@ -121,7 +144,7 @@ def cudnnGetConvolutionBackwardDataAlgorithm(
 ) -> ctypes.c_int:
     """The most promising algorithm for the data's gradient that meets the preference."""
     with settled(dxDesc, wDesc, convDesc, dyDesc) as conv:
-        return _preferred(conv.backward_data, handle, preference, memoryLimitInbytes)
+        return _preferred(conv, "backward_data", handle, preference, memoryLimitInbytes)
 
 
 @compatible
@@ -135,7 +158,7 @@ def cudnnGetConvolutionBackwardDataWorkspaceSize(
 ) -> ctypes.c_size_t:
     """The bytes that an algorithm needs for the data's gradient."""
     with settled(dxDesc, wDesc, convDesc, dyDesc) as conv:
-        return _size(conv.backward_data, handle, algo)
+        return _size(conv, "backward_data", handle, algo)
 
 
 @compatible
@@ -149,8 +172,7 @@ def cudnnFindConvolutionBackwardDataAlgorithm(
 ) -> list[cudnnConvolutionBwdDataAlgoPerf]:
     """Time the algorithms for the data's gradient, and list the fastest first."""
     with settled(dxDesc, wDesc, convDesc, dyDesc) as conv:
-        arguments = handle, conv.w, conv.y, conv.settings, conv.x, requestedAlgoCount
-        return _timed(cudnnConvolutionBwdDataAlgoPerf, "BackwardData", *arguments)
+        return _timed(conv, "backward_data", handle, requestedAlgoCount)
 
 
 @compatible
@@ -165,7 +187,7 @@ def cudnnGetConvolutionBackwardFilterAlgorithm(
 ) -> ctypes.c_int:
     """The most promising algorithm for the filter's gradient that meets the preference."""
     with settled(xDesc, dwDesc, convDesc, dyDesc) as conv:
-        return _preferred(conv.backward_filter, handle, preference, memoryLimitInbytes)
+        return _preferred(conv, "backward_filter", handle, preference, memoryLimitInbytes)
 
 
 @compatible
@@ -179,7 +201,7 @@ def cudnnGetConvolutionBackwardFilterWorkspaceSize(
 ) -> ctypes.c_size_t:
     """The bytes that an algorithm needs for the filter's gradient."""
     with settled(xDesc, gradDesc, convDesc, dyDesc) as conv:
-        return _size(conv.backward_filter, handle, algo)
+        return _size(conv, "backward_filter", handle, algo)
 
 
 @compatible
@@ -193,5 +215,4 @@ def cudnnFindConvolutionBackwardFilterAlgorithm(
 ) -> list[cudnnConvolutionBwdFilterAlgoPerf]:
     """Time the algorithms for the filter's gradient, and list the fastest first."""
     with settled(xDesc, dwDesc, convDesc, dyDesc) as conv:
-        arguments = handle, conv.x, conv.y, conv.settings, conv.w, requestedAlgoCount
-        return _timed(cudnnConvolutionBwdFilterAlgoPerf, "BackwardFilter", *arguments)
+        return _timed(conv, "backward_filter", handle, requestedAlgoCount)

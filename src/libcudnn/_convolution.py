@@ -1,10 +1,8 @@
 """The passes of a convolution."""
 
-from contextlib import nullcontext
-
 from anydnn import cudnn
+from libcudnn import _routes
 from libcudnn._dialects import compatible, or_in_r2
-from libcudnn._errors import cudnnStatusNotSupported
 from libcudnn._geometry import settled
 from libcudnn._handles import Handle, launch
 from libcudnn._registry import Integer, Pointer, find, plain
@@ -12,7 +10,8 @@ from libcudnn._tensors import tensor
 
 
 def _run(
-    step: cudnn.Pass,
+    conv: cudnn.Convolution,
+    name: _routes.Name,
     handle: Pointer,
     pointers: tuple[Pointer, Pointer, Pointer],
     alpha: float,
@@ -21,29 +20,14 @@ def _run(
     workspace: Pointer = None,
     size: Integer = 0,
 ) -> None:
-    """Lend scratch if the caller's will not do: old code was sized for the old algorithms."""
     owner = find(Handle, handle)
-    algorithm = _plainest(step, owner.address) if algo is None else plain(algo)
-    needed = step.workspace_size(owner.address, algorithm)
-    is_enough = not needed or (plain(workspace) and plain(size) >= needed)
-    with nullcontext(plain(workspace)) if is_enough else owner.scratch(needed) as scratch:
-        step.run(
-            owner.address,
-            *map(plain, pointers),
-            algorithm=algorithm,
-            workspace=scratch,
-            workspace_size=needed,
-            alpha=alpha,
-            beta=beta,
-        )
-
-
-def _plainest(step: cudnn.Pass, handle: int) -> int:
-    """For R2's backward calls: no FFT or Winograd, which round more and can need gigabytes."""
-    for algorithm in step.algorithms(handle):
-        if algorithm.name.isdigit():
-            return algorithm.number
-    raise cudnnStatusNotSupported("cuDNN has no algorithm for this convolution's gradient")
+    if algo is None:
+        route = _routes.plainest(conv, name, owner)
+    else:
+        route = _routes.forced(conv, name, owner, plain(algo))
+    # Old code was sized for the old algorithms, so a workspace that is too small is no error.
+    workspace = plain(workspace) if plain(size) >= route.workspace_size else None
+    _routes.run(route, conv, owner, list(map(plain, pointers)), workspace, alpha, beta)
 
 
 @compatible
@@ -65,7 +49,7 @@ def cudnnConvolutionForward(
     """``dest = alpha * conv(src, w) + beta * dest``. The workspace may be ``None``."""
     with settled(srcDesc, wDesc, convDesc, destDesc) as conv:
         choice = algo, workspace, workSpaceSizeInBytes
-        _run(conv.forward, handle, (srcData, w, destData), alpha, beta, *choice)
+        _run(conv, "forward", handle, (srcData, w, destData), alpha, beta, *choice)
 
 
 def _backward_data_unaided(
@@ -81,7 +65,7 @@ def _backward_data_unaided(
     gradData: Pointer,
 ) -> None:
     with settled(gradDesc, filterDesc, convDesc, diffDesc) as conv:
-        _run(conv.backward_data, handle, (diffData, filterData, gradData), alpha, beta)
+        _run(conv, "backward_data", handle, (diffData, filterData, gradData), alpha, beta)
 
 
 @or_in_r2(_backward_data_unaided)
@@ -103,7 +87,7 @@ def cudnnConvolutionBackwardData(
     """Blend the gradient of the convolution's input into `dx`."""
     with settled(dxDesc, wDesc, convDesc, dyDesc) as conv:
         choice = algo, workspace, workSpaceSizeInBytes
-        _run(conv.backward_data, handle, (dy, w, dx), alpha, beta, *choice)
+        _run(conv, "backward_data", handle, (dy, w, dx), alpha, beta, *choice)
 
 
 def _backward_filter_unaided(
@@ -119,7 +103,7 @@ def _backward_filter_unaided(
     gradData: Pointer,
 ) -> None:
     with settled(srcDesc, gradDesc, convDesc, diffDesc) as conv:
-        _run(conv.backward_filter, handle, (diffData, srcData, gradData), alpha, beta)
+        _run(conv, "backward_filter", handle, (diffData, srcData, gradData), alpha, beta)
 
 
 @or_in_r2(_backward_filter_unaided)
@@ -141,7 +125,7 @@ def cudnnConvolutionBackwardFilter(
     """Blend the gradient of the convolution's filters into `dw`."""
     with settled(xDesc, dwDesc, convDesc, dyDesc) as conv:
         choice = algo, workspace, workSpaceSizeInBytes
-        _run(conv.backward_filter, handle, (dy, x, dw), alpha, beta, *choice)
+        _run(conv, "backward_filter", handle, (dy, x, dw), alpha, beta, *choice)
 
 
 @compatible

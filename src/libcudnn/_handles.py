@@ -19,6 +19,7 @@ class Handle:
 
     def __init__(self) -> None:
         self.address: int = cudnn.call("cudnnCreate")
+        self.choices: dict[object, int] = {}  # The algorithms of calls that name none.
         self._context = driver.call("cuCtxGetCurrent")
 
     @contextmanager

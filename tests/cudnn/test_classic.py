@@ -22,6 +22,37 @@ def test_scalars_take_the_type_that_the_tensors_need(handle, dtype):
     c.check(np.maximum(2 * a.initial, -0.3 * b.initial), beta=0.1)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "int32"])
+def test_a_tensor_is_filled_in_its_own_type(handle, dtype):
+    x = Buffer(np.zeros(SHAPE, dtype))
+    call("cudnnSetTensor", handle, *operand(x), -7)
+    assert (x.read() == -7).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_recurrent_network_pads_its_output_with_the_fill_value(handle, dtype):
+    x, w, y = (
+        Buffer.random((2, 2, 8), dtype),
+        Buffer.random((2, 8, 8), dtype),
+        Buffer.nans((2, 2, 8), dtype),
+    )
+    network = cudnn.RNNDescriptor("tanh", 8, 8, bias="no", dtype=dtype, math="fma")
+    data = cudnn.RNNDataDescriptor([2, 1], 8, dtype, fill=-1.5)
+    size, _ = call("cudnnGetRNNTempSpaceSizes", handle, network, 0, data)
+    weights = call("cudnnGetRNNWeightSpaceSize", handle, network), w.address
+    state, scratch = (cudnn.TensorDescriptor((1, 2, 8), dtype), None, None), Buffer.scratch(size)
+    call(
+        "cudnnRNNForward",
+        *(handle, network, 0, None, data, x.address, data, y.address, *state, *state),
+        *(*weights, size, scratch.address, 0, None),
+    )
+    expected = x.initial @ w.initial[0].T
+    expected[1] += np.tanh(expected[0]) @ w.initial[1].T
+    expected = np.tanh(expected)
+    expected[1, 1] = -1.5
+    y.check(expected)
+
+
 def test_swish_and_pooling_in_three_dimensions(handle):
     x, y = Buffer.random((*SHAPE, 4)), Buffer.nans((*SHAPE, 4))
     swish = cudnn.ActivationDescriptor("swish", swish_beta=1.5)

@@ -177,6 +177,27 @@ def test_every_timed_algorithm_runs_with_too_little_workspace_or_none(handle, na
             case.check(case.launch(handle, name, result.algo, *workspace), name, result)
 
 
+def test_a_layout_that_cudnn_has_dropped_can_still_be_timed(handle):
+    case = Case("R2", nhwc=True)
+    problem = handle, *case.descriptors("BackwardData")
+    (best,) = libcudnn.cudnnFindConvolutionBackwardDataAlgorithm(*problem, 1)
+    assert best.status == 0
+    case.check(case.launch(handle, "BackwardData", best.algo, None, 0), "BackwardData")
+
+
+def test_the_gaps_in_a_strided_result_are_left_alone(handle):
+    case = Case("R2")
+    w, dy, _, dx = case.passes["BackwardData"]
+    wide, view = Buffer.random((4, 16, 11, 20)), libcudnn.cudnnCreateTensorDescriptor()
+    libcudnn.cudnnSetTensor4dDescriptorEx(view, 0, *dx.shape, 3520, 220, 20, 2)
+    inputs = *case.described[w], *case.described[dy]
+    for _ in range(2):
+        libcudnn.cudnnConvolutionBackwardData(handle, 1, *inputs, case.conv, 0, view, wide.address)
+    expected = wide.initial.copy()
+    expected[..., ::2] = dx
+    wide.check(expected)
+
+
 def test_an_algorithm_that_cannot_run_is_not_supported(handle):
     direct = libcudnn.cudnnConvolutionFwdAlgo["CUDNN_CONVOLUTION_FWD_ALGO_DIRECT"]
     with pytest.raises(libcudnn.cudnnStatusNotSupported, match="ALGO_DIRECT"):

@@ -155,7 +155,8 @@ def _convert(
         return _values.numbers(what, item, value, length)
     if role in ("factor", "element") and not _values.is_pointer(value):
         dtype = _dtype(function, parameter, given)
-        if role == "element":
+        # cudnnSetTensor reads a float for 16-bit data, although its manual says otherwise.
+        if role == "element" and not (name == "valuePtr" and dtype.endswith("float16")):
             return _values.scalar(what, dtype, value)
         stored = ctypes.c_double if dtype == "float64" else ctypes.c_float
         return (stored * 1)(_values.number(what, stored, value))
