@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.view import channels_last
+from anydnn.planning import adapters
+from anydnn.problems.elementwise import Copy, Upload
 from tests import catalogue
 from tests.catalogue.draw import Draw, arrays, mapped
 from tests.samples import Placed, assert_equal, values
@@ -40,6 +43,24 @@ def test_any_view_gives_the_result_of_a_packed_copy_and_no_input_changes(name, d
 def test_empty_arrays(name, device):
     for draw in _draws(name, 3 if device == "cpu" else 1, empty=1):
         _run(Trial(name, draw, "vjp"), device)
+
+
+@every_op
+def test_an_engine_reads_the_strides_that_an_adapter_gives_it(name, device, monkeypatch):
+    """Its own tables are reordered too, if they have three axes or more."""
+    forms = adapters.forms
+
+    def reordered_first(problem):
+        if not isinstance(problem, Copy | Upload):
+            yield adapters._form("+last", problem, adapters._packed(problem, channels_last))
+        yield from forms(problem)
+
+    monkeypatch.setattr(adapters, "forms", reordered_first)
+    dnn.cache.clear()
+    with dnn.options(engine="numpy" if device == "cpu" else "kernels"):
+        for draw in _draws(name, 3 if device == "cpu" else 1, empty=0):
+            _run(Trial(name, draw, "vjp"), device)
+    dnn.cache.clear()
 
 
 @every_op

@@ -68,7 +68,7 @@ def _ctc_loss(
     steps, batch, _ = log_probs.shape
     states = 2 * targets.size + batch
     make = t.saved if t.wants() else Tensor.empty
-    paths = make((1 + t.wants(), steps, states), dtypes.FLOAT64)
+    paths = make(((1 + t.wants()) * steps * states,), dtypes.FLOAT64)
     tables = paths, make((batch,), dtypes.FLOAT64), make((states,), np.dtype(np.int64))
 
     def inputs(t: Trace) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:

@@ -26,11 +26,12 @@ class Rules(NamedTuple):
 class Ctc(Problem):
     """`targets` is (N, S), or has one axis, or is absent if it has no elements.
 
-    `paths` is (1 or 2, T, states): the log-probability of getting to each state at each step, from
-    the start and, if a gradient will follow, from the end. Both count that step's own. `totals` is
-    that of each whole target. They are float64, because they grow with T while the gradient hangs
-    on their differences. `notes` is room for an integer for each state. Where in these a sequence
-    lies, and what stays unwritten, is between an engine and its own backward pass.
+    `paths` is flat, so that no adapter reorders it. As `paths_shape`, (1 or 2, T, states), it has
+    the log-probability of getting to each state at each step, from the start and, if a gradient
+    will follow, from the end. Both count that step's own. `totals` is that of each whole target.
+    They are float64, because they grow with T while the gradient hangs on their differences.
+    `notes` is room for an integer for each state. Where in these a sequence lies, and what stays
+    unwritten, is between an engine and its own backward pass.
 
     A label or a length out of range gives NaN.
     """
@@ -67,6 +68,11 @@ class CtcBackward(Problem):
     rules: Rules
 
     outputs = ("dx",)
+
+
+def paths_shape(problem: Ctc | CtcBackward) -> tuple[int, int, int]:
+    steps, states = problem.log_probs.shape[0], problem.notes.size
+    return problem.paths.size // (steps * states), steps, states
 
 
 def check_target_lengths(lengths: np.ndarray, targets: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
-from anydnn.problems.ctc import Ctc, CtcBackward
+from anydnn.problems.ctc import Ctc, CtcBackward, paths_shape
 from anydnn.problems.problem import Tensor
 
 _MOST_THREADS = 1024
@@ -15,7 +15,7 @@ def _batch(p: Ctc | CtcBackward) -> object:
         strides = p.targets.strides
         targets = (p.targets.ndim == 2, p.targets.shape[-1], strides[0], strides[-1])
     lengths = p.input_lengths.strides, p.target_lengths.strides
-    return p.log_probs.shape, p.log_probs.strides, targets, lengths, p.paths.shape[2], p.rules
+    return p.log_probs.shape, p.log_probs.strides, targets, lengths, p.notes.size, p.rules
 
 
 def _types(p: Ctc | CtcBackward) -> list[object]:
@@ -29,7 +29,7 @@ def _operands(p: Ctc | CtcBackward) -> list[Tensor | None]:
 
 @solves(Ctc, name="states")
 def _forward(p: Ctc, target: Target) -> Kernel:
-    batch, (directions, _, states) = p.losses.size, p.paths.shape
+    batch, (directions, _, states) = p.losses.size, paths_shape(p)
     # Of concatenated targets only the mean length is known. Few are over twice as long.
     longest = states // batch * (2 if p.targets and p.targets.ndim == 1 else 1)
     launch = Launch(

@@ -7,7 +7,7 @@ import numpy as np
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.host import Output, kernel
 from anydnn.engines.numpy.tiles import budget, cut
-from anydnn.problems.ctc import Ctc, CtcBackward, Rules
+from anydnn.problems.ctc import Ctc, CtcBackward, Rules, paths_shape
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ def ctc(problem: Ctc, target: Target) -> Kernel:
     ) -> None:
         states = _States.of(targets, target_lengths, rules.blank)
         steps = max(input_lengths.max(), 1)
-        log_probs, tables = log_probs[:steps], paths.array[:, :steps, : len(states.label)]
+        tables = paths.array.reshape(paths_shape(problem))[:, :steps, : len(states.label)]
+        log_probs = log_probs[:steps]
         _walk(log_probs, states, np.zeros_like(input_lengths), tables[0])
         if len(tables) > 1:
             _walk(log_probs[::-1], states.mirrored(), steps - input_lengths, tables[1, ::-1, ::-1])
@@ -91,7 +92,7 @@ def ctc(problem: Ctc, target: Target) -> Kernel:
 @solves(CtcBackward, name="steps", blends=True)
 def ctc_backward(problem: CtcBackward, target: Target) -> Kernel:
     rules, (steps, batch, classes) = problem.rules, problem.dx.shape
-    pieces = cut(0, steps, max(budget() // max(batch * classes, problem.paths.shape[2]), 1))
+    pieces = cut(0, steps, max(budget() // max(batch * classes, problem.notes.size), 1))
 
     def run(
         dy: np.ndarray,
@@ -111,7 +112,7 @@ def ctc_backward(problem: CtcBackward, target: Target) -> Kernel:
         total, cell = totals[states.sequence], states.sequence * classes + states.label
         for piece in pieces:
             own = log_probs[piece, states.sequence, states.label].astype(np.float64)
-            early, late = paths[:, piece, : len(cell)]
+            early, late = paths.reshape(paths_shape(problem))[:, piece, : len(cell)]
             shares = np.where(np.isneginf(own), 0, np.exp(early - own + late - total))
             cells = np.arange(len(own))[:, None] * (batch * classes) + cell
             sums = np.bincount(cells.ravel(), shares.ravel(), len(own) * batch * classes)
