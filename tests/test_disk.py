@@ -10,6 +10,11 @@ pytestmark = pytest.mark.usefixtures("cache_folder")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(disk, "_room", 0)
+
+
 def _files():
     return sorted(disk.folder().iterdir())
 

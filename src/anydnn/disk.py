@@ -13,6 +13,9 @@ from pathlib import Path
 
 LIMIT = 256 << 20
 _SUFFIX = ".entry"
+_BLOCK = 4096
+_room = 0
+"""The bytes that this process may store before it measures the folder again, which is slow."""
 
 
 def folder() -> Path:
@@ -36,6 +39,7 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, data: bytes) -> None:
     """Keep `data` under `key`. Readers see the old entry or the new one, never a part."""
+    global _room
     path = _path(key)
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -44,7 +48,10 @@ def store(key: str, data: bytes) -> None:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, data) + data)
             os.replace(draft, path)
-            _shrink(LIMIT)
+            _room -= max(len(data), _BLOCK)
+            if _room < 0:
+                _room = LIMIT // 256
+                _shrink(LIMIT - _room)
 
 
 def clear() -> None:
@@ -76,6 +83,6 @@ def _shrink(limit: int) -> None:
                 if entry.name.endswith(_SUFFIX) and entry.is_file():
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for _, size, path in sorted(entries, reverse=True):
-        total += max(size, 4096)
+        total += max(size, _BLOCK)
         if total > limit:
             Path(path).unlink(missing_ok=True)
