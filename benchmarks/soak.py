@@ -5,9 +5,9 @@
 A case is a number, which settles the op, its arguments and their views, the options and the manner
 of the call. ``--first N --cases 1``, with the same ``--ops``, repeats case N.
 
-Four cases in a row differ only in their values. Two run side by side, so that threads share a
-plan. The other two run in a second pass, with new plans. All code has been loaded by then, so
-memory has no reason to grow. The exit status is 0 if it did not, and every result was right.
+Four cases in a row differ only in their values. The first pass runs one of them. The second pass
+plans anew and runs the others side by side, so that threads share a plan. All code has been loaded
+by then, so memory has no reason to grow. The exit status is 0 if it did not, and all was right.
 """
 
 import argparse
@@ -165,7 +165,7 @@ def _work(settings: argparse.Namespace, began: float) -> Record:
             with device.active():
                 queues = [None, *(streams.private() for _ in range(2 * device.is_gpu))]
             with ThreadPoolExecutor(settings.threads) as pool:
-                outcomes = pool.map(run, [n for n in numbers if n % 4 // 2 == index])
+                outcomes = pool.map(run, [n for n in numbers if bool(n % 4) == index])
                 record.counts.update(filter(None, outcomes))
             dnn.cache.clear()
             record.passes[-1][record.counts.total()] = memory_in_use(device)

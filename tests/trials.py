@@ -185,9 +185,14 @@ class Trial:
                 return a * (1 + _NUDGE * self.draw.values.uniform(-1, 1, a.shape))
 
         dys, most = self._dys if self.manner == "vjp" else None, 0.0
-        if name.startswith("gradient") and self._expected[name].size < _FEW:
-            # All may be saturated, and then the rounding of a saved result outweighs the slope.
-            most = max(_largest(values(dy)) for dy in dys.values())
+        if name.startswith("gradient"):
+            dy = max(_largest(values(dy)) for dy in dys.values())
+            if not self._expected[
+                name
+            ].any():  # the terms cancel exactly, as in a norm of one value
+                most = dy / self.arguments.get("eps", 1) ** 0.5
+            elif self._expected[name].size < _FEW:  # all may be saturated
+                most = dy
         for _ in range(4):
             with np.errstate(invalid="ignore"):
                 slopes = abs(self._reference(dys, nudge)[name] - self._expected[name]) / _NUDGE
