@@ -50,8 +50,8 @@ def engines(x, w, **keywords):
         ((2, 3, 21, 48), (64, 7, 7), BRAIN, row_major, {**RESNET, "activation": "relu"}),
         ((3, 3, 18, 21), (107, 5, 3), BRAIN, row_major, {"stride": 2, "activation": "relu"}),
         ((1, 3, 19, 23), (40, 15, 13), BRAIN, misaligned, {**RESNET, "activation": "relu"}),
-        ((70, 1, 5, 4), (24, 3, 3), HALF, channels_last, {"padding": 1, "activation": "gelu"}),
-        ((2, 1, 17, 30), (9, 2, 4), HALF, flipped, {"padding": ((0, 3), (2, 1)), "flip": True}),
+        ((70, 1, 5, 4), (27, 3, 3), HALF, channels_last, {"padding": 1, "activation": "gelu"}),
+        ((2, 1, 17, 30), (17, 2, 4), HALF, flipped, {"padding": ((0, 3), (2, 1)), "flip": True}),
         ((1, 1, 31, 40), (96, 3, 3), HALF, sliced, {"stride": (3, 5), "dilation": (2, 3)}),
         ((3, 7, 700), (33, 9), HALF, row_major, {"stride": 4, "padding": 9}),
         (

@@ -67,9 +67,6 @@ def reduction(
     )
 
 
-_launch = reduction
-
-
 @offers(Reduce, blends=True)
 def _reduce(problem: Reduce, target: Target) -> Iterator[Candidate]:
     return reducing(problem, target, problem)

@@ -23,13 +23,15 @@ _SHARED = 99 << 10
 """What a block can have on every GPU that has these instructions."""
 _WARPS = BLOCK // 32
 _FILTER_PACK = 8
-TUNE = {"m": 2, "t": 256, "resident": 2, "pixels": 1024, "wpixels": 256, "wwarps": 16}
+_RESIDENT = 2
+"""The blocks that share a multiprocessor, so that one multiplies while the other loads."""
 
 
-class _Packs(IntEnum):
-    NONE = 0
-    FILTERS = 1
-    PIXELS = 2
+class _Order(IntEnum):
+    FILTER_PACKS = 0
+    PIXEL_PACKS = 1
+    FILTERS = 2
+    ANY = 3
 
 
 @offers(Conv, rank=Rank.FIRST)
@@ -61,26 +63,16 @@ def _forward(problem: Conv, target: Target) -> Kernel:
         taps = blocks(tiling.taps, 16) * 16
         return 4 * (filters + taps) + 2 * filters * (taps + 8) + tiling.patch_bytes
 
-    tiling = _tiling(problem, target, TUNE["pixels"], shared)
-    resident = blocks(TUNE["resident"] * target.device.multiprocessors, columns)
+    tiling = _tiling(problem, target, 4 * BLOCK, shared)
+    resident = blocks(_RESIDENT * target.device.multiprocessors, columns)
     bias, activation = problem.bias, problem.activation
     launch = Launch(
         "stem.stem",
-        (
-            x.dtype,
-            *tiling.template,
-            filters,
-            blocks(tiling.taps, 16),
-            kind(activation),
-            TUNE["m"],
-            TUNE["resident"],
-            TUNE["t"],
-        ),
+        (x.dtype, *tiling.template, filters, blocks(tiling.taps, 16), kind(activation)),
         (x, w, bias, y),
-        (tiling.encoded(w), activation.coef, bias.strides[1] if bias else 0, _packs(y)),
+        (tiling.encoded(w), activation.coef, bias.strides[1] if bias else 0, _order(y)),
         (min(tiling.tiles, resident), columns),
-        (TUNE["t"],),
-        shared(tiling),
+        shared=shared(tiling),
     )
     return assemble(problem, target, launch)
 
@@ -92,11 +84,11 @@ def _backward_filter(problem: ConvBackwardFilter, target: Target) -> Kernel:
     def shared(tiling: Tiling) -> int:
         return blocks(tiling.pixels, 16) * 16 * (4 + 2 * (filters + 8)) + tiling.patch_bytes
 
-    tiling = _tiling(problem, target, TUNE["wpixels"], shared)
+    tiling = _tiling(problem, target, BLOCK, shared)
     layers = blocks(tiling.taps, 32 * _WARPS)
     team = blocks(tiling.taps, 32 * layers)
     warps = _WARPS // team * team
-    resident = TUNE["wwarps"] // warps * target.device.multiprocessors
+    resident = _RESIDENT * _WARPS // warps * target.device.multiprocessors
     count = min(tiling.tiles, blocks(resident, columns * layers))
     order = (0, *(axis + 1 for axis in channels_last(dw.ndim)))
     parts = Tensor.empty((count, *dw.shape), dtypes.FLOAT32, order)
@@ -104,7 +96,7 @@ def _backward_filter(problem: ConvBackwardFilter, target: Target) -> Kernel:
         "stem.stem_backward_filter",
         (x.dtype, *tiling.template, filters),
         (dy, x, parts),
-        (tiling.encoded(parts.select(0, 0)), parts.strides[0], team, _packs(dy)),
+        (tiling.encoded(parts.select(0, 0)), parts.strides[0], team, _order(dy)),
         (count, columns, layers),
         (32 * warps,),
         max(shared(tiling), 4 * team * 32 * filters * (warps > team)),
@@ -127,7 +119,8 @@ def _tiling(
     if index_type(x, w, y, reach=2 * max(problem.geometry.padded_like(x).shape)) != "int":
         raise UnsupportedError("has only 32-bit indices")
     share = blocks(y.size // y.shape[1] * _columns(w)[1], target.device.multiprocessors)
-    while pixels >= 2 * max(share, 32):
+    # Blocks end together if each has several tiles, but a tile should keep all its warps busy.
+    while pixels >= 2 * max(share, 32) or pixels > max(share // (4 * _RESIDENT), BLOCK):
         pixels //= 2
     while pixels >= 32:
         fitting = [t for t in Tiling.options(x, y, window, pixels) if shared(t) <= _SHARED]
@@ -137,13 +130,12 @@ def _tiling(
     raise UnsupportedError("has no room in shared memory for this window")
 
 
-def _packs(y: Tensor) -> _Packs:
-    for packs, axis, width in (
-        (_Packs.FILTERS, 1, _FILTER_PACK),
-        (_Packs.PIXELS, y.ndim - 1, PIXEL_PACK),
-    ):
+def _order(y: Tensor) -> _Order:
+    def has_packs(axis: int, width: int) -> bool:
         others = [s for a, s in enumerate(y.strides) if a != axis and y.shape[a] > 1]
         starts = (y.shape[axis], y.alignment // y.dtype.itemsize, *others)
-        if y.strides[axis] == 1 and all(n % width == 0 for n in starts):
-            return packs
-    return _Packs.NONE
+        return y.strides[axis] == 1 and all(n % width == 0 for n in starts)
+
+    if y.strides[1] == 1:
+        return _Order.FILTER_PACKS if has_packs(1, _FILTER_PACK) else _Order.FILTERS
+    return _Order.PIXEL_PACKS if has_packs(y.ndim - 1, PIXEL_PACK) else _Order.ANY

@@ -35,7 +35,7 @@ class Tiling:
             _even_part(blocks(last, PIXEL_PACK), min(w, pixels) // PIXEL_PACK) for w in _WIDTHS
         }
         for width in sorted(widths):
-            tile = [width * PIXEL_PACK]
+            tile = [min(width * PIXEL_PACK, last)]
             for axis in reversed(range(len(outer))):
                 share = (pixels // math.prod(tile)) ** (1 / max(axis, 1))
                 tile.insert(0, _even_part(outer[axis], int(share)))
