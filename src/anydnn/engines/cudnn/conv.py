@@ -35,7 +35,28 @@ they are fused only where 16-bit rounding hides that."""
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, tries_forms=True)
 def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
-    return graphs.candidates(_graph(problem), problem.roles[0].dtype, target)
+    if not _fusion_costs(problem, target):
+        yield from graphs.candidates(_graph(problem), problem.roles[0].dtype, target)
+
+
+@offers(Conv, rank=Rank.SECOND, tries_forms=True)
+def _costly_fusion(problem: Conv, target: Target) -> Iterator[Candidate]:
+    if _fusion_costs(problem, target):
+        for candidate in graphs.candidates(_graph(problem), problem.x.dtype, target):
+            yield replace(candidate, rank=max(candidate.rank, Rank.SECOND))
+
+
+def _fusion_costs(problem: Pass, target: Target) -> bool:
+    """Whether a bare convolution and a pass for the epilogue are the faster way.
+
+    cuDNN's fused tensor-core engines want packs of channels. Any other result they first copy into
+    that form, as if it held a residual, which takes longer than the pass that fusing saves.
+    """
+    if not isinstance(problem, Conv) or not problem.has_epilogue or problem.residual:
+        return False
+    y = problem.y
+    has_packs = y.strides[1] == 1 and y.shape[1] * y.dtype.itemsize % ALIGNMENT == 0
+    return graphs.has_tensor_cores(y.dtype, target) and not has_packs
 
 
 @offers(Conv, rank=Rank.SECOND)

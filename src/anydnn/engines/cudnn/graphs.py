@@ -29,6 +29,10 @@ def candidates(graph: cudnn.Graph, dtype: dtypes.DType, target: Target) -> Itera
         raise UnsupportedError(f"has no engine for this graph without {', '.join(sorted(banned))}")
 
 
+def has_tensor_cores(dtype: dtypes.DType, target: Target) -> bool:
+    return dtype.itemsize == 2 or (dtype == dtypes.FLOAT32 and target.options.tf32)
+
+
 def _banned_notes(dtype: dtypes.DType, target: Target) -> set[str]:
     banned = {"down_convert_inputs", "reduced_precision_reduction"}
     if dtype == dtypes.FLOAT32 and not target.options.tf32:

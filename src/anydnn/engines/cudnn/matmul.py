@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from anydnn import cudnn
-from anydnn.arrays import dtypes
 from anydnn.cuda.cublas import Matrix, Product
+from anydnn.engines.cudnn import graphs
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
@@ -24,7 +24,7 @@ def _product(
     window = problem.geometry.window
     is_pointwise = max(*window.size, *window.stride, problem.geometry.groups) == 1
     is_pointwise = is_pointwise and not any(window.before)
-    has_tensor_cores = x.dtype.itemsize == 2 or (x.dtype == dtypes.FLOAT32 and target.options.tf32)
+    has_tensor_cores = graphs.has_tensor_cores(x.dtype, target)
     if not is_pointwise or x.shape[2:] != y.shape[2:] or problem.has_epilogue or has_tensor_cores:
         return
     a, b, c = map(_matrix, problem.tensors.values())
