@@ -74,12 +74,14 @@ class Trial:
 
     def check(self) -> float:
         """Our largest error against float64. Outputs at a kink lose their `dy` for good."""
-        case, exact = self.case, [array.double() for array in self.arrays]
+        case, exact = self.case, [array.double().contiguous() for array in self.arrays]
         with self.settings():
             if case.ambiguous:
                 self.dy.masked_fill_(case.ambiguous(self.ours()[0], case.pytorch(*exact)), 0)
             pairs = zip(
-                self.ours(), case.theirs(case.pytorch, exact, self.dy.double()), strict=True
+                self.ours(),
+                case.theirs(case.pytorch, exact, self.dy.double().contiguous()),
+                strict=True,
             )
             self.eager()
         tolerance = _TOLERANCE.get(case.precision) or TOLERANCE[DTYPES[case.precision]]
