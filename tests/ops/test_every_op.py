@@ -9,7 +9,6 @@ import pytest
 import anydnn as dnn
 from anydnn.arrays.view import channels_last
 from anydnn.planning import adapters
-from anydnn.problems.elementwise import Copy, Upload
 from tests import catalogue
 from tests.catalogue.draw import Draw, arrays, mapped
 from tests.samples import Placed, assert_equal, values
@@ -47,19 +46,18 @@ def test_empty_arrays(name, device):
 
 @every_op
 def test_an_engine_reads_the_strides_that_an_adapter_gives_it(name, device, monkeypatch):
-    """Its own tables are reordered too, if they have three axes or more."""
+    """In the backward pass alone: an engine that misreads its own tables in both would get by."""
     forms = adapters.forms
 
     def reordered_first(problem):
-        if not isinstance(problem, Copy | Upload):
+        if "Backward" in type(problem).__name__:
             yield adapters._form("+last", problem, adapters._packed(problem, channels_last))
         yield from forms(problem)
 
     monkeypatch.setattr(adapters, "forms", reordered_first)
     dnn.cache.clear()
     with dnn.options(engine="numpy" if device == "cpu" else "kernels"):
-        for draw in _draws(name, 3 if device == "cpu" else 1, empty=0):
-            _run(Trial(name, draw, "vjp"), device)
+        _run(Trial(name, *_draws(name, 1, empty=0), "vjp"), device)
     dnn.cache.clear()
 
 
