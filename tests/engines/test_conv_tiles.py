@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn import cudnn
+from anydnn.engines.kernels import conv_tiling
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
@@ -20,6 +22,7 @@ from tests.samples import (
     sliced,
     values,
 )
+from tools.op_table import StandIn, h100
 
 HALF, BRAIN, SINGLE, DOUBLE = DTYPES
 TILED = "kernels:tiled"
@@ -46,6 +49,19 @@ def test_values_and_both_gradients(case, gpu):
     x, w, dtype, form, keywords = CASES[case]
     arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
     check(dnn.conv, formulas.conv, arrays, on=[(gpu, TILED)], **keywords)
+
+
+@pytest.mark.parametrize("case", ["signal", "planes", "halving"])
+def test_fine_tiles(case, gpu):
+    x, w, dtype, form, keywords = CASES[case]
+    arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
+    check(dnn.conv, formulas.conv, arrays, wrt=["x"], on=[(gpu, f"{TILED}_fine")], **keywords)
+
+
+def test_a_column_with_64_bit_indices(gpu, monkeypatch):
+    monkeypatch.setattr(conv_tiling, "index_type", lambda *views, reach: "int64")
+    arrays = {"x": random((2, 2, 77, 1)), "w": filters((2, 2, 5, 1), SINGLE)}
+    check(dnn.conv, formulas.conv, arrays, on=[(gpu, TILED)], padding=(2, 0))
 
 
 @pytest.mark.parametrize("form", [row_major, channels_last])
@@ -89,3 +105,21 @@ def test_the_filter_gradient_of_a_large_image_is_accurate_and_repeats(gpu):
         first, second = (dnn.conv_backward_filter(*on(gpu, dy, x), (1, 1, 3, 3)) for _ in range(2))
     assert_close(first, expected)
     assert_equal(second, values(first))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "engine"),
+    [
+        ((4, 1, 700, 900), (1, 1, 3, 3), SINGLE, TILED),
+        ((1, 1, 64, 64), (1, 1, 3, 3), SINGLE, f"{TILED}_fine"),
+        ((8, 64, 56, 56), (64, 64, 3, 3), HALF, "cudnn"),
+        ((1, 256, 10, 10), (2, 256, 3, 3), HALF, "cudnn"),
+    ],
+)
+def test_untuned_they_take_few_channels_and_leave_many(x, w, dtype, engine):
+    try:
+        cudnn.library()
+    except dnn.LibraryError as error:
+        pytest.skip(f"needs cuDNN: {error}")
+    chosen = dnn.plan(dnn.conv, StandIn(x, dtype, h100()), StandIn(w, dtype, h100())).engine
+    assert engine in (chosen, chosen.partition(":")[0])

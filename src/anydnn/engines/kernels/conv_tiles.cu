@@ -33,11 +33,11 @@ struct Epilogue {
   static constexpr bool has_bias = HasBias, has_residual = HasResidual;
 };
 
-template <class T, class W, Blend blend, class Tiles, class In, class Filter, class Out,
+template <class T, class W, Blend blend, class Tiles, class In, class Out, class Filter,
           class Epilogue, int MinBlocks>
 __global__ void __launch_bounds__(kThreads, MinBlocks)
     conv(const T* __restrict__ x, const W* __restrict__ w, const T* bias, const T* residual, T* y,
-         Scale scale, Tiles tiles, In in, Filter filter, Out out, Epilogue epilogue) {
+         Scale scale, Tiles tiles, In in, Out out, Filter filter, Epilogue epilogue) {
   using A = Wide<T>;
   using Index = typename Tiles::Index;
   constexpr int V = Tiles::width;
@@ -117,7 +117,7 @@ struct Shares {
 template <class T, class Tiles, class In, class Out, int MinBlocks>
 __global__ void __launch_bounds__(kThreads, MinBlocks)
     filter_sums(const T* __restrict__ dy, const T* __restrict__ x, Wide<T>* partials, Scale,
-                Tiles tiles, Shares shares, In in, Out out) {
+                Tiles tiles, In in, Out out, Shares shares) {
   using A = Wide<T>;
   using Index = typename Tiles::Index;
   using Z = typename Tiles::Z;

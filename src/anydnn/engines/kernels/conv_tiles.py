@@ -8,78 +8,123 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
-from anydnn.engines.kernels.conv_tiling import THREADS, Pass, Sweep, Tiling, rank, split, tilings
+from anydnn.engines.kernels.conv_sweep import Pass, Sweep, split
+from anydnn.engines.kernels.conv_tiling import NEAR, Tiling
 from anydnn.engines.kernels.elementwise import copying, kind
 from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
 from anydnn.engines.kernels.reduce import reduction
+from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
 
-_FEW_FILTERS = 4
-"""A warp reads from this many filters at once about as fast as from one."""
+_THREADS = 128
+_FEW, _SEVERAL = 4, 8
+"""Channels to a group."""
+_LARGEST_FILTER = 1 << 24
 _WORTH_A_LAUNCH = 1 << 28
-_MOST_TILES_PER_THREAD = 64
+"""In multiplications."""
+_MOST_TILES_PER_THREAD = 256
 """It bounds the rounding error of a thread's sums."""
 
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST, blends=True)
 def _offer(problem: Pass, target: Target) -> Iterator[Candidate]:
     sweep = Sweep.of(problem)
-    for name, tiling in tilings(sweep, target.device).items():
-        yield Candidate(name, partial(_build, problem, target, sweep, tiling), rank(sweep, target))
+    if problem.geometry.padding_mode != "zeros":
+        raise UnsupportedError("pads only with zeros")
+    if not sweep.rank or min(sweep.inputs, sweep.outputs) > _SEVERAL:
+        raise UnsupportedError("is for images with few channels to a group")
+    if sweep.step > NEAR or any(a.spread > 1 and a.dilation > NEAR for a in sweep.axes):
+        raise UnsupportedError("takes no such stride")
+    if max(sweep.w.size, *problem.geometry.window.extent) > _LARGEST_FILTER:
+        raise UnsupportedError("takes no filter so large")
+    tilings = [("tiled", Tiling.of(sweep, is_fine=False))]
+    if not sweep.makes_filter:
+        is_small = tilings[0][1].count < _THREADS * target.device.multiprocessors
+        tilings.insert(0 if is_small else 1, ("tiled_fine", Tiling.of(sweep, is_fine=True)))
+    for name, tiling in tilings:
+        rank = Rank.FIRST if _beats_cudnn(tiling, target) else Rank.SECOND
+        yield Candidate(name, partial(_build, problem, target, tiling), rank)
 
 
-def _build(problem: Pass, target: Target, sweep: Sweep, tiling: Tiling) -> Kernel:
+def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
+    """As measured on Hopper. cuDNN wins where it has enough channels to fill its tensor cores."""
+    sweep = tiling.sweep
+    x, y, is_half = sweep.x, sweep.y, sweep.x.dtype.itemsize == 2
+    covered = tiling.count * tiling.channels * math.prod(tiling.tile)
+    if covered > 4 * y.size or not (_is_coalesced(sweep, x) and _is_coalesced(sweep, y)):
+        return False
+    fewer, more = sorted((sweep.inputs, sweep.outputs))
+    if sweep.is_depthwise and sweep.makes_filter and sweep.channels_last and is_half:
+        # cuDNN has kernels of its own for the layers that networks usually have.
+        is_usual = sweep.rank == 2 and y.shape[1] % 32 == 0 and sweep.taps in (9, 25, 49)
+        is_dilated = any(axis.dilation > 1 for axis in sweep.axes)
+        return not is_usual or is_dilated or (sweep.taps, sweep.step) == (9, 1)
+    if more <= _FEW:
+        return True
+    has_tensor_cores = is_half or (target.options.tf32 and x.dtype == dtypes.FLOAT32)
+    if more <= _SEVERAL:
+        return not (has_tensor_cores and sweep.channels_last)
+    if fewer > _FEW or sweep.step > 2:
+        return False
+    if sweep.inputs == more:  # a thread reads them one by one
+        fills_gpu = sweep.makes_filter or tiling.count >= _THREADS * target.device.multiprocessors
+        if abs(x.strides[4]) > 1 or not fills_gpu:
+            return False
+    elif is_half:  # a first layer, which stem.py runs on the tensor cores
+        return False
+    is_short = fewer * sweep.taps <= 27 * sweep.spread
+    return is_short or not (has_tensor_cores or (sweep.channels_last and sweep.makes_filter))
+
+
+def _is_coalesced(sweep: Sweep, image: Tensor) -> bool:
+    """Whether neighbouring threads, which follow the output's memory order, stay close in it."""
+    if sweep.channels_last and image.shape[1] > _FEW:
+        return abs(image.strides[1]) == 1
+    return abs(image.strides[4]) <= _FEW
+
+
+def _build(problem: Pass, target: Target, tiling: Tiling) -> Kernel:
     if isinstance(problem, ConvBackwardFilter):
-        return assemble(problem, target, *_filter_sums(sweep, tiling, target.device))
-    return assemble(problem, target, *_conv(problem, sweep, tiling))
+        return assemble(problem, target, *_filter_sums(tiling, target.device))
+    return assemble(problem, target, *_conv(problem, tiling))
 
 
-def _conv(problem: Conv | ConvBackwardData, sweep: Sweep, tiling: Tiling) -> Iterator[Launch]:
-    x, w, y, bias, residual = sweep.x, sweep.w, sweep.y, problem.bias, sweep.residual
-    together, strides = 1, w.strides
-    if _repacks(sweep, tiling.channels):
-        together = tiling.channels
-        w, strides, copy = _repacked(sweep, together)
+def _conv(problem: Conv | ConvBackwardData, tiling: Tiling) -> Iterator[Launch]:
+    sweep, bias, activation = tiling.sweep, problem.bias, problem.activation
+    x, w, y, residual = sweep.x, sweep.w, sweep.y, sweep.residual
+    pack, strides = 1, w.strides
+    if _repacks(tiling):
+        pack = tiling.channels
+        w, strides, copy = _repacked(sweep, pack)
         yield copy
-    layout = sweep.layout(tiling, y.shape[1] // tiling.channels)
-    epilogue = instance("Epilogue", bool(bias), bool(residual), kind(problem.activation))
-    filter_ = instance("Filter", together, strides[-1] if abs(strides[-1]) == together else 0)
+    tiles, encoded = tiling.tiles(tiling.shape)
+    types = (
+        tiles,
+        *tiling.images(),
+        instance("Filter", pack, strides[-1] if abs(strides[-1]) == pack else 0),
+        instance("Epilogue", bool(bias), bool(residual), kind(activation)),
+    )
+    epilogue = (activation.coef, bias.strides[1] if bias else 0, (residual or y).strides)
     yield Launch(
         "conv_tiles.conv",
-        (
-            x.dtype,
-            w.dtype,
-            y.blend,
-            layout.tiles,
-            layout.x,
-            filter_,
-            layout.y,
-            epilogue,
-            tiling.blocks,
-        ),
+        (x.dtype, w.dtype, y.blend, *types, tiling.resident_blocks),
         (x, w, bias, residual, y),
-        (
-            layout.encoded,
-            (x.shape[2:], x.strides),
-            strides,
-            (y.shape[2:], y.strides),
-            (problem.activation.coef, bias.strides[1] if bias else 0, (residual or y).strides),
-        ),
-        (blocks(layout.count, THREADS),),
-        (THREADS,),
+        (encoded, (x.shape[2:], x.strides), (y.shape[2:], y.strides), strides, epilogue),
+        (blocks(tiling.count, _THREADS),),
+        (_THREADS,),
     )
 
 
-def _repacks(sweep: Sweep, channels: int) -> bool:
+def _repacks(tiling: Tiling) -> bool:
     """Whether it pays to copy the filter, so that one access reads a thread's channels."""
-    if channels & channels - 1:
+    sweep, channels = tiling.sweep, tiling.channels
+    if channels.bit_count() > 1:
         return False
-    if sweep.channels_last and sweep.y.shape[1] > _FEW_FILTERS * channels:
-        return True
-    return channels > 1 and sweep.products > _WORTH_A_LAUNCH
+    is_scattered = sweep.channels_last and tiling.shape[1] > _FEW
+    return is_scattered or (channels > 1 and sweep.products > _WORTH_A_LAUNCH)
 
 
 def _repacked(sweep: Sweep, channels: int) -> tuple[Tensor, Shape, Launch]:
@@ -94,43 +139,42 @@ def _repacked(sweep: Sweep, channels: int) -> tuple[Tensor, Shape, Launch]:
     return copy, (group, tile // channels, *rest), copying(w, copy)
 
 
-def _filter_sums(sweep: Sweep, tiling: Tiling, device: Device) -> Iterator[Launch]:
-    x, dy = sweep.x, sweep.y
-    layout = sweep.layout(tiling, 1)
-    channels, inputs, taps = dy.shape[1] // tiling.channels, sweep.inputs, sweep.w.shape[3:]
-    chunks = list(map(blocks, taps, tiling.chunk))
-    count = channels * inputs * math.prod(chunks)
-    per_block = tiling.per or (_shares_per_block(count, channels) if sweep.channels_last else 1)
-    per_block = min(max(per_block, THREADS // layout.count), count)
-    lanes, across = THREADS // per_block, blocks(count, per_block)
-    wanted = max(tiling.waves * tiling.blocks * device.multiprocessors // across, 1)
-    part_size = lanes * min(blocks(layout.count, lanes * wanted), _MOST_TILES_PER_THREAD)
-    parts = blocks(layout.count, part_size)
+def _filter_sums(tiling: Tiling, device: Device) -> Iterator[Launch]:
+    sweep = tiling.sweep
+    x, dy, dw, wide = sweep.x, sweep.y, sweep.w, dtypes.accumulator(sweep.x.dtype)
+    batch, channels, *spatial = tiling.shape
+    places, chunks = tiling.count // channels, list(map(blocks, dw.shape[3:], tiling.chunk))
+    count = channels * sweep.inputs * math.prod(chunks)
+    per_block = _shares_per_block(count, channels) if sweep.channels_last else 1
+    per_block = min(max(per_block, _THREADS // places), count)
+    lanes, across = _THREADS // per_block, blocks(count, per_block)
+    one_wave = max(tiling.resident_blocks * device.multiprocessors // across, 1)
+    part_size = lanes * min(blocks(places, lanes * one_wave), _MOST_TILES_PER_THREAD)
+    parts = blocks(places, part_size)
 
-    wide = dtypes.accumulator(x.dtype)
     order = (0, 3, 4, 5, 6, 1, 2) if sweep.channels_last else None
-    partials = Tensor.empty((parts, *sweep.w.shape), wide, order)
-    part_stride, _, output_stride, *strides = partials.strides
+    partials = Tensor.empty((parts, *dw.shape), wide, order)
     shares = (
-        (count, lanes, part_size, part_stride),
-        list(map(divisor, (per_block, across, channels, inputs, *chunks))),
-        (output_stride, *strides),
+        (count, lanes, part_size, partials.strides[0]),
+        list(map(divisor, (per_block, across, channels, sweep.inputs, *chunks))),
+        partials.strides[2:],
     )
+    tiles, encoded = tiling.tiles((batch, 1, *spatial))
     yield Launch(
         "conv_tiles.filter_sums",
-        (x.dtype, layout.tiles, layout.x, layout.y, tiling.blocks),
+        (x.dtype, tiles, *tiling.images(), tiling.resident_blocks),
         (dy, x, partials),
-        (layout.encoded, shares, (x.shape[2:], x.strides), (dy.shape[2:], dy.strides)),
+        (encoded, (x.shape[2:], x.strides), (dy.shape[2:], dy.strides), shares),
         (across * parts,),
-        (THREADS,),
+        (_THREADS,),
     )
-    yield reduction(Reduce(partials, sweep.w.unsqueeze(0)), wide, device)
+    yield reduction(Reduce(partials, dw.unsqueeze(0)), wide, device)
 
 
 def _shares_per_block(count: int, channels: int) -> int:
     """Enough neighbouring channels for whole sectors of memory, and few threads left idle."""
 
     def cost(shares: int) -> float:
-        return blocks(count, shares) / (THREADS // shares) * (1.1 if shares % 8 else 1)
+        return blocks(count, shares) / (_THREADS // shares) * (1.1 if shares % 8 else 1)
 
-    return min(range(min(channels, 16), min(count, THREADS // 2) + 1), key=cost)
+    return min(range(min(channels, 16), min(count, _THREADS // 2) + 1), key=cost)

@@ -1,41 +1,27 @@
-"""How conv_tiles.cu cuts a convolution into tiles and chunks, and when it beats cuDNN."""
+"""The host's side of conv_tiles.cuh: the sizes of tiles and chunks, and their types."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from anydnn.arrays.view import Shape
-from anydnn.cuda.device import Device
-from anydnn.engines.engine import Rank, Target
+from anydnn.engines.kernels.conv_sweep import Axis, Sweep
 from anydnn.engines.kernels.images import Cells
 from anydnn.engines.kernels.indexing import divisor, index_type, pack_width
 from anydnn.engines.kernels.launches import blocks, instance
-from anydnn.errors import UnsupportedError
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
 
-Pass = Conv | ConvBackwardData | ConvBackwardFilter
-
-THREADS = 128
-_MOST_CHANNELS = 8
-_LONGEST_STEP = 4
-_LONGEST_SPAN = 48
-_MOST_WEIGHTS = 1 << 24
+NEAR = 4
+"""Strides and dilations up to this leave a thread's inputs close enough to share loads."""
+_LONGEST_CHUNK = 48
+_MOST_SUMS = 64
 
 
-class Axis(NamedTuple):
-    """Output o and tap k meet input ``(o * stride + k * dilation - before) / spread``."""
-
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    spread: int = 1
-    before: int = 0
-
-
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     """What a thread holds in registers."""
 
+    sweep: Sweep
     tile: Shape
     """The outputs along each axis."""
     channels: int
@@ -44,191 +30,133 @@ class Tiling(NamedTuple):
     """The taps along each axis."""
     columns: int
     """The inputs that one access moves along a row."""
-    blocks: int = 3
-    waves: int = 1
-    per: int = 0
-
-
-class Layout(NamedTuple):
-    """A tiling as the kernels take it: three types, the fields of the first, and how many tiles."""
-
-    tiles: str
-    x: str
-    y: str
-    encoded: list[object]
-    count: int
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """Any pass, in the terms of a forward one with three spatial axes."""
-
-    x: Tensor
-    w: Tensor
-    """Shaped (groups, outputs, inputs, *taps)."""
-    y: Tensor
-    residual: Tensor | None
-    axes: tuple[Axis, ...]
-    makes_filter: bool
 
     @classmethod
-    def of(cls, problem: Pass) -> "Sweep":
-        geometry, window = problem.geometry, problem.geometry.window
-        units = 3 - len(window.size)
-        x, w, y = (tensor.unsqueeze(2, units) for tensor in problem.roles)
-        w = split(w, 0, w.shape[0] // geometry.groups)
-        axes = [
-            Axis(taps, stride, dilation if taps > 1 else 1, 1, before)
-            for taps, stride, dilation, before in zip(
-                window.size, window.stride, window.dilation, window.before, strict=True
-            )
-        ]
-        if isinstance(problem, ConvBackwardData):
-            x, w, y = y, w.moveaxis(1, 2).flip((3, 4, 5)), x
-            axes = [
-                Axis(a.taps, 1, a.dilation, a.stride, (a.taps - 1) * a.dilation - a.before)
-                for a in axes
-            ]
-        residual = problem.residual if isinstance(problem, Conv) else None
-        if geometry.padding_mode != "zeros":
-            raise UnsupportedError("pads only with zeros")
-        if min(w.shape[1:3]) > _MOST_CHANNELS or w.size > _MOST_WEIGHTS:
-            raise UnsupportedError("is for few channels to a group")
-        if max(window.stride) > _LONGEST_STEP:
-            raise UnsupportedError(f"takes strides up to {_LONGEST_STEP}")
-        return cls(
-            x,
-            w,
-            y,
-            residual and residual.unsqueeze(2, units),
-            (*[Axis()] * units, *axes),
-            isinstance(problem, ConvBackwardFilter),
+    def of(cls, sweep: Sweep, is_fine: bool) -> "Tiling":
+        """Fine tiles give more threads, and each of them shares fewer loads."""
+        channels = _channels(sweep)
+        rows, columns = _tile(sweep, channels)
+        if is_fine:
+            rows, columns = max(rows // 4, 1), columns // 2 if rows == 1 else columns
+        return cls.fitted(sweep, rows, columns, channels, _taps(sweep, channels))
+
+    @classmethod
+    def fitted(cls, sweep: Sweep, rows: int, columns: int, channels: int, taps: int) -> "Tiling":
+        """As near to these as lets every tile, and every chunk, meet its inputs in the same way."""
+        z, y, x = sweep.axes
+        wanted = (1, blocks(rows, z.spread), columns)
+        tile = tuple(
+            blocks(n, a.spread) * a.spread for n, a in zip(wanted, sweep.axes, strict=True)
         )
+        pack = math.gcd(_width([sweep.x], 4), tile[2] * x.stride // x.spread)
+        if x.dilation > NEAR:
+            pack = math.gcd(pack, x.dilation)
+        if sweep.is_depthwise and channels > 1:
+            pack = 1
+        across = _chunk(x, taps, pack)
+        return cls(sweep, tile, channels, (_chunk(z, 1), _chunk(y, taps // across), across), pack)
 
     @property
-    def outputs(self) -> int:
-        return self.w.shape[1]
+    def shape(self) -> Shape:
+        """The number of tiles along each axis of the output."""
+        y = self.sweep.y
+        return tuple(map(blocks, y.shape, (1, self.channels, *self.tile)))
 
     @property
-    def inputs(self) -> int:
-        return self.w.shape[2]
+    def count(self) -> int:
+        return math.prod(self.shape)
 
     @property
-    def channels_last(self) -> bool:
-        return self.y.shape[1] > 1 and abs(self.y.strides[1]) == 1
+    def resident_blocks(self) -> int:
+        """On a multiprocessor. It limits the registers, which early loads would fill."""
+        held = self.channels * (math.prod(self.tile) + math.prod(self.chunk))
+        return 4 if held * (2 if self.sweep.x.dtype.itemsize == 8 else 1) <= 84 else 3
 
-    @property
-    def is_depthwise(self) -> bool:
-        return self.outputs == self.inputs == 1
-
-    @property
-    def products(self) -> int:
-        spread = math.prod(axis.spread for axis in self.axes)
-        return self.y.size * math.prod(self.w.shape[2:]) // spread
-
-    def layout(self, tiling: Tiling, channels: int) -> Layout:
-        """With `channels` tiles along the channels."""
-        x, y = self.x, self.y
-        results = [y, self.residual] if self.residual else [y]
-        names, starts, reach = [], [], 0
-        for a, (axis, tile, chunk) in enumerate(
-            zip(self.axes, tiling.tile, tiling.chunk, strict=True)
+    def tiles(self, shape: Shape) -> tuple[str, list[object]]:
+        """The type and the fields of a ``Tiles`` that numbers `shape`."""
+        sweep, axes, starts = self.sweep, [], []
+        for axis, tile, chunk, pack in zip(
+            sweep.axes, self.tile, self.chunk, (1, 1, self.columns), strict=True
         ):
-            phase = -axis.before % (axis.spread * (tiling.columns if a == 2 else 1))
-            starts.append((-axis.before - phase) // axis.spread)
-            names.append(instance("Axis", *axis[:-1], phase, tile, chunk))
-            farthest = (y.shape[2 + a] + tile) * axis.stride + (axis.taps + chunk) * axis.dilation
-            reach += (farthest + abs(axis.before) + phase) * max(abs(x.strides[2 + a]), 1)
-            reach += tile * max(abs(t.strides[2 + a]) for t in results)
-        index = index_type(x, self.w, *results, reach=reach + max(t.span for t in (x, *results)))
-        shape = (y.shape[0], channels, *map(blocks, y.shape[2:], tiling.tile))
-        cells = Cells.of(shape, self.channels_last, 1, index)
-        packs = (
-            (math.gcd(width(results, 1), tiling.channels), 1)
-            if self.channels_last
-            else (1, math.gcd(width(results, 4), tiling.tile[2]))
-        )
-        return Layout(
-            instance("Tiles", *names, tiling.channels, self.inputs == 1, cells.type),
-            _image([x], tiling.channels if self.is_depthwise else 1, tiling.columns),
-            _image(results, *packs),
-            [cells.encoded, starts, self.inputs, divisor(self.outputs)],
-            math.prod(shape),
-        )
+            start, phase = divmod(-axis.before, axis.spread * pack)
+            starts.append(start * pack)
+            axes.append(instance("Axis", *axis[:-1], phase, tile, chunk))
+        cells = Cells.of(shape, sweep.channels_last, 1, self._index_type())
+        name = instance("Tiles", *axes, self.channels, sweep.inputs == 1, cells.type)
+        return name, [cells.encoded, starts, sweep.inputs, divisor(sweep.outputs)]
+
+    def images(self) -> tuple[str, str]:
+        """The types of ``Image`` for the input and for the output."""
+        sweep = self.sweep
+        source = _image([sweep.x], self.channels if sweep.is_depthwise else 1, self.columns)
+        results = _results(sweep)
+        if sweep.channels_last:
+            return source, _image(results, math.gcd(_width(results, 1), self.channels), 1)
+        return source, _image(results, 1, math.gcd(_width(results, 4), self.tile[2]))
+
+    def _index_type(self) -> str:
+        """Offsets are also worked out for the padding, and for the overhang of the last tiles."""
+        sweep = self.sweep
+        images, reach = [sweep.x, *_results(sweep)], 0
+        for a, axis in enumerate(sweep.axes, 2):
+            overhang = (
+                self.tile[a - 2] + self.columns
+            ) * axis.stride + 2 * axis.taps * axis.dilation
+            beyond = max(sweep.y.shape[a] * axis.stride // axis.spread - sweep.x.shape[a], 0)
+            step = max(1, *(abs(image.strides[a]) for image in images))
+            reach += (abs(axis.before) + beyond + overhang) * step
+        return index_type(sweep.w, reach=reach + max(image.span for image in images))
 
 
-def split(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """With `axis` cut into pieces of `size`."""
-    shape, strides = list(tensor.shape), list(tensor.strides)
-    shape[axis : axis + 1] = shape[axis] // size, size
-    strides.insert(axis, strides[axis] * size)
-    return replace(tensor, shape=tuple(shape), strides=tuple(strides))
+def _channels(sweep: Sweep) -> int:
+    if sweep.is_depthwise:
+        return math.gcd(_width([sweep.x], 1), 2) if sweep.channels_last else 1
+    return max(n for n in range(1, 5) if sweep.outputs % n == 0 and n * sweep.spread <= _MOST_SUMS)
 
 
-def width(tensors: list[Tensor], axis: int) -> int:
+def _tile(sweep: Sweep, channels: int) -> tuple[int, int]:
+    """Its rows and columns."""
+    is_busy = sweep.inputs * sweep.taps > 27
+    has_packs = _width([sweep.y], 4) > 1
+    if sweep.rank == 1:
+        rows, columns = 1, 8
+    elif channels > 1 or sweep.axes[1].stride > 1:
+        rows, columns = 4, 4
+    else:
+        rows, columns = 8, 4
+    # Stores of one element leave gaps as wide as the tile, which only much arithmetic hides.
+    if not (has_packs or is_busy or sweep.channels_last or sweep.makes_filter):
+        columns //= 2
+    return rows, max(columns // 2, 2) if sweep.x.dtype.itemsize == 8 else columns
+
+
+def _taps(sweep: Sweep, channels: int) -> int:
+    """The most that a chunk may have."""
+    if sweep.x.dtype.itemsize == 8:
+        return 27 // channels
+    if channels > 2:
+        return 14 if sweep.makes_filter else 9
+    is_whole = math.prod(sweep.w.shape[4:]) <= 49 and not (sweep.makes_filter and channels > 1)
+    return 49 if is_whole else 32
+
+
+def _chunk(axis: Axis, most: int, pack: int = 1) -> int:
+    """The taps of a chunk, so that the last one is not much shorter."""
+    unit = math.lcm(axis.spread * pack, axis.dilation) // axis.dilation
+    most = min(most, 1 + _LONGEST_CHUNK // axis.dilation if axis.dilation <= NEAR else 1)
+    if axis.taps <= max(most, unit):
+        return axis.taps
+    count = blocks(axis.taps, max(most // unit, 1) * unit)
+    return blocks(axis.taps, count * unit) * unit
+
+
+def _results(sweep: Sweep) -> list[Tensor]:
+    return [sweep.y, sweep.residual] if sweep.residual else [sweep.y]
+
+
+def _width(tensors: Sequence[Tensor], axis: int) -> int:
     return pack_width(tensors, tensors[0].shape[axis], [t.strides[axis] for t in tensors])
 
 
-def _image(tensors: list[Tensor], channels: int, columns: int) -> str:
+def _image(tensors: Sequence[Tensor], channels: int, columns: int) -> str:
     return instance("Image", channels, columns * all(t.strides[4] == 1 for t in tensors))
-
-
-def tilings(sweep: Sweep, device: Device) -> dict[str, Tiling]:
-    """By name, the likeliest first."""
-    taps = math.prod(axis.taps for axis in sweep.axes)
-    if not sweep.is_depthwise:
-        channels = next(n for n in (4, 3, 2, 1) if sweep.outputs % n == 0)
-    else:
-        channels = math.gcd(width([sweep.x], 1), 2) if sweep.channels_last else 1
-    rows, columns, budget = (8, 4, 49) if channels == 1 else (4, 4, 9)
-    if channels == 1 and taps > budget:
-        budget = 32
-    if channels == 2:
-        budget = 28
-    if channels > 2 and sweep.makes_filter:
-        budget = 14
-    has_gaps = not sweep.channels_last and not sweep.makes_filter and width([sweep.y], 4) == 1
-    if sweep.axes[1] == Axis() and sweep.y.shape[3] == 1:
-        rows, columns = 1, 8
-    if has_gaps and taps * sweep.inputs <= 27:
-        columns //= 2
-    if sweep.x.dtype.itemsize == 8:
-        columns, budget = max(columns // 2, 2), min(budget, 27 // channels)
-    tiling = fitted(sweep, (1, rows, columns), channels, budget)
-    held = channels * (math.prod(tiling.tile) + math.prod(tiling.chunk))
-    return {
-        "tiled": tiling._replace(blocks=4 if held * max(sweep.x.dtype.itemsize, 4) <= 330 else 3)
-    }
-
-
-def fitted(sweep: Sweep, tile: Shape, channels: int, taps: int) -> Tiling:
-    """With a tile as near to this as the strides allow, and chunks of about `taps` taps."""
-    tile = tuple(blocks(n, a.spread) * a.spread for n, a in zip(tile, sweep.axes, strict=True))
-    last = sweep.axes[2]
-    columns = math.gcd(width([sweep.x], 4), tile[2] * last.stride // last.spread)
-    if last.dilation > _LONGEST_STEP:
-        columns = math.gcd(columns, last.dilation)
-    if sweep.is_depthwise and channels > 1:
-        columns = 1
-    chunk: list[int] = []
-    for axis, pack in zip(reversed(sweep.axes), (columns, 1, 1), strict=True):
-        # Each chunk must meet its inputs as the first does.
-        unit = math.lcm(axis.spread * pack, axis.dilation) // axis.dilation
-        most = min(
-            taps, 1 + (_LONGEST_SPAN if axis.dilation <= _LONGEST_STEP else 0) // axis.dilation
-        )
-        count = blocks(axis.taps, max(most // unit, 1) * unit)
-        size = (
-            axis.taps
-            if axis.taps <= max(most, unit)
-            else blocks(blocks(axis.taps, count), unit) * unit
-        )
-        if (size - 1) * axis.dilation > 4 * _LONGEST_SPAN:
-            raise UnsupportedError("takes no such dilation with a stride")
-        chunk.insert(0, size)
-        taps = max(taps // size, 1)
-    return Tiling(tile, channels, tuple(chunk), columns)
-
-
-def rank(sweep: Sweep, target: Target) -> Rank:
-    return Rank.FIRST if sweep.outputs * sweep.inputs <= 16 else Rank.SECOND
