@@ -15,6 +15,7 @@ from anydnn.arrays.view import Shape
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.host import Output, kernel, widen
 from anydnn.engines.numpy.philox import kept
+from anydnn.engines.numpy.products import matmul
 from anydnn.engines.numpy.sums import total
 from anydnn.engines.numpy.tiles import Box, Grid, Lanes, budget, fit, narrowed, part, sizes
 from anydnn.problems.attention import FAR, Attention, AttentionBackward, AttentionPass, MaskPeaks
@@ -42,7 +43,7 @@ class _Scores:
         return [box for box in cut if box[4].start < box[4].stop]
 
     def __getitem__(self, box: Box) -> np.ndarray:
-        scores: np.ndarray = _queries(self.q, box) @ _transposed(_keys(self.k, box))
+        scores = matmul(_queries(self.q, box), _transposed(_keys(self.k, box)))
         scores *= self.problem.scale
         if self.mask is not None:
             mask = part(self.mask, box)
@@ -121,7 +122,7 @@ def attention(problem: Attention, target: Target) -> Kernel:
                 weight = weight * decay + weights.sum(4, keepdims=True)
                 if (factors := scores.dropout(box)) is not None:
                     weights *= factors
-                result = result * decay + weights @ _keys(v, box)
+                result = result * decay + matmul(weights, _keys(v, box))
             inverse = np.where(weight == 0, 0, 1 / weight)
             y[rows] = result * inverse
             if statistics is not None:
@@ -146,7 +147,7 @@ class _Slopes:
         weights = self.scores[box]
         np.exp(np.subtract(weights, peak, out=weights), out=weights)
         weights *= inverse
-        slopes = _queries(self.dy, box) @ _transposed(_keys(self.v, box))
+        slopes = matmul(_queries(self.dy, box), _transposed(_keys(self.v, box)))
         factors = self.scores.dropout(box)
         if factors is not None:
             slopes *= factors
@@ -200,12 +201,13 @@ def _differentiate_heads(slopes: _Slopes, boxes: list[Box], gradients: dict[str,
         for box in scores.seen(list(lane)):
             weights, slope = slopes[box]
             if "dq" in gradients:
-                dq += slope @ _keys(k, box)
+                dq += matmul(slope, _keys(k, box))
             if "dk" in gradients:
-                dk[..., box[4], :] += _transposed(_joined(slope)) @ _joined(_queries(q, box))
+                queries = _joined(_queries(q, box))
+                dk[..., box[4], :] += matmul(_transposed(_joined(slope)), queries)
             if "dv" in gradients:
                 dy = _joined(_queries(slopes.dy, box))
-                dv[..., box[4], :] += _transposed(_joined(weights)) @ dy
+                dv[..., box[4], :] += matmul(_transposed(_joined(weights)), dy)
         if "dq" in gradients:
             gradients["dq"][rows] = dq * scale
     if "dk" in gradients:

@@ -11,6 +11,7 @@ import numpy as np
 
 from anydnn.arrays.view import Order, Shape
 from anydnn.engines.numpy.host import widen
+from anydnn.engines.numpy.products import matmul
 from anydnn.engines.numpy.sliding import slide
 from anydnn.problems.window import Window
 
@@ -130,5 +131,5 @@ def multiply(
     if by_column:
         return multiply(b.mT, a.mT, False, None if out is None else out.mT).mT
     # NumPy's matmul leaves BLAS for a slow loop when there is nothing to sum.
-    product: np.ndarray = (np.multiply if a.shape[-1] == 1 else np.matmul)(a, b, out=out)
+    product: np.ndarray = (np.multiply if a.shape[-1] == 1 else matmul)(a, b, out=out)
     return product

@@ -11,6 +11,7 @@ import numpy as np
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.activations import keep, sigmoid
 from anydnn.engines.numpy.host import Output, kernel, widen
+from anydnn.engines.numpy.products import matmul
 from anydnn.problems.recurrence import NOTES, Recurrence, RecurrenceBackward, Trim
 
 Array = np.ndarray
@@ -88,7 +89,7 @@ def recurrence(problem: Recurrence, target: Target) -> Kernel:
         c = np.zeros((batch, hidden), wide) if c is None else c
         spare = np.empty((batch, NOTES[cell], hidden), wide)
         for t, rows in _walk(steps, d == 1, rest.get("lengths")):
-            term, r = widen(z[d, t]), (h @ matrix).reshape(batch, gates, hidden)
+            term, r = widen(z[d, t]), matmul(h, matrix).reshape(batch, gates, hidden)
             if problem.bias_ih:
                 term = term + given["bias_ih"].reshape(gates, hidden)
                 r += given["bias_hh"].reshape(gates, hidden)
@@ -98,7 +99,7 @@ def recurrence(problem: Recurrence, target: Target) -> Kernel:
             if problem.unprojected:
                 out["unprojected"][t] = rows.take(new_h)
             if projection is not None:
-                new_h = new_h @ projection.T
+                new_h = matmul(new_h, projection.T)
             y[t, :, d] = rows.take(new_h)
             h, c = rows.take(new_h, h), rows.take(new_c, c)
         out["h"][...] = h
@@ -127,12 +128,12 @@ def recurrence_backward(problem: RecurrenceBackward, target: Target) -> Kernel:
             if problem.dprojected:
                 out["dprojected"][t] = rows.take(slope)
             if projection is not None:
-                slope = slope @ projection
+                slope = matmul(slope, projection)
             dz, dr, direct = _step_back(cell, notes[d, t], slope, dc)
             out["dz"][t] = rows.take(dz)
             if problem.dr:
                 out["dr"][t] = rows.take(dr)
-            through = dr.reshape(batch, -1) @ matrix
+            through = matmul(dr.reshape(batch, -1), matrix)
             dh = rows.take(through + direct if cell == "gru" else through, dh)
             dc = rows.take(direct, dc)
         for name, value in ("dh0", dh), ("dc0", dc):
