@@ -2,7 +2,7 @@
 
     python tools/op_table.py
 
-It needs cuDNN and NVRTC, but no GPU: plans are made for a description of an H100.
+It needs cuDNN, NVRTC and oneDNN, but no GPU: plans are made for a description of an H100.
 """
 
 from collections.abc import Hashable, Iterator
@@ -40,8 +40,9 @@ HEAD = """\
 # Ops, devices and engines
 
 Each cell names the engine families that take a small sample call of the op, with the default first.
-`cudnn` is NVIDIA's library, `kernels` is anydnn's own CUDA code, and `numpy` runs on the CPU. Other
-sizes, strides and parameters can change the choice: `dnn.plan(op, ...).engine` tells for your call.
+`cudnn` is NVIDIA's library, `kernels` is anydnn's own CUDA code, and `onednn` and `numpy` run on
+the [CPU](cpu.md). Other sizes, strides and parameters can change the choice:
+`dnn.plan(op, ...).engine` tells for your call.
 
 `python tools/op_table.py` writes this page by planning the calls, for the CPU and for an H100.
 A dash means that the op has no gradient.
@@ -49,8 +50,8 @@ A dash means that the op has no gradient.
 \\* cuDNN plans attention and recurrent networks only on a real GPU, so these entries come from the
 list of registered engines and were not planned.
 
-| Op | Pass | CPU, all four dtypes | GPU float16 | GPU bfloat16 | GPU float32 | GPU float64 |
-|---|---|---|---|---|---|---|
+| Op | Pass | CPU float32 | CPU, others | GPU float16 | GPU bfloat16 | GPU float32 | GPU float64 |
+|---|---|---|---|---|---|---|---|
 """
 
 Call = tuple[Any, list[Any], dict[str, Any]]
@@ -95,7 +96,7 @@ def samples(dtype: Any, device: Device) -> dict[str, Call]:
         "activation": ([x, "gelu"], {}),
         "affine_grid": ([floats(2, 2, 3), image], {}),
         "attention": ([heads, heads, heads], {}),
-        "batch_norm": ([x, bias, bias], {"training": True}),
+        "batch_norm": ([rows, bias, bias], {"training": True}),
         "concat": ([[x, x]], {}),
         "conv_backward_bias": ([x], {}),
         "cross_entropy": ([rows, integers(32)], {}),
@@ -165,13 +166,17 @@ def _cells(name: str, dtype: Any, device: Device) -> list[str]:
         families = list(dict.fromkeys(_families(trace)))
         if device.is_gpu and dtype in unplanned and engines.registered("cudnn", kinds[index]):
             families = ["cudnn\\*", *(family for family in families if family != "cudnn")]
-        cells[index] = ", ".join(families)
+        if not device.is_gpu and "numpy" not in families:  # it may state other problems
+            with dnn.options(engine="numpy"):
+                families += _families(traces(samples(dtype, device)[name])[index])
+        cells[index] = ", ".join(dict.fromkeys(families))
     return cells
 
 
 def rows(name: str) -> str:
-    (cpu,) = {tuple(_cells(name, dtype, CPU)) for dtype in dtypes.FLOATS}
-    columns = [(f"`{name}`", ""), ("forward", "backward"), cpu]
+    cpu = {dtype: tuple(_cells(name, dtype, CPU)) for dtype in dtypes.FLOATS}
+    single, (others,) = cpu.pop(dtypes.FLOAT32), set(cpu.values())
+    columns = [(f"`{name}`", ""), ("forward", "backward"), single, others]
     columns += [_cells(name, dtype, h100()) for dtype in dtypes.FLOATS]
     return "".join(f"| {' | '.join(row)} |\n" for row in zip(*columns, strict=True))
 

@@ -13,6 +13,8 @@ import anydnn
 from anydnn import cudnn, disk, engines
 from anydnn.cuda import compiler, driver
 from anydnn.cuda.device import parse
+from anydnn.engines.onednn import library as onednn
+from anydnn.engines.onednn import threads
 from anydnn.errors import Error, LibraryError
 
 _ARRAY_LIBRARIES = ("numpy", "torch", "cupy-cuda13x", "cupy-cuda12x", "cupy", "jax", "numba")
@@ -25,6 +27,7 @@ def examine() -> bool:
     _line("cache", str(disk.folder()))
     print("\nLibraries")
     found = [_report("driver", _driver), _report("cuDNN", _cudnn), _report("NVRTC", _nvrtc)]
+    has_onednn = _report("oneDNN", _onednn)
     print("\nDevices and engines")
     passed = []
     for name in anydnn.devices():
@@ -32,7 +35,10 @@ def examine() -> bool:
         detail = f", compute capability {device.capability / 10}" if device.is_gpu else ""
         _line(name, device.model + detail)
         for family in engines.families(device):
-            passed.append(_report(f"  {family}", partial(_self_test, name, family)))
+            if has_onednn or family != "onednn":
+                passed.append(_report(f"  {family}", partial(_self_test, name, family)))
+    if not has_onednn:
+        print("\nWithout oneDNN, the CPU runs everything on NumPy, which is slower in float32.")
     if not all(passed):
         print("\nAn engine failed: see above.")
     elif all(found):
@@ -88,6 +94,11 @@ def _nvrtc() -> str:
     from cuda import pathfinder
 
     return f"{major}.{minor}\n{pathfinder.load_nvidia_dynamic_lib('nvrtc').abs_path}"
+
+
+def _onednn() -> str:
+    found = onednn.load()
+    return f"{found.release}, with an OpenMP thread count of {threads.allowed()}\n{found.path}"
 
 
 def _self_test(device: str, family: str) -> str:

@@ -10,12 +10,13 @@ from types import ModuleType
 
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import ENGINES, Engine
+from anydnn.engines.onednn import threads  # noqa: F401  it has to see every fork, even an early one
 from anydnn.problems.problem import Problem
 
 
 def families(device: Device) -> tuple[str, ...]:
     """The families that run on `device`, in order of preference within a rank."""
-    return ("cudnn", "kernels") if device.is_gpu else ("numpy",)
+    return ("cudnn", "kernels") if device.is_gpu else ("onednn", "numpy")
 
 
 @cache

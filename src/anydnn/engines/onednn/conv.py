@@ -1,0 +1,163 @@
+"""Convolution's three passes. A candidate's name is the layout in which oneDNN gets the images.
+
+Filters are always reordered into the layout that it asks for.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from anydnn.arrays.view import channels_last, row_major
+from anydnn.engines.engine import Candidate, Rank, Target, offers
+from anydnn.engines.onednn import matmul, threads
+from anydnn.engines.onednn.activations import eltwise
+from anydnn.engines.onednn.api import Alg, Arg, Prop
+from anydnn.engines.onednn.matmul import Pass
+from anydnn.engines.onednn.pipeline import Pipeline, admit, kernel, reshaped
+from anydnn.engines.onednn.primitives import Binary, Layout, PostOp, Primitive
+from anydnn.errors import UnsupportedError
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.problem import Tensor
+
+_ORDERS = {"channels_last": channels_last, "channels_first": row_major}
+_VECTOR = 8
+"""With fewer channels than this, the direct kernels leave lanes empty."""
+_WIDE = 64
+"""With this many channels last, neighbouring cells compete for the same few sets of the cache."""
+_LONG_PLANE = 256
+"""The cells with which one image makes a matrix product that is worth its call."""
+_PIECE_BYTES = 16 << 20
+"""Of the images that one primitive takes, so that their reordered copies stay small."""
+_PIECE_TERMS = 1 << 16
+_MOST_TERMS = 1 << 18
+"""The kernels add one term after another in float32, so a longer sum would drift."""
+
+
+@offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST)
+def _conv(problem: Pass, target: Target) -> Iterator[Candidate]:
+    admit(problem)
+    x, w, y = problem.roles
+    if problem.geometry.padding_mode != "zeros":
+        raise UnsupportedError("pads only with zeros")
+    if _terms(problem) > _MOST_TERMS:
+        raise UnsupportedError(f"would let a sum of {_terms(problem):,} terms drift")
+    # NumPy filters single planes several times faster.
+    is_thin = x.shape[1] * y.shape[1] <= 2 and not matmul.is_product(problem)
+    for name in _preferred(problem):
+        fill = partial(_fill, problem, name)
+        build = partial(kernel, problem, target, fill, y.size * math.prod(w.shape[1:]))
+        yield Candidate(name, build, Rank.SECOND if is_thin else Rank.FIRST)
+
+
+def _terms(problem: Pass) -> int:
+    """In each sum of the pass; for a filter's gradient, those from one image."""
+    _, w, y = problem.roles
+    if isinstance(problem, ConvBackwardFilter):
+        return math.prod(y.shape[2:])
+    channels = w.shape[1] if isinstance(problem, Conv) else w.shape[0] // problem.geometry.groups
+    return channels * math.prod(w.shape[2:])
+
+
+def _preferred(problem: Pass) -> list[str]:
+    window, is_filter = problem.geometry.window, isinstance(problem, ConvBackwardFilter)
+    if is_filter and max(window.size) == 1 and max(window.stride) > 1:
+        # From 3.2 to 3.13, a few channels that lie last give wrong gradients or corrupt the heap.
+        return ["blocked"]
+    if matmul.is_product(problem) and max(problem.roles[0].shape[2:]) == 1:
+        return ["matmul"]
+    best = _best_layout(problem)
+    names = list(dict.fromkeys([best, "blocked", *_ORDERS]))
+    by_plane = best == "channels_first" and not is_filter
+    if matmul.is_product(problem) and (matmul.has_rows(problem) or by_plane):
+        names.insert(0, "matmul")
+    return names
+
+
+def _best_layout(problem: Pass) -> str:
+    """As measured with AVX2."""
+    x, _, y = problem.roles
+    is_last = all(t.is_packed(channels_last(t.ndim)) for t in (x, y))
+    if matmul.is_product(problem):
+        if not is_last and math.prod(x.shape[2:]) >= _LONG_PLANE:
+            return "channels_first"
+    elif problem.geometry.groups == 1:
+        if isinstance(problem, ConvBackwardData) and x.shape[1] < _VECTOR < y.shape[1]:
+            return "channels_first"
+        if isinstance(problem, ConvBackwardFilter) and x.shape[1] >= _WIDE:
+            return "blocked"
+        if isinstance(problem, ConvBackwardFilter) and x.shape[1] == 1:
+            return "channels_last"
+    return "channels_last" if is_last else "blocked"
+
+
+def _fill(problem: Pass, name: str, steps: Pipeline) -> None:
+    """A few images at a time."""
+    x, w, y = problem.roles
+    batch = count = x.shape[0]
+    if name != "matmul":
+        count = max(_PIECE_BYTES, 16 * w.nbytes) * batch // (x.nbytes + y.nbytes)
+    if isinstance(problem, ConvBackwardFilter):
+        count = min(count, _PIECE_TERMS // _terms(problem))
+    pieces = -(-batch // max(count, threads.allowed()))
+    count, term = -(-batch // pieces), w.like()
+    for start in range(0, batch, count):
+        cut = {
+            n: t.slice(0, start, start + count) for n, t in problem.among(problem.batched).items()
+        }
+        is_added = start and isinstance(problem, ConvBackwardFilter)
+        piece = problem.replacing(cut | ({"dw": term} if is_added else {}))
+        if name == "matmul":
+            matmul.add(steps, piece)
+        else:
+            _add(steps, piece, name)
+        if is_added:
+            steps.numpy(np.add, w, term, w)
+
+
+def _add(steps: Pipeline, problem: Pass, name: str) -> None:
+    def layout(image: Tensor) -> Layout:
+        if name == "blocked":
+            return Layout.tagged(image.shape)
+        return Layout.of(image.packed(_ORDERS[name](image.ndim)))
+
+    x, w, y = problem.roles
+    window, groups = problem.geometry.window, problem.geometry.groups
+    if groups > 1:
+        w = reshaped(w, groups, w.shape[0] // groups, *w.shape[1:])
+    src, weights, dst = layout(x), Layout.tagged(w.shape), layout(y)
+    gaps = tuple(dilation - 1 for dilation in window.dilation)
+    geometry = window.stride, gaps, *zip(*window.padding, strict=True)
+    direct = Alg.CONVOLUTION_DIRECT
+    # For inference it would choose channels-last, into which it reorders slowly.
+    forward = partial(Primitive, "convolution_forward", Prop.FORWARD_TRAINING, direct, src, weights)
+    reads: dict[Arg, Tensor | None]
+    if isinstance(problem, Conv):
+        bias = problem.bias and reshaped(problem.bias, y.shape[1])
+        added = [Binary(Alg.BINARY_ADD, problem.residual, dst)] if problem.residual else []
+        then: list[PostOp] = [*added, *eltwise(problem.activation)]
+        primitive = forward(bias and Layout.of(bias), dst, *geometry, then=then)
+        reads, writes = {Arg.SRC: x, Arg.WEIGHTS: w, Arg.BIAS: bias}, {Arg.DST: y}
+    elif isinstance(problem, ConvBackwardFilter):
+        operands = src, weights, None, dst, *geometry, forward(None, dst, *geometry)
+        primitive = Primitive("convolution_backward_weights", direct, *operands)
+        reads, writes = {Arg.SRC: x, Arg.DIFF_DST: y}, {Arg.DIFF_WEIGHTS: w}
+    elif problem.has_epilogue:
+        raise UnsupportedError("fuses nothing into a transposed convolution")
+    else:
+        operands = src, weights, dst, *geometry, forward(None, dst, *geometry)
+        primitive = Primitive("convolution_backward_data", direct, *operands)
+        reads, writes = {Arg.DIFF_DST: y, Arg.WEIGHTS: w}, {Arg.DIFF_SRC: x}
+    if "gemm:" in primitive.name:
+        _refuse_slow_gemm(problem)
+    steps.run(primitive.optimized(), reads, writes)
+
+
+def _refuse_slow_gemm(problem: Pass) -> None:
+    """oneDNN unfolds the images where it has no direct kernel."""
+    w, groups = problem.roles[1], problem.geometry.groups
+    if groups > 1 and w.shape[0] // groups * w.shape[1] < _VECTOR:
+        raise UnsupportedError("would take a matrix product for each small group")
+    if isinstance(problem, Conv) and (problem.activation or problem.residual):
+        raise UnsupportedError("would finish this one element at a time")

@@ -1,0 +1,68 @@
+"""A convolution with one tap as a matrix product on its operands as they lie, as `dense` is."""
+
+import math
+from collections.abc import Sequence
+
+from anydnn.arrays.view import row_major
+from anydnn.engines.onednn.activations import eltwise
+from anydnn.engines.onednn.api import Alg, Arg
+from anydnn.engines.onednn.pipeline import Pipeline, reshaped
+from anydnn.engines.onednn.primitives import Binary, Eltwise, Layout, PostOp, Primitive
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.problem import Tensor
+
+Pass = Conv | ConvBackwardData | ConvBackwardFilter
+
+
+def is_product(problem: Pass) -> bool:
+    (x, _, y), geometry = problem.roles, problem.geometry
+    is_one_tap = max(geometry.window.size + geometry.window.stride) == 1
+    return is_one_tap and geometry.groups == 1 and x.shape[2:] == y.shape[2:]
+
+
+def has_rows(problem: Pass) -> bool:
+    """Whether the images are one matrix, with a row for each cell. If not, each image is one."""
+    x, _, y = problem.roles
+    return all(t.moveaxis(1, -1).reshape(_by_cell(t)) for t in (x, y))
+
+
+def add(steps: Pipeline, problem: Pass) -> None:
+    is_whole = has_rows(problem)
+
+    def matrix(t: Tensor) -> Tensor:
+        """With a column for each channel."""
+        rows = _by_cell(t) if is_whole else (t.shape[0], math.prod(t.shape[2:]), t.shape[1])
+        return reshaped(t.moveaxis(1, -1), *rows)
+
+    x, y = matrix(problem.roles[0]), matrix(problem.roles[2])
+    w = reshaped(problem.roles[1], y.shape[-1], x.shape[-1]).unsqueeze(0, x.ndim - 2)
+    if isinstance(problem, ConvBackwardFilter):
+        _multiply(steps, _transposed(y), x, w)
+        return
+    residual = problem.residual if isinstance(problem, Conv) else None
+    addends = [matrix(t) for t in (problem.bias, residual) if t]
+    operands = (x, _transposed(w), y) if isinstance(problem, Conv) else (y, w, x)
+    _multiply(steps, *operands, addends, eltwise(problem.activation))
+
+
+def _multiply(
+    steps: Pipeline,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    addends: Sequence[Tensor] = (),
+    activation: Sequence[Eltwise] = (),
+) -> None:
+    if not out.is_packed(row_major(out.ndim)):  # the fast kernels write only rows
+        a, b, out, *addends = map(_transposed, (b, a, out, *addends))
+    then: list[PostOp] = [*(Binary.of(Alg.BINARY_ADD, t) for t in addends), *activation]
+    primitive = Primitive("matmul", Layout.of(a), Layout.of(b), None, Layout.of(out), then=then)
+    steps.run(primitive.optimized(), {Arg.SRC: a, Arg.WEIGHTS: b}, {Arg.DST: out})
+
+
+def _by_cell(image: Tensor) -> tuple[int, int]:
+    return image.size // image.shape[1], image.shape[1]
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return matrix.moveaxis(-1, -2)

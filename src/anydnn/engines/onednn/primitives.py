@@ -1,0 +1,144 @@
+"""oneDNN's objects: layouts of memory, and the primitives that compute on them."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import byref, c_char_p, c_void_p
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from anydnn.arrays.view import Shape, View, packed_strides
+from anydnn.engines.onednn import api
+from anydnn.engines.onednn.api import Alg, Arg, Dims
+from anydnn.engines.onednn.library import load
+from anydnn.errors import UnsupportedError
+from anydnn.problems.problem import Tensor
+
+MOST_BYTES = 1 << 31
+"""The generated kernels hold some offsets in 32 bits."""
+
+
+class _Handle:
+    """An object of oneDNN's, which lasts as long as this one. ctypes passes it as its pointer."""
+
+    def __init__(self, kind: str, create: str, *arguments: object) -> None:
+        dnnl, self._as_parameter_ = load(), c_void_p()
+        getattr(dnnl, create)(self._as_parameter_, *arguments)
+        destroy = getattr(dnnl, f"{kind}_destroy")
+        weakref.finalize(self, destroy, self._as_parameter_).atexit = False  # a daemon may run it
+
+
+class Layout(_Handle):
+    """A memory descriptor."""
+
+    def __init__(self, way: str, *arguments: object) -> None:
+        super().__init__("memory_desc", f"memory_desc_{way}", *arguments)
+        self.size: int = load().memory_desc_get_size(self)
+
+    @classmethod
+    def of(cls, view: View) -> "Layout":
+        if not view.is_packed():
+            raise UnsupportedError("needs packed operands")
+        strides = Dims(*packed_strides(view.shape, view.order))
+        dtype = api.DATA_TYPES[view.dtype.name]
+        return cls("create_with_strides", view.ndim, Dims(*view.shape), dtype, strides)
+
+    @classmethod
+    def tagged(cls, shape: Shape, tag: int = api.FORMAT_TAG_ANY) -> "Layout":
+        """Float32, by default in whichever layout a primitive likes best."""
+        return cls("create_with_tag", len(shape), Dims(*shape), api.DATA_TYPES["float32"], tag)
+
+    def matches(self, other: "Layout") -> bool:
+        return bool(load().memory_desc_equal(self, other))
+
+
+class Eltwise(NamedTuple):
+    algorithm: Alg
+    alpha: float = 0.0
+    beta: float = 0.0
+
+
+class Binary(NamedTuple):
+    algorithm: Alg
+    tensor: Tensor
+    layout: Layout
+    """In which the primitive gets `tensor`."""
+
+    @classmethod
+    def of(cls, algorithm: Alg, tensor: Tensor) -> "Binary":
+        return cls(algorithm, tensor, Layout.of(tensor))
+
+
+PostOp = Binary | Eltwise
+
+
+class Primitive(_Handle):
+    """The description of a primitive, whose code is generated when it first runs.
+
+    `arguments` are those of its kind in `api`, with tuples for sizes. Each element of its result
+    passes through the steps of `then`.
+    """
+
+    def __init__(self, kind: str, *arguments: Any, then: Sequence[PostOp] = ()) -> None:
+        self._dnnl = dnnl = load()
+        self.post_operands: dict[int, Tensor] = {}
+        """The tensors of `then`, by their roles."""
+        post_ops = _Handle("post_ops", "post_ops_create")
+        for number, step in enumerate(then, 1):
+            if isinstance(step, Eltwise):
+                dnnl.post_ops_append_eltwise(post_ops, *step)
+            else:
+                dnnl.post_ops_append_binary(post_ops, step.algorithm, step.layout)
+                role = number * api.ARG_ATTR_MULTIPLE_POST_OP_BASE | Arg.SRC_1
+                self.post_operands[role] = step.tensor
+        attributes = _Handle("primitive_attr", "primitive_attr_create")
+        dnnl.primitive_attr_set_post_ops(attributes, post_ops)
+        # Scratch of oneDNN's own would belong to this thread, and crash any other.
+        dnnl.primitive_attr_set_scratchpad_mode(attributes, api.SCRATCHPAD_MODE_USER)
+        # An environment variable could otherwise round float32 to bfloat16.
+        dnnl.primitive_attr_set_fpmath_mode(attributes, api.FPMATH_MODE_STRICT)
+        given = [Dims(*value) if isinstance(value, tuple) else value for value in arguments]
+        if kind == "reorder":
+            given = [given[0], dnnl.engine, given[1], dnnl.engine]
+        else:
+            given.insert(0, dnnl.engine)
+        super().__init__("primitive_desc", f"{kind}_primitive_desc_create", *given, attributes)
+        self._layouts: dict[int, Layout] = {}
+
+    @property
+    def name(self) -> str:
+        """That of the implementation, as "jit:avx2"."""
+        name = c_char_p()
+        self._dnnl.primitive_desc_query(self, api.Query.IMPL_INFO_STR, 0, byref(name))
+        return (name.value or b"").decode()
+
+    def optimized(self) -> "Primitive":
+        """Itself, unless it is one of the plain loops that oneDNN falls back on."""
+        if self.name.startswith(("ref", "simple")):
+            raise UnsupportedError(f"has only its slow {self.name!r} kernel for this")
+        return self
+
+    def layout(self, role: int) -> Layout:
+        if role not in self._layouts:
+            found = self._dnnl.primitive_desc_query_md(self, api.Query.EXEC_ARG_MD, role)
+            self._layouts[role] = Layout("clone", found)
+        return self._layouts[role]
+
+    @cached_property
+    def _code(self) -> _Handle:
+        return _Handle("primitive", "primitive_create", self)
+
+    def execute(self, addresses: Mapping[int, int]) -> None:
+        """A stream or a memory object serves one thread, so each call makes its own."""
+        dnnl, stream, memory = self._dnnl, c_void_p(), c_void_p()
+        operands = (api.ExecArg * len(addresses))()
+        dnnl.stream_create(stream, dnnl.engine, api.STREAM_IN_ORDER)
+        try:
+            for operand, (role, address) in zip(operands, addresses.items(), strict=True):
+                dnnl.memory_create(memory, self.layout(role), dnnl.engine, address)
+                operand.arg, operand.memory = role, memory
+            dnnl.primitive_execute(self._code, stream, len(operands), operands)
+            dnnl.stream_wait(stream)
+        finally:
+            for operand in operands:
+                dnnl.memory_destroy(operand.memory)
+            dnnl.stream_destroy(stream)

@@ -1,0 +1,103 @@
+"""Finding oneDNN, and sharing a process with its threads. Each runs in a new interpreter."""
+
+import pytest
+
+from anydnn.engines import onednn
+
+needs_it = pytest.mark.skipif(onednn.version() == "missing", reason="needs oneDNN")
+
+PRELUDE = """
+import os, signal, sys, warnings
+import numpy as np, anydnn as dnn
+warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+signal.alarm(100)
+random = np.random.default_rng(0)
+x, w = (random.standard_normal(s, np.float32) for s in [(4, 32, 16, 16), (32, 32, 3, 3)])
+
+def passes(x, w):
+    y, backward = dnn.vjp(dnn.conv, x, w)
+    return y, *backward(y).values(), dnn.dense(x.reshape(16, -1), x.reshape(16, -1))
+
+def works():
+    pairs = zip(passes(x, w), passes(x.astype(float), w.astype(float)))
+    is_right = all(abs(a - exact).max() < 1e-5 * abs(exact).max() for a, exact in pairs)
+    return is_right and dnn.plan(dnn.conv, x, w).engine.partition(":")[0]
+
+def in_a_child(f):
+    if not os.fork():
+        signal.alarm(60)
+        print(f(), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+
+def theirs():
+    import torch
+    return float(torch.ones(1 << 20).mul(2).sum()) == 1 << 21
+"""
+
+
+@needs_it
+def test_it_is_loaded_only_when_a_call_needs_it(python):
+    loaded = "\nprint('libdnnl' in open('/proc/self/maps').read())\n"
+    assert python(PRELUDE + loaded + "works()" + loaded).split() == ["False", "True"]
+
+
+@pytest.mark.parametrize("content", [None, b"not a library"])
+def test_without_it_numpy_runs_and_forcing_it_says_what_to_do(content, python, tmp_path):
+    if content:
+        (tmp_path / "libdnnl.so.3").write_bytes(content)
+    code = """
+from anydnn import doctor
+from anydnn.engines.onednn import library
+library._places = lambda: [os.path.join(os.environ["FOLDER"], "libdnnl.so.3")]
+print(works())
+try:
+    with dnn.options(engine="onednn"):
+        dnn.conv(x, w)
+except dnn.UnsupportedError as error:
+    print(error)
+dnn.devices = lambda: ["cpu"]
+print("DOCTOR")
+doctor.examine()
+"""
+    output = python(PRELUDE + code, FOLDER=tmp_path, ANYDNN_ONEDNN_PATH="")
+    forced, report = output.split("DOCTOR")
+    assert forced.startswith("numpy\n")
+    for text in forced, report:
+        assert str(tmp_path) in text
+        assert 'pip install "anydnn[onednn]"' in text
+    assert "engine failed" not in report
+
+
+def test_the_environment_can_name_the_only_place_to_look(python, tmp_path):
+    assert python(PRELUDE + "print(works())", ANYDNN_ONEDNN_PATH=tmp_path) == "numpy"
+
+
+@needs_it
+def test_the_doctor_reports_and_tests_it(python):
+    report = python("from anydnn import doctor; doctor.examine()")
+    assert f"oneDNN     {onednn.version()}" in report
+    assert "ok: onednn:" in report
+
+
+@needs_it
+@pytest.mark.parametrize(
+    "setting", ["OMP_THREAD_LIMIT=2", "OMP_DYNAMIC=true", "ONEDNN_DEFAULT_FPMATH_MODE=bf16"]
+)
+def test_settings_in_the_environment_do_not_change_results(setting, python):
+    """Given fewer threads than it asked for, oneDNN leaves a part of the result unwritten."""
+    environment = dict([setting.split("=")], OMP_NUM_THREADS=64, OMP_WAIT_POLICY="passive")
+    assert python(PRELUDE + "print(works())", **environment) == "onednn"
+
+
+@needs_it
+def test_beside_pytorch_and_in_a_fork_after_our_threads_have_run(python):
+    code = "print(works(), theirs(), works(), flush=True); in_a_child(works); in_a_child(theirs)"
+    output = python(PRELUDE + code + "; print(works())", OMP_NUM_THREADS=2)
+    assert output.split() == ["onednn", "True", "onednn", "onednn", "True", "onednn"]
+
+
+@needs_it
+def test_in_a_fork_after_only_pytorchs_threads_have_run(python):
+    code = "print(theirs(), flush=True); in_a_child(works); print(works(), theirs())"
+    assert python(PRELUDE + code, OMP_NUM_THREADS=2).split() == ["True", "onednn", "onednn", "True"]
