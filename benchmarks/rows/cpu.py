@@ -1,21 +1,30 @@
-"""Wall time on the CPU in float32, against PyTorch on the same cores."""
+"""Wall time on the CPU in float32, against PyTorch on the same cores. Ours is untuned."""
 
+import copy
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import geometric_mean
+from itertools import pairwise
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 import anydnn as dnn
-from benchmarks.accuracy import TOLERANCE, check
+import anydnn.nn
+from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, WrongResultError, check
 from benchmarks.op import Op
 from benchmarks.row import Outcome, Row, Timing
 from benchmarks.rows.conv import layer
+from benchmarks.rows.models import MOMENTUM, RATE
+from benchmarks.rows.rnn import Recurrent
 from benchmarks.timing import medians, wall_time
+from benchmarks.torch_resnet import folded
+from examples.resnet import resnet
 
 LAYERS = {
     "3x3": layer((8, 64, 56, 56), 64, 3),
@@ -23,6 +32,9 @@ LAYERS = {
     "stem": layer((8, 3, 224, 224), 64, 7, stride=2),
     "depthwise": layer((8, 96, 56, 56), 96, 3, groups=96),
 }
+
+FLIPPED_RELUS = 2e-2
+"""How far a gradient of the whole model may be from float64's. PyTorch's are 1.2e-2 off."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,7 @@ def sweep(calls: Sequence[Callable[[], object]]) -> list[float]:
 
 def conv(engine: str | None, outcome: Outcome, compiled: bool) -> Timing:
     """The geometric mean over every layer, pass and memory order."""
-    with dnn.options(engine=engine):
+    with dnn.options(engine=engine, tune=False):
         cases = [case for name, op in LAYERS.items() for case in passes(name, op)]
         ours = [case.ours for case in cases]
         engines = {str(dnn.plan(f.func, *f.args, **f.keywords).engine) for f in ours}
@@ -87,4 +99,114 @@ def conv(engine: str | None, outcome: Outcome, compiled: bool) -> Timing:
     )
 
 
-ROWS = [Row("cpu-conv-numpy", 0.55, partial(conv, "numpy"), needs_gpu=False)]
+def race(
+    ours: Callable[[], object], eager: Callable[[], object], error: float, calls: int
+) -> Timing:
+    """Each takes turns of several calls, as in a loop of its own."""
+    samplers = {"ours": partial(sweep, [ours] * calls), "eager": partial(sweep, [eager] * calls)}
+    times = {who: median(each) for who, each in medians(samplers, rounds=5, warm_up=0).items()}
+    return Timing(times.pop("ours"), times, error, "untuned")
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        stride = width // inputs
+        self.conv1, self.bn1 = (
+            nn.Conv2d(inputs, width, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(width),
+        )
+        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)
+        shortcut = nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width)
+        self.downsample = nn.Sequential(*shortcut if stride > 1 else ())
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn1(self.conv1(x)).relu_()
+        return self.bn2(self.conv2(y)).add_(self.downsample(x)).relu_()
+
+
+def resnet18() -> tuple[nn.Module, dnn.nn.Sequential, Tensor]:
+    """PyTorch's model, ours with the same weights, and a batch: channels-last, its faster order."""
+    torch.manual_seed(0)
+    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
+    layers.update(relu=nn.ReLU(inplace=True), maxpool=nn.MaxPool2d(3, 2, 1))
+    for stage, (inputs, width) in enumerate(pairwise([64, 64, 128, 256, 512]), 1):
+        layers[f"layer{stage}"] = nn.Sequential(Block(inputs, width), Block(width, width))
+    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
+    module = nn.Sequential(layers).to(memory_format=torch.channels_last)
+    x = torch.randn(8, 3, 224, 224).to(memory_format=torch.channels_last)
+    torch.optim.swa_utils.update_bn([x], module)
+    weights = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
+    model = resnet({name: array.shape for name, array in weights.items()})
+    model.load_state_dict(weights)
+    return module, model, x
+
+
+@dnn.options(tune=False)
+@torch.no_grad()
+def inference(outcome: Outcome, compiled: bool) -> Timing:
+    module, model, x = resnet18()
+    ours, eager = partial(dnn.nn.fuse(model), x.numpy()), partial(folded(module), x)
+    expected = module.double().eval()(x.double())
+    check("eager's logits", eager(), expected, SAME_FUNCTION)
+    error = check("logits", torch.from_numpy(ours()), expected, TOLERANCE[torch.float32])
+    return race(ours, eager, error, calls=3)
+
+
+@dnn.options(tune=False)
+def training(outcome: Outcome, compiled: bool) -> Timing:
+    module, model, x = resnet18()
+    exact, labels = copy.deepcopy(module).double(), torch.arange(len(x))
+    expected = cross_entropy(exact(x.double()), labels)
+    expected.backward()
+    optimizer = dnn.nn.SGD(model, RATE, momentum=MOMENTUM)
+    peer = torch.optim.SGD(module.parameters(), RATE, MOMENTUM, fused=True)
+
+    def ours() -> tuple[Any, dict[str, Any]]:
+        logits, backward = dnn.vjp(model, x.numpy(), training=True, wrt=model.parameters())
+        loss, loss_backward = dnn.vjp(dnn.cross_entropy, logits, labels.numpy())
+        optimizer.step(gradients := backward(loss_backward()["logits"]))
+        return loss, gradients
+
+    def eager() -> Tensor:
+        peer.zero_grad()
+        loss = cross_entropy(module(x), labels)
+        loss.backward()
+        peer.step()
+        return loss.detach()
+
+    loss, gradients = ours()
+    check("eager's loss", eager(), expected.detach(), SAME_FUNCTION)
+    error = check("the loss", torch.from_numpy(loss), expected.detach(), TOLERANCE[torch.float32])
+    for name, parameter in exact.named_parameters():
+        # In the 2-norm alone: a relu that rounding flips moves single elements far.
+        miss = (torch.from_numpy(gradients[name]) - parameter.grad).norm() / parameter.grad.norm()
+        if not miss <= FLIPPED_RELUS:
+            raise WrongResultError(f"d{name} is off by {miss:.2e}")
+    check("the loss after a step", torch.from_numpy(ours()[0]), eager(), FLIPPED_RELUS)
+    return race(ours, eager, error, calls=1)
+
+
+@dnn.options(tune=False)
+def recurrent(work: Recurrent, outcome: Outcome, compiled: bool) -> Timing:
+    module, weights, x, dy = work.operands("cpu")
+    ours, eager = partial(work.ours, weights, x, dy), partial(work.theirs, module, x, dy)
+    error = work.check(module, weights, x, dy)
+    check("eager's y", eager()[0], ours()[0], SAME_FUNCTION)
+    return race(ours, eager, error, calls=5)
+
+
+ROWS = [
+    Row(id, target, measure, needs_gpu=False)
+    for id, target, measure in [
+        ("cpu-conv", 1.0, partial(conv, None)),
+        ("cpu-conv-numpy", 0.55, partial(conv, "numpy")),
+        ("cpu-resnet18", 1.0, inference),
+        ("cpu-resnet18-train", 0.85, training),
+        (
+            "cpu-lstm-train",
+            0.85,
+            partial(recurrent, Recurrent("lstm", torch.float32, 50, 32, 256, 1, True)),
+        ),
+    ]
+]
