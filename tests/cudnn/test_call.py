@@ -88,12 +88,6 @@ def test_any_real_number_is_a_scalar(fill):
     assert found[0] == 2
 
 
-@pytest.mark.parametrize("value", [300, 0.5, np.nan])
-def test_a_fill_value_that_the_data_cannot_hold_is_refused(value):
-    with pytest.raises(ArgumentError, match="int8 cannot hold"):
-        cudnn.call("cudnnSetTensor", None, cudnn.TensorDescriptor((1, 1, 1, 1), "int8"), 0, value)
-
-
 def test_an_object_is_not_destroyed_behind_its_back():
     with pytest.raises(ArgumentError, match="freed twice"):
         cudnn.call("cudnnDestroyLRNDescriptor", cudnn.LRNDescriptor(3))

@@ -22,8 +22,8 @@ def test_scalars_take_the_type_that_the_tensors_need(handle, dtype):
     c.check(np.maximum(2 * a.initial, -0.3 * b.initial), beta=0.1)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "int32"])
-def test_a_tensor_is_filled_in_its_own_type(handle, dtype):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "int8"])
+def test_a_tensor_of_any_type_is_filled(handle, dtype):
     x = Buffer(np.zeros(SHAPE, dtype))
     call("cudnnSetTensor", handle, *operand(x), -7)
     assert (x.read() == -7).all()

@@ -20,8 +20,8 @@ from anydnn.errors import ArgumentError, CudnnError, DTypeError
 _ROLES = re.compile(
     r"(?P<length>nbDims|arrayLength|batchSize|seqLengthArraySize|returnedAlgoCount)"
     r"|(?P<room>\w+Requested|requestedAlgoCount)"
-    r"|(?P<factor>alpha\w*|beta\w*)"
-    r"|(?P<element>valuePtr|paddingFill)"
+    r"|(?P<factor>alpha\w*|beta\w*|valuePtr)"  # cudnnSetTensor reads a float for half and int8 too
+    r"|(?P<element>paddingFill)"
 )
 _DTYPE_GETTERS = {
     "cudnnTensorDescriptor_t": "cudnnGetTensorNdDescriptor",
@@ -155,11 +155,10 @@ def _convert(
         return _values.numbers(what, item, value, length)
     if role in ("factor", "element") and not _values.is_pointer(value):
         dtype = _dtype(function, parameter, given)
-        # cudnnSetTensor reads a float for 16-bit data, although its manual says otherwise.
-        if role == "element" and not (name == "valuePtr" and dtype.endswith("float16")):
-            return _values.scalar(what, dtype, value)
-        stored = ctypes.c_double if dtype == "float64" else ctypes.c_float
-        return (stored * 1)(_values.number(what, stored, value))
+        real = _values.number(what, ctypes.c_double, value)
+        if role == "element" and dtype.endswith("float16"):
+            return ctypes.create_string_buffer(np.array(real, dtype).tobytes(), 8)
+        return ((ctypes.c_double if dtype == "float64" else ctypes.c_float) * 1)(real)
     return _values.pointer(what, value)
 
 

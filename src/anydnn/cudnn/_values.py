@@ -3,7 +3,6 @@
 import array
 import ctypes
 import operator
-import re
 from collections.abc import Sized
 from numbers import Integral, Real
 from typing import Any
@@ -51,18 +50,6 @@ def numbers(what: str, stored: Any, values: Sized, length: int | None) -> Any:
     except (TypeError, OverflowError):
         packed = array.array(stored._type_, [number(f"each {what}", stored, v) for v in entries])
     return (stored * len(packed)).from_buffer(packed)
-
-
-def scalar(what: str, dtype: str, value: Any) -> Any:
-    """Host memory that holds a number as `dtype`, repeated to fill a vector such as int8x32."""
-    real = number(what, ctypes.c_double, value)
-    if not re.match("b?float|u?int(?!4)", dtype):
-        raise DTypeError(f"{what} must point to its value, because NumPy has no {dtype}")
-    with np.errstate(invalid="ignore"):
-        element = np.array(real).astype(dtype.partition("x")[0])
-    if element.dtype.kind in "iu" and element != real:
-        raise ArgumentError(f"{what} is {value}, which {dtype} cannot hold")
-    return ctypes.create_string_buffer(element.tobytes() * 32)
 
 
 def is_pointer(value: object) -> bool:
