@@ -8,10 +8,15 @@ import pytest
 
 import anydnn as dnn
 from anydnn.arrays.view import channels_last as channels_last_order
-from anydnn.cuda.device import parse
+from anydnn.cuda.device import Device, parse
+from anydnn.engines.engine import Rank, Target
 from anydnn.engines.kernels.implicit_gemm_products import products
+from anydnn.planning.routes import Search
 from anydnn.problems import conv
+from anydnn.problems.elementwise import Activation
 from anydnn.problems.problem import Tensor
+from anydnn.problems.window import Window
+from anydnn.settings import Options
 from tests import formulas
 from tests.cases import KINDS, Draw, extents, filters
 from tests.reference import check, torch
@@ -84,6 +89,28 @@ def test_the_products_of_a_pass_add_up_to_it(seed, transposed):
     for product in products(problem):
         _computed(product, {tx.storage: x, tw.storage: w, ty.storage: y})
     assert_close(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "activation", "rank"),
+    [
+        ((50, 256, 512), "relu", Rank.FIRST),
+        ((9000, 1024, 2048), "gelu", Rank.FIRST),
+        ((9000, 1024, 2048), "relu", Rank.SECOND),
+        ((9000, 1000, 2048), "gelu", Rank.SECOND),
+        ((50, 32, 512), "relu", Rank.LAST),
+    ],
+)
+def test_it_comes_first_only_where_it_beats_cudnn(shape, activation, rank, profile):
+    rows, inputs, outputs = shape
+    shapes = (rows, inputs, 1), (outputs, inputs, 1), (rows, outputs, 1)
+    x, w, y = (Tensor.empty(shape, FLOAT16) for shape in shapes)
+    geometry = conv.Geometry(Window((1,), (1,), (1,), ((0, 0),)))
+    problem = conv.Conv(x, w, None, None, y, geometry, Activation(activation))
+    routes = Search(
+        problem, Target(Device.from_profile(profile), Options(engine="kernels"))
+    ).routes()
+    assert next(route.rank for route in routes if route.name in TILINGS) is rank
 
 
 def _fused(x, w, keywords):

@@ -1,5 +1,4 @@
-// y = activation(x * w + bias + residual) in 16 bits, as a matrix product on compute
-// capability 9.0.
+// y = activation(x * w + bias + residual) in 16 bits, as a matrix product on sm_90.
 //
 // A tile of y is a box of up to `Rows` cells by `Columns` channels. It is summed in steps, each
 // over 64 input channels of one tap. The copy engine fetches a step's box of x, shifted by the tap,

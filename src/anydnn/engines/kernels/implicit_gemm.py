@@ -17,6 +17,7 @@ from anydnn.problems.conv import Conv, ConvBackwardData
 
 Pass = Conv | ConvBackwardData
 
+_SHORT_MICROSECONDS = 8
 _WIDEST_BAND = 16
 _HEADER_BYTES, _MOST_STAGES = 2048, 16
 _ALL_SHARED, _HALF_SHARED = 227 << 10, 113 << 10
@@ -37,17 +38,28 @@ def _implicit_gemm(problem: Pass, target: Target) -> Iterator[Candidate]:
 
 
 def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
-    inputs, *_, outputs = found[0].w.shape
+    """First where cuDNN is bound by latency, takes a second pass, or is slow to add a residual.
+
+    On other large problems the two are level, and cuDNN compiles nothing.
+    """
+    product = found[0]
+    inputs, *taps, outputs = product.w.shape
     if min(inputs, outputs) <= DEPTH // 2:
         return Rank.LAST
-    if inputs % DEPTH or outputs < DEPTH:
-        return Rank.SECOND
-    if isinstance(problem, ConvBackwardData):
-        return Rank.FIRST if problem.has_epilogue else Rank.SECOND
-    is_unfused = problem.activation.kind not in ("identity", "relu")
-    is_brief = tilings(found[0], device)[0].is_brief
-    streams = problem.residual and max(problem.w.shape[2:]) == 1
-    return Rank.FIRST if is_unfused or is_brief or streams else Rank.SECOND
+    best = tilings(product, device)[0]
+    is_one_wave = Tiling(64, 64, True).tiles(product) <= device.multiprocessors
+    is_pointwise = max(taps) == 1 and len(found) == 1
+    has_whole_steps = inputs % DEPTH == 0
+    if is_one_wave and best.time(product, device) < _SHORT_MICROSECONDS:
+        wins = len(found) == 1 and (has_whole_steps or is_pointwise)
+    elif not has_whole_steps or outputs % DEPTH:
+        wins = False
+    elif isinstance(problem, ConvBackwardData):
+        wins = problem.has_epilogue
+    else:
+        is_unfused = problem.activation.kind not in ("identity", "relu")
+        wins = is_unfused or (is_pointwise and (best.is_brief or bool(problem.residual)))
+    return Rank.FIRST if wins else Rank.SECOND
 
 
 def _build(problem: Pass, found: list[Product], tiling: Tiling, target: Target) -> Kernel:

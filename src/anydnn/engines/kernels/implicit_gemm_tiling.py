@@ -34,10 +34,15 @@ class Tiling(NamedTuple):
         return max(min(idle, product.steps // _STEPS_OF_A_PART, _MOST_PARTS), 1)
 
     def time(self, product: Product, device: Device) -> float:
-        """Roughly, in microseconds. A step is bound by the rows that it fetches."""
+        """Roughly, in microseconds, as fitted on an H200.
+
+        A step is bound by the rows that it fetches, and one beyond the last filter costs five.
+        """
         parts = self.parts(product, device) if self.is_brief else 1
         waves = blocks(self.tiles(product) * parts, device.multiprocessors)
-        step = 0.0013 * (self.rows + self.columns)
+        outputs = product.y.shape[0]
+        beyond = -outputs % self.columns / blocks(outputs, self.columns)
+        step = 0.0013 * (self.rows + self.columns + 4 * beyond)
         finish = self.rows * self.columns / 8192
         return waves * product.steps / parts * step + finish * (waves if self.is_brief else 1)
 
