@@ -5,7 +5,7 @@ import pytest
 
 import anydnn as dnn
 from anydnn import cudnn
-from anydnn.engines.kernels import conv_tiling
+from anydnn.engines.kernels import conv_tiles, conv_tiling
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
@@ -56,6 +56,16 @@ def test_fine_tiles(case, gpu):
     x, w, dtype, form, keywords = CASES[case]
     arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
     check(dnn.conv, formulas.conv, arrays, wrt=["x"], on=[(gpu, f"{TILED}_fine")], **keywords)
+
+
+@pytest.mark.parametrize("case", ["halving", "groups", "strides"])
+def test_a_filter_that_is_copied_into_packs(case, gpu, monkeypatch, cache_folder):
+    monkeypatch.setattr(conv_tiles, "_ACCESSES_PER_LAUNCH", 0)
+    x, w, dtype, form, keywords = CASES[case]
+    arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
+    with dnn.options(engine=TILED):
+        assert dnn.plan(dnn.conv, *on(gpu, *arrays.values()), **keywords).workspace_size
+    check(dnn.conv, formulas.conv, arrays, wrt=["x"], on=[(gpu, TILED)], **keywords)
 
 
 def test_a_column_with_64_bit_indices(gpu, monkeypatch):

@@ -92,10 +92,6 @@ class Sweep:
         return math.prod(axis.spread for axis in self.axes)
 
     @property
-    def products(self) -> int:
-        return self.y.size * self.inputs * self.taps // self.spread
-
-    @property
     def channels_last(self) -> bool:
         return self.y.shape[1] > 1 and abs(self.y.strides[1]) == 1
 

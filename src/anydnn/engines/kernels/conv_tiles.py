@@ -19,12 +19,12 @@ from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
 
-_THREADS = 128
+_THREADS, _WARP, _CACHE_LINE = 128, 32, 128
 _FEW, _SEVERAL = 4, 8
 """Channels to a group."""
 _LARGEST_FILTER = 1 << 24
-_WORTH_A_LAUNCH = 1 << 28
-"""In multiplications."""
+_ACCESSES_PER_LAUNCH = 5000
+"""The cache lines that a multiprocessor reads in the time that one more launch costs."""
 _MOST_TILES_PER_THREAD = 256
 """It bounds the rounding error of a thread's sums."""
 
@@ -53,8 +53,8 @@ def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
     """As measured on Hopper. cuDNN wins where it has enough channels to fill its tensor cores."""
     sweep = tiling.sweep
     x, y, is_half = sweep.x, sweep.y, sweep.x.dtype.itemsize == 2
-    covered = tiling.count * tiling.channels * math.prod(tiling.tile)
-    if covered > 4 * y.size or not (_is_coalesced(sweep, x) and _is_coalesced(sweep, y)):
+    used = y.size / (tiling.count * tiling.channels * math.prod(tiling.tile))
+    if used < 0.25 or not (_is_coalesced(sweep, x) and _is_coalesced(sweep, y)):
         return False
     fewer, more = sorted((sweep.inputs, sweep.outputs))
     if sweep.is_depthwise and sweep.makes_filter and sweep.channels_last and is_half:
@@ -66,12 +66,12 @@ def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
         return True
     has_tensor_cores = is_half or (target.options.tf32 and x.dtype == dtypes.FLOAT32)
     if more <= _SEVERAL:
-        return not (has_tensor_cores and sweep.channels_last)
-    if fewer > _FEW or sweep.step > 2:
+        return not has_tensor_cores or (used > 0.8 and not sweep.channels_last)
+    if fewer > _FEW or sweep.step > 2 or sweep.taps == 1:
         return False
-    if sweep.inputs == more:  # a thread reads them one by one
-        fills_gpu = sweep.makes_filter or tiling.count >= _THREADS * target.device.multiprocessors
-        if abs(x.strides[4]) > 1 or not fills_gpu:
+    if sweep.inputs == more:  # a thread waits for them one by one
+        hides_latency = tiling.count >= max(_THREADS, 4 * more) * target.device.multiprocessors
+        if abs(x.strides[4]) > 1 or not (hides_latency or sweep.makes_filter):
             return False
     elif is_half:  # a first layer, which stem.py runs on the tensor cores
         return False
@@ -89,14 +89,14 @@ def _is_coalesced(sweep: Sweep, image: Tensor) -> bool:
 def _build(problem: Pass, target: Target, tiling: Tiling) -> Kernel:
     if isinstance(problem, ConvBackwardFilter):
         return assemble(problem, target, *_filter_sums(tiling, target.device))
-    return assemble(problem, target, *_conv(problem, tiling))
+    return assemble(problem, target, *_conv(problem, tiling, target.device))
 
 
-def _conv(problem: Conv | ConvBackwardData, tiling: Tiling) -> Iterator[Launch]:
+def _conv(problem: Conv | ConvBackwardData, tiling: Tiling, device: Device) -> Iterator[Launch]:
     sweep, bias, activation = tiling.sweep, problem.bias, problem.activation
     x, w, y, residual = sweep.x, sweep.w, sweep.y, sweep.residual
     pack, strides = 1, w.strides
-    if _repacks(tiling):
+    if _repacks(tiling, device):
         pack = tiling.channels
         w, strides, copy = _repacked(sweep, pack)
         yield copy
@@ -118,13 +118,16 @@ def _conv(problem: Conv | ConvBackwardData, tiling: Tiling) -> Iterator[Launch]:
     )
 
 
-def _repacks(tiling: Tiling) -> bool:
+def _repacks(tiling: Tiling, device: Device) -> bool:
     """Whether it pays to copy the filter, so that one access reads a thread's channels."""
     sweep, channels = tiling.sweep, tiling.channels
     if channels.bit_count() > 1:
         return False
-    is_scattered = sweep.channels_last and tiling.shape[1] > _FEW
-    return is_scattered or (channels > 1 and sweep.products > _WORTH_A_LAUNCH)
+    weights = channels * sweep.inputs * sweep.taps
+    filters = min(tiling.shape[1], _WARP) if sweep.channels_last else 1
+    lines = min(filters, blocks(filters * weights * sweep.w.dtype.itemsize, _CACHE_LINE))
+    saved = blocks(tiling.count, _WARP) * (weights * lines - weights // channels)
+    return saved > _ACCESSES_PER_LAUNCH * device.multiprocessors
 
 
 def _repacked(sweep: Sweep, channels: int) -> tuple[Tensor, Shape, Launch]:

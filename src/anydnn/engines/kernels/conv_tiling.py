@@ -118,16 +118,19 @@ def _tile(sweep: Sweep, channels: int) -> tuple[int, int]:
     """Its rows and columns."""
     is_busy = sweep.inputs * sweep.taps > 27
     has_packs = _width([sweep.y], 4) > 1
+    is_double = sweep.x.dtype.itemsize == 8
     if sweep.rank == 1:
         rows, columns = 1, 8
     elif channels > 1 or sweep.axes[1].stride > 1:
         rows, columns = 4, 4
+    elif has_packs and sweep.axes[2].taps > 7 and not (sweep.makes_filter or is_double):
+        rows, columns = 4, 8
     else:
         rows, columns = 8, 4
     # Stores of one element leave gaps as wide as the tile, which only much arithmetic hides.
     if not (has_packs or is_busy or sweep.channels_last or sweep.makes_filter):
         columns //= 2
-    return rows, max(columns // 2, 2) if sweep.x.dtype.itemsize == 8 else columns
+    return rows, max(columns // 2, 2) if is_double else columns
 
 
 def _taps(sweep: Sweep, channels: int) -> int:
