@@ -6,7 +6,7 @@ import pytest
 import anydnn as dnn
 from anydnn.arrays import dtypes
 from anydnn.cuda.device import parse
-from tests.ops.test_rnn import CELLS, compare
+from tests.ops.test_rnn import compare
 from tests.samples import assert_equal, on, random, values
 from tools import op_table
 
@@ -21,8 +21,8 @@ def hopper(gpu):
 @pytest.mark.parametrize(
     ("dtype", "tf32", "hidden", "batch", "expected"),
     [
-        ("float16", False, 512, 16, "kernels:cluster8"),
-        ("float32", True, 512, 64, "kernels:cluster16"),
+        ("float16", False, 512, 16, "kernels:cluster"),
+        ("float32", True, 512, 64, "kernels:cluster"),
         ("float32", False, 512, 64, "kernels:sequences"),
         ("float16", False, 520, 16, "kernels:sequences"),
         ("float16", False, 20, 16, "kernels:sequences+packed"),
@@ -38,9 +38,12 @@ def test_it_takes_the_layers_that_fit(dtype, tf32, hidden, batch, expected):
         assert dnn.plan(dnn.rnn, floats(4, batch, 8), weights).engine == expected
 
 
-@pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize(("batch", "hidden"), [(19, 72), (43, 296)], ids=["cluster8", "cluster16"])
-def test_ragged_batches_match_pytorch(hopper, batch, hidden, cell):
+@pytest.mark.parametrize(
+    ("cell", "batch", "hidden"),
+    # Among many units, rounding to 16 bits would take some relu across its kink.
+    [("relu", 19, 72), ("tanh", 43, 296), ("lstm", 43, 296), ("lstm", 21, 296), ("gru", 67, 296)],
+)
+def test_ragged_batches_match_pytorch(hopper, cell, batch, hidden):
     options = {"lengths": [n * 5 % 8 for n in range(batch)], "bidirectional": True}
     compare(hopper, cell, np.float16, 7, batch, (8, hidden), **options)
 
@@ -61,7 +64,7 @@ def test_tf32_takes_sizes_that_are_multiples_of_four(hopper):
 def test_cudnn_stays_a_candidate(hopper):
     weights = dnn.RNNWeights("gru", 16, 16, dtype="float16", device=hopper)
     run = dnn.plan(dnn.rnn, on(hopper, random((4, 2, 16), np.float16)), weights)
-    assert run.engine == "kernels:cluster8"
+    assert run.engine == "kernels:cluster"
     assert "cudnn:standard" in run.candidates
 
 

@@ -92,10 +92,14 @@ struct Sweep {
     return tensor ? tensor + row(t) * width : nullptr;
   }
 
-  // The same in y or dy.
+  // The same in y or dy: (T, B, D, S).
+  int64 output_row(int64 t) const {
+    return (t * sizes.batch + item) * sizes.directions + direction;
+  }
+
   template <class T>
   T* output(T* y, int64 t) const {
-    return y + ((t * sizes.batch + item) * sizes.directions + direction) * sizes.state;
+    return y + output_row(t) * sizes.state;
   }
 
   // Element j of a state that may be absent: (D, B, width).

@@ -41,34 +41,32 @@ def _clusters(problem: Pass, target: Target) -> Iterator[Candidate]:
     _refuse_strided(problem)
     directions, steps, batch, _, hidden = _gates(problem).shape
     dtype = problem.weight_hh.dtype
-    if (
-        problem.weight_hr
-        or steps >> 31
-        or not fits_cluster(hidden, directions * batch, dtype, target)
-    ):
+    sequences = directions * batch
+    if problem.weight_hr or steps * sequences >> 31:
         return
-    # Clusters stay within a group of multiprocessors, which leaves some of those idle.
-    is_one_wave = (
-        8 * directions * blocks(batch, 8) * blocks(hidden, _UNITS)
-        <= 7 * target.device.multiprocessors
-    )
-    for per_warp in (1, 2) if is_one_wave else (2, 1):
-        build = partial(_on_clusters, problem, target, per_warp)
-        yield Candidate(f"cluster{8 * per_warp}", build, Rank.FIRST)
+    if not fits_cluster(hidden, sequences, dtype, target):
+        return
+    # A cluster stays within a group of multiprocessors, which leaves up to a quarter of them idle.
+    at_once = 3 * target.device.multiprocessors // (4 * blocks(hidden, _UNITS) * directions)
+    share = min(2 * blocks(batch, 2 * at_once), 16)
+    yield Candidate("cluster", partial(_on_clusters, problem, target, share), Rank.FIRST)
 
 
-def _on_clusters(problem: Pass, target: Target, per_warp: int) -> Kernel:
+def _on_clusters(problem: Pass, target: Target, share: int) -> Kernel:
+    """`share` is the number of sequences in a cluster."""
     z = _gates(problem)
     directions, _, batch, gates, hidden = z.shape
-    size, sequences, words = blocks(hidden, _UNITS), 8 * per_warp, z.dtype.itemsize // 2
+    size, per_warp, words = blocks(hidden, _UNITS), blocks(share, 8), z.dtype.itemsize // 2
     if isinstance(problem, Recurrence):
         exchanged, tiles = 2 * size * words + 8 * gates, blocks(size * words, 4) * gates
     else:
         exchanged, tiles = 4 * size + 2 * gates * words, 2 * blocks(size, 8) * gates * words
-    shared = 64 * sequences * exchanged + 32 * BLOCK * max(tiles - _HELD_TILES, 0) + 32
-    grid = (size * blocks(batch, sequences), directions)
-    launch = _launch(problem, "recurrence_cluster", (size, per_warp, shared), grid)
-    return assemble(problem, target, replace(launch, shared=shared))
+    shared = 512 * per_warp * exchanged + 32 * BLOCK * max(tiles - _HELD_TILES, 0) + 32
+    grid = (size * blocks(batch, share), directions)
+    launch = _launch(problem, "recurrence_cluster", (hidden, per_warp, shared), grid)
+    return assemble(
+        problem, target, replace(launch, constants=(*launch.constants, share), shared=shared)
+    )
 
 
 @solves(Recurrence, RecurrenceBackward, name="sequences")

@@ -1,10 +1,11 @@
 // The steps of a recurrent layer and their gradients, with the matrix held on the chip throughout.
 //
-// A cluster of C blocks takes 8 I sequences in one direction through all of their steps, and
-// clusters never wait for each other. A block has 32 units, and keeps their rows of the matrix in
-// its registers. A lane is one unit, and a warp is I sequences. Each step is a product on the
-// tensor cores and one exchange through the blocks' shared memory: forward, every block sends its
-// units' state to all; backward, its share of each unit's gradient to that unit's block.
+// A cluster takes its `share`, an even number up to 8 I, of the sequences in one direction through
+// all of their steps, and clusters never wait for each other. A block has 32 units, and keeps their
+// rows of the matrix in its registers. A lane is one unit, and a warp is I sequences. Each step is
+// a product on the tensor cores and one exchange through the blocks' shared memory: forward, every
+// block sends its units' state to all; backward, its term of each unit's gradient to that unit's
+// block.
 //
 // A block can be at most one step ahead of another, so whatever is exchanged has two buffers.
 #include "cells.cuh"
@@ -12,6 +13,8 @@
 #include "ptx_tf32.cuh"
 
 constexpr int kUnits = 32, kWarps = 8, kThreads = 32 * kWarps;
+template <int H>
+constexpr int kBlocks = (H + kUnits - 1) / kUnits;
 
 // Products are summed in stretches of 64 bytes, of which lane 4 g + t has the t-th quarter. The
 // instructions expect another order, but both factors have the same one.
@@ -69,23 +72,34 @@ template <int C, int I>
 struct Place {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rank = blockIdx.x % C;
   const int unit = rank * kUnits + lane, direction = blockIdx.y;
+  const int count, stride;  // the cluster's sequences, and the rows from one step to the next
+  const bool is_busy = warp * I < count;
   Sweep sweeps[I];
   bool is_real[I];
-  int lengths[I];
+  int lengths[I], first_rows[I], first_outputs[I];
   int longest = 0;  // in the cluster
 
   template <class Length>
-  Place(Sizes sizes, const Length* given, Mailbox (&mailboxes)[2]) {
-    const int first = blockIdx.x / C * kWarps * I;
-    longest = Sweep(sizes, given, direction, first + lane % (kWarps * I)).length;
+  Place(Sizes sizes, const Length* given, int share, Mailbox (&mailboxes)[2])
+      : count(share), stride(direction ? -sizes.batch : sizes.batch) {
+    const int first = blockIdx.x / C * count;
+    longest = Sweep(sizes, given, direction, first + lane % count).length;
     longest = __reduce_max_sync(0xffffffff, longest);
     for (int i = 0; i < I; ++i) {
       sweeps[i] = Sweep(sizes, given, direction, first + warp * I + i);
-      is_real[i] = unit < sizes.hidden && sweeps[i].item < sizes.batch;
+      is_real[i] = is_busy && unit < sizes.hidden && sweeps[i].item < sizes.batch;
       lengths[i] = is_real[i] ? sweeps[i].length : 0;
+      first_rows[i] = sweeps[i].row(sweeps[i].step(0));
+      first_outputs[i] = sweeps[i].output_row(sweeps[i].step(0));
     }
     if (threadIdx.x < 2) mailboxes[threadIdx.x].open();
     sync_cluster();
+  }
+
+  // As in `Sweep`, in 32 bits.
+  int64 row(int i, int taken) const { return first_rows[i] + taken * stride; }
+  int64 output_row(int i, int taken) const {
+    return first_outputs[i] + taken * stride * int(gridDim.y);
   }
 };
 
@@ -97,11 +111,12 @@ inline Shared& shared_memory() {
 }
 
 // Warp 2 p + q multiplies half q of the block's units by quarter p of the state.
-template <Cell cell, class T, class Length, int C, int I, int Bytes>
-__global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
+template <Cell cell, class T, class Length, int H, int I, int Bytes>
+__global__ void __cluster_dims__(kBlocks<H>) __launch_bounds__(kThreads, 1)
     forward(const T* z, const T* weight_hh, const T*, const T* bias_ih, const T* bias_hh,
             const T* h0, const T* c0, const Length* lengths, T* y, T* h_last, T* c_last, float*,
-            float* notes, T* previous, T*, Scale, Sizes sizes) {
+            float* notes, T* previous, T*, Scale, Sizes sizes, int64 share) {
+  constexpr int C = kBlocks<H>;
   constexpr int G = kGates<cell>, N = kWarps * I, P = kStretchesPerBlock<T>, S = (C * P + 3) / 4;
   using Matrix = Tiles<T, S * G>;
   struct Shared {
@@ -111,8 +126,8 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
     Mailbox mailboxes[2];
   };
   Shared& shared = shared_memory<Shared, Bytes>();
-  const Place<C, I> me(sizes, lengths, shared.mailboxes);
-  const int H = sizes.hidden, lane = me.lane, quarter = me.warp / 2, half = me.warp % 2;
+  const Place<C, I> me(sizes, lengths, share, shared.mailboxes);
+  const int lane = me.lane, quarter = me.warp / 2, half = me.warp % 2;
   const auto skewed = [](int unit, int n) { return unit ^ n / 2 % 4 * 8; };  // spreads the banks
 
   Matrix matrix(shared.overflow);
@@ -134,7 +149,7 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
   }
 
   const auto publish = [&](int taken) {
-    if (taken == me.longest) return;
+    if (taken == me.longest || !me.is_busy) return;
     for (int i = 0; i < I; ++i) {
       unsigned word = 0, words[4];
       const T value = factor<T>(h[i]);
@@ -154,7 +169,7 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
   T inputs[I][G] = {};
   const auto prefetch = [&](int taken) {
     for (int i = 0; i < I; ++i) {
-      const T* row = z + me.sweeps[i].row(me.sweeps[i].step(taken)) * G * H + me.unit;
+      const T* row = z + me.row(i, taken) * (G * H) + me.unit;
       for (int g = 0; g < G; ++g) {
         if (taken < me.lengths[i]) inputs[i][g] = row[g * H];
       }
@@ -164,7 +179,7 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
   publish(0);
   prefetch(0);
   for (int taken = 0; taken < me.longest; ++taken) {
-    shared.mailboxes[taken & 1].receive(taken / 2, sizeof(shared.state[0]));
+    shared.mailboxes[taken & 1].receive(taken / 2, me.count * C * kUnits * sizeof(T));
     float sums[G][I][4] = {};
 #pragma unroll
     for (int s = 0; s < S; ++s) {
@@ -183,6 +198,7 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
       }
     }
     __syncthreads();
+    if (!me.is_busy) continue;
 
     float note[I][kNotes<cell>], old[I];
     for (int i = 0; i < I; ++i) {
@@ -200,12 +216,11 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
     prefetch(taken + 1);
     for (int i = 0; i < I; ++i) {
       if (taken >= me.lengths[i]) continue;
-      const Sweep& sweep = me.sweeps[i];
-      const int64 t = sweep.step(taken), row = sweep.row(t);
-      sweep.output(y, t)[me.unit] = narrow<T>(h[i]);
+      const int64 row = me.row(i, taken);
+      y[me.output_row(i, taken) * H + me.unit] = narrow<T>(h[i]);
       if (previous) previous[row * H + me.unit] = narrow<T>(old[i]);
       if (!notes) continue;
-      float* first = notes + row * kNotes<cell> * H + me.unit;
+      float* first = notes + row * (kNotes<cell> * H) + me.unit;
       for (int n = 0; n < kNotes<cell>; ++n) first[n * H] = note[i][n];
     }
   }
@@ -225,23 +240,24 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
 }
 
 // Warp w multiplies the gradients of the block's gates by the rows for blocks w and w + 8.
-template <Cell cell, class T, class Length, int C, int I, int Bytes>
-__global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
+template <Cell cell, class T, class Length, int H, int I, int Bytes>
+__global__ void __cluster_dims__(kBlocks<H>) __launch_bounds__(kThreads, 1)
     backward(const T* weight_hh, const T*, const Length* lengths, const float* notes, const T* dy,
              const T* dh_last, const T* dc_last, T* dz, T* dh0, T* dc0, float*, T* dr, T*, Scale,
-             Sizes sizes) {
+             Sizes sizes, int64 share) {
+  constexpr int C = kBlocks<H>;
   constexpr int G = kGates<cell>, N = kWarps * I, P = kStretchesPerBlock<T>, S = G * P;
   constexpr int kTargets = (C + kWarps - 1) / kWarps;
   using Matrix = Tiles<T, kTargets * S * 2>;
   struct Shared {
-    uint4 shares[2][C][I][4][16];  // by sender, as the lanes hold them: [t][8 * tile + g]
+    uint4 terms[2][C][I][4][16];  // by sender, as the lanes hold them: [t][8 * tile + g]
     T slopes[2][S][N][kStretch<T>];
     typename Matrix::Overflow overflow;
     Mailbox mailboxes[2];
   };
   Shared& shared = shared_memory<Shared, Bytes>();
-  const Place<C, I> me(sizes, lengths, shared.mailboxes);
-  const int H = sizes.hidden, lane = me.lane;
+  const Place<C, I> me(sizes, lengths, share, shared.mailboxes);
+  const int lane = me.lane;
 
   Matrix matrix(shared.overflow);
 #pragma unroll
@@ -260,11 +276,9 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
   const auto prefetch = [&](int taken) {
     for (int i = 0; i < I; ++i) {
       if (taken < 0 || taken >= me.lengths[i]) continue;
-      const Sweep& sweep = me.sweeps[i];
-      const int64 t = sweep.step(taken);
-      const float* first = notes + sweep.row(t) * kNotes<cell> * H + me.unit;
+      const float* first = notes + me.row(i, taken) * (kNotes<cell> * H) + me.unit;
       for (int n = 0; n < kNotes<cell>; ++n) note[i][n] = first[n * H];
-      incoming[i] = sweep.output(dy, t)[me.unit];
+      incoming[i] = dy[me.output_row(i, taken) * H + me.unit];
     }
   };
 
@@ -305,28 +319,29 @@ __global__ void __cluster_dims__(C) __launch_bounds__(kThreads, 1)
       for (int k = 0; k < 2 * I; ++k) {
         uint4 words;
         memcpy(&words, sums[k % 2][k / 2], sizeof(words));
-        auto& share = shared.shares[round & 1][me.rank][k / 2];
-        mailbox.send(rank, &share[lane % 4][k % 2 * 8 + lane / 4], words);
+        uint4* place = &shared.terms[round & 1][me.rank][k / 2][lane % 4][k % 2 * 8 + lane / 4];
+        if (k / 2 * 8 + lane % 4 * 2 < me.count) mailbox.send(rank, place, words);
       }
     }
     for (int i = 0; i < I; ++i) {
       if (taken >= me.lengths[i]) continue;
-      const int64 first = me.sweeps[i].row(me.sweeps[i].step(taken)) * G * H + me.unit;
+      const int64 first = me.row(i, taken) * (G * H) + me.unit;
       for (int g = 0; g < G; ++g) {
         dz[first + g * H] = narrow<T>(da[i][g]);
         if (dr) dr[first + g * H] = narrow<T>(ds[i][g]);
       }
     }
 
-    mailbox.receive(round / 2, sizeof(shared.shares[0]));
+    if (!me.is_busy) continue;
+    mailbox.receive(round / 2, me.count * C * kUnits * sizeof(float));
     const int n = me.warp * I;
     float totals[2][I] = {};
 #pragma unroll
     for (int rank = 0; rank < C; ++rank) {
       const uint4& words =
-          shared.shares[round & 1][rank][n / 8][n % 8 / 2][lane / 16 * 8 + lane % 8];
-      const auto share = load<I>(reinterpret_cast<const float*>(&words) + lane / 8 % 2 * 2 + n % 2);
-      for (int i = 0; i < I; ++i) totals[rank % 2][i] += share[i];
+          shared.terms[round & 1][rank][n / 8][n % 8 / 2][lane / 16 * 8 + lane % 8];
+      const auto term = load<I>(reinterpret_cast<const float*>(&words) + lane / 8 % 2 * 2 + n % 2);
+      for (int i = 0; i < I; ++i) totals[rank % 2][i] += term[i];
     }
     for (int i = 0; i < I; ++i) {
       if (taken < me.lengths[i]) dh[i] += totals[0][i] + totals[1][i];
