@@ -26,6 +26,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,11 +97,16 @@ def run_case(number: int, ops: list[str], device: Device, queues: list[Any]) -> 
     try:
         options = _options(trial, device)
         rounds_as = np.dtype(np.float16) if options.get("tf32") and trial.dtype == "f4" else None
-        with dnn.options(**options):
-            trial.run(str(device), queues[own:] + queues[:own], rounds_as)
+        run = partial(trial.run, str(device), queues[own:] + queues[:own], rounds_as)
+        try:
+            with dnn.options(**options):
+                run()
+        except dnn.UnsupportedError:  # which only a forced engine may raise
+            if not options.pop("engine", None):
+                raise
+            with dnn.options(**options):
+                run()
     except Exception as error:
-        if isinstance(error, dnn.UnsupportedError) and options.get("engine"):
-            return "declined by a forced engine"
         is_wrong = type(error) is AssertionError and str(error)
         detail = error if is_wrong else "".join(traceback.format_exception(error, limit=-3))
         print(f"case {number}: {trial} with {options}\n    {detail}", flush=True)

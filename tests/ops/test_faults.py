@@ -186,6 +186,18 @@ def test_16_bit_sums_accumulate_in_float32(form, anywhere):
     assert_equal(dnn.avg_pool(tall, (64, 72)), np.ones((1, 8, 1, 1)))
 
 
+@pytest.mark.parametrize("far", [2**30, 2**31 - 1, 2**32 + 1])
+@pytest.mark.parametrize("step", ["stride", "dilation"])
+def test_steps_and_padding_near_the_end_of_32_bits(step, far, gpu):
+    x, w = (channels_last(random(shape, np.float16)) for shape in [(2, 8, 5, 5), (8, 8, 3, 3)])
+    found = []
+    for device in gpu, "cpu":
+        y, backward = dnn.vjp(dnn.conv, *on(device, x, w), padding=far, **{step: far})
+        found.append([y, *backward(y).values()])
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, values(expected))
+
+
 def test_tuning_advances_no_generator(device, cache_folder):
     x, generator = on(device, np.ones((8, 64), np.float32)), dnn.Generator(3)
     with dnn.options(tune=True):
