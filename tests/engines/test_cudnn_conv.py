@@ -6,6 +6,7 @@ import pytest
 import anydnn as dnn
 from anydnn import cudnn
 from anydnn.arrays.view import channels_last as channels_last_order
+from anydnn.arrays.view import row_major as row_major_order
 from anydnn.cuda import memory
 from anydnn.cuda.device import Device
 from anydnn.engines.cudnn import graphs
@@ -24,20 +25,21 @@ from tests.samples import DTYPES, channels_last, fortran, on, random, row_major
 
 @pytest.fixture
 def chosen(profile):
-    """The untuned choice for a fused, channels-last convolution on the H100."""
+    """The untuned choice for a convolution with an epilogue, on the H100."""
     try:
         cudnn.library()
     except dnn.LibraryError as error:
         pytest.skip(f"needs cuDNN: {error}")
 
-    def run(x, kernel, dtype, **options):
+    def run(x, kernel, dtype, order_of=channels_last_order, has_residual=True, **options):
         rank, channels = len(kernel), x[1]
         window = Window(kernel, (1,) * rank, (1,) * rank, tuple((k // 2,) * 2 for k in kernel))
         x, w, bias, y = (
-            Tensor.empty(shape, np.dtype(dtype), channels_last_order(rank + 2))
+            Tensor.empty(shape, np.dtype(dtype), order_of(rank + 2))
             for shape in (x, (channels, channels, *kernel), (1, channels, *[1] * rank), x)
         )
-        problem = Conv(x, w, bias, y.like(), y, Geometry(window), Activation("relu"))
+        residual = y.like() if has_residual else None
+        problem = Conv(x, w, bias, residual, y, Geometry(window), Activation("relu"))
         return choose(problem, Target(Device.from_profile(profile), Options(**options)))
 
     return run
@@ -48,6 +50,23 @@ def test_bias_residual_and_relu_are_one_cudnn_launch(element, chosen):
     name, steps = chosen((8, 64, 56, 56), (3, 3), element)
     assert name.startswith("cudnn:eng")
     assert len(steps) == 1
+
+
+@pytest.mark.parametrize(
+    ("element", "channels", "order_of", "is_fused"),
+    [
+        ("float16", 64, channels_last_order, True),
+        ("float16", 71, channels_last_order, False),
+        ("float16", 64, row_major_order, False),
+        ("float32", 64, row_major_order, True),
+    ],
+)
+def test_a_bias_is_not_fused_where_cudnn_would_copy_the_result_first(
+    element, channels, order_of, is_fused, chosen
+):
+    name, _ = chosen((8, channels, 56, 56), (3, 3), element, order_of, has_residual=False)
+    assert name.startswith("cudnn:eng")
+    assert name.endswith("+unfused") != is_fused
 
 
 def test_a_workspace_limit_of_zero_holds(chosen):
