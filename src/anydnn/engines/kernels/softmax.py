@@ -19,6 +19,10 @@ _LONG_BLOCK = 512
 """With fewer rows under way at a time, more of each is still in the cache when it is read again."""
 _SLAB_PACKS = 4
 """As ``kSlabPacks``."""
+_LINE_LANES = 16
+"""Fewer than these read an unaligned row of many packs in pieces that are too short."""
+_FEW = 1 << 22
+"""The elements below which latency counts for more than work."""
 
 
 def _room(p: Pass) -> int:
@@ -87,9 +91,10 @@ def _staged(p: Pass, length: int, width: int) -> Launch | None:
 def _ragged(p: Pass, length: int, width: int) -> Launch | None:
     *inputs, out = p.tensors.values()
     packs, most, rows = length // width, _room(p) // width, out.size // length
-    if packs < 2 * width:
+    # Staging is faster where most lanes would idle, unless its longer way is all that counts.
+    if packs < (width if out.size < _FEW else width * 3 // 2):
         return None
-    lanes, threads = _along(packs, most, 2 * width)
+    lanes, threads = _along(packs, most, max(2 * width, _LINE_LANES * (packs > 24)))
     return Launch(
         "softmax.ragged",
         (out.dtype, _pass(p, blocks(packs, lanes), most), out.blend, threads),
@@ -106,8 +111,8 @@ def _launches(p: Pass, device: Device) -> Iterator[Launch | None]:
     is_reduced = [axis in p.axes for axis in order if y.shape[axis] > 1]
     is_flat = all(t.is_packed(order) and t.alignment == ALIGNMENT for t in p.tensors.values())
     if is_flat and is_reduced == sorted(is_reduced) and length % width:
-        yield _staged(p, length, width)
         yield _ragged(p, length, width)
+        yield _staged(p, length, width)
     yield _direct(p, device)
 
 
