@@ -90,14 +90,14 @@ __global__ void __launch_bounds__(Threads)
     return held;
   };
 
+  Index step = Index(gridDim.x) * Index(blockDim.y);
+  Index top = Index(rows.size) - 1 - Index(blockIdx.x) * Index(blockDim.y);
+  Held held = fetch(top - Index(threadIdx.y));
   // Loads return in order, so one of the scale inside the loop would wait for the next row.
   Values<A, V> scale[N] = {}, dscale[N] = {}, dbias[N] = {};
   each_pack<V, N>(length, [&](int n, int column) {
     scale[n] = p.scale ? load<V>(p.scale + column) : Values<A, V>::all(1);
   });
-  Index step = Index(gridDim.x) * Index(blockDim.y);
-  Index top = Index(rows.size) - 1 - Index(blockIdx.x) * Index(blockDim.y);
-  Held held = fetch(top - Index(threadIdx.y));
   for (; top >= 0; top -= step) {
     Index row = top - Index(threadIdx.y);
     A inverse = row >= 0 ? inverse_deviation(held.variance, k) : 0;
@@ -127,20 +127,20 @@ __global__ void __launch_bounds__(Threads)
   }
   if (!p.partials) return;
 
-  __shared__ Sums<A> shared[V][Threads];
+  __shared__ Sums<A> shared[V][Threads + 2];  // the slack spreads a pack over the banks
   auto* partials = static_cast<Sums<A>*>(p.partials) + blockIdx.x * length;
+  int thread = threadIdx.y * blockDim.x + threadIdx.x, span = blockDim.x * V;
 #pragma unroll
   for (int n = 0; n < N; ++n) {
     __syncthreads();
-    for (int v = 0; v < V; ++v) {
-      shared[v][threadIdx.y * blockDim.x + threadIdx.x] = {dbias[n][v], dscale[n][v]};
-    }
+    for (int v = 0; v < V; ++v) shared[v][thread] = {dbias[n][v], dscale[n][v]};
     __syncthreads();
-    int column = (n * blockDim.x + threadIdx.x) * V;
-    for (int v = threadIdx.y; v < V && column < length; v += blockDim.y) {
+#pragma unroll 1
+    for (int i = thread; i < min(span, int(length) - n * span); i += blockDim.x * blockDim.y) {
       Sums<A> total = {};
-      for (int y = 0; y < blockDim.y; ++y) total = total + shared[v][y * blockDim.x + threadIdx.x];
-      partials[column + v] = total;
+#pragma unroll 2
+      for (int y = 0; y < blockDim.y; ++y) total = total + shared[i % V][y * blockDim.x + i / V];
+      partials[n * span + i] = total;
     }
   }
 }

@@ -25,6 +25,8 @@ class _Load(NamedTuple):
 
 _FORWARD = _Load(32, 128, 512)
 _BACKWARD = _Load(16, 128, 512, 512)
+_FEW_ROUNDS = 8
+"""Up to these, the blocks' partial sums are much of the work, and so blocks are few and large."""
 
 
 def _row(p: Operands) -> tuple[int, int]:
@@ -59,6 +61,9 @@ def by_rows(p: Operands, target: Target) -> Kernel:
         raise UnsupportedError("the rows do not fit in registers")
     rows = Walk.of(walked(x, p.columns), (a for a in x.order if a not in problem.formula.axes))
     block = lanes, max(load.threads // lanes, 1)
+    share = blocks(rows.size, target.device.multiprocessors)
+    if p.has(*GRADIENTS) and share * lanes <= _FEW_ROUNDS * load.resident:
+        block = lanes, min(max(power_of_two(share), block[1]), load.most_threads // lanes)
     count = blocks(rows.size, block[1])
     if load.resident:
         count = min(count, load.resident // math.prod(block) * target.device.multiprocessors)
