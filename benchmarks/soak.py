@@ -242,6 +242,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("ANYDNN_CACHE_DIR", folder)
         os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        os.environ["MALLOC_ARENA_MAX"] = "1"  # the heaps of other threads cannot be trimmed
         with ProcessPoolExecutor(settings.processes, context, _start, (counter,)) as pool:
             workers = [pool.submit(_work, settings, began) for _ in range(settings.processes)]
             records = [worker.result() for worker in workers]
