@@ -9,11 +9,12 @@ torch = pytest.importorskip("torch")
 from examples import swap  # noqa: E402
 
 
-def test_both_models_report_the_same_losses_and_a_speed(capsys, device):
+def test_both_models_start_from_the_same_loss_and_report_a_speed(capsys, device):
+    """Later losses part once a ReLU's input rounds to the other side of 0; float64's do not."""
     swap.main(f"--device {device} --steps 4 --batch 16 --size 32 --width 8".split())
     out = capsys.readouterr().out
-    plain, swapped = (list(map(float, pair)) for pair in re.findall(r"loss (\S+) to (\S+),", out))
-    assert swapped == pytest.approx(plain, rel=1e-3 if device == "cpu" else 0.02)
+    plain, swapped = map(float, re.findall(r"loss (\S+) to", out))
+    assert swapped == pytest.approx(plain, rel=1e-4 if device == "cpu" else 0.02)
     assert re.search(r"[\d.]+x PyTorch's", out)
 
 
