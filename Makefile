@@ -19,7 +19,7 @@ DEMO_ENV := $(if $(filter cu12,$(CUDA)),.venv/cu12,.venv)
 .PHONY: demo test lint docs
 .NOTPARALLEL:
 
-demo: $(DEMO_ENV)/installed-examples$(addprefix +,$(CUDA))
+demo: $(DEMO_ENV)/installed-examples+onednn$(addprefix +,$(CUDA))
 	$(DEMO_ENV)/bin/python examples/digits.py $(ARGS)
 
 test: .venv/installed-test

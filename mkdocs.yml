@@ -25,6 +25,7 @@ nav:
       - ops.md
       - calls.md
       - options.md
+      - cpu.md
       - rnn.md
       - layers.md
   - Ecosystem:

@@ -10,6 +10,7 @@ import pytest
 import anydnn as dnn
 from anydnn import cudnn
 from anydnn.cuda import compiler
+from anydnn.engines.onednn import library as onednn
 from tests.mpi import on_two_ranks
 from tools import op_table
 
@@ -34,11 +35,12 @@ def _script(page):
     return script
 
 
-def _need_libraries():
+def _need(*loaders):
     try:
-        compiler.version(), cudnn.library()
+        for load in loaders:
+            load()
     except dnn.LibraryError as error:
-        pytest.skip(f"needs cuDNN and NVRTC: {error}")
+        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("page", _PAGES, ids=lambda page: str(page.relative_to(_ROOT)))
@@ -51,7 +53,7 @@ def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request
     if missing := [name for name in imported & _OPTIONAL if not find_spec(name)]:
         pytest.skip(f"needs {', '.join(missing)}")
     if page == _ROOT / "docs" / "cudnn.md":
-        _need_libraries()
+        _need(compiler.version, cudnn.library)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
     code = f"exec(compile({script!r}, {str(page)!r}, 'exec')); print('done')"
@@ -64,7 +66,7 @@ def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request
 @pytest.mark.parametrize("name", op_table.OPS)
 def test_the_table_is_right_about_an_op(name):
     """Planning also compiles the op's kernels, in all four dtypes."""
-    _need_libraries()
+    _need(compiler.version, cudnn.library, onednn.load)
     assert op_table.rows(name) in op_table.PAGE.read_text(), "run python tools/op_table.py"
 
 
