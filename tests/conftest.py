@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -22,6 +23,20 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+_WITHOUT_GPU = re.compile(
+    r"[\[-](cpu|numpy)\b|test_(numpy|onednn\w*|kernels_compile|generate_bindings|loader|disk)\.py"
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: does the same with a GPU and without one")
+
+
+def pytest_itemcollected(item):
+    """``-m "not cpu"`` is the suite for a GPU machine."""
+    if _WITHOUT_GPU.search(item.nodeid) and "cuda" not in item.name:
+        item.add_marker("cpu")
 
 
 def _present(device):
