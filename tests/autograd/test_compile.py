@@ -107,6 +107,14 @@ def test_each_dropout_draws_its_own_mask_and_the_backward_pass_has_it(place):
     _check_masks(traced(_drop_twice), place)
 
 
+def test_inductor_draws_the_masks_of_eager_mode(place):
+    x = torch.ones(200, device=place)
+    torch.manual_seed(0)
+    expected = _drop_twice(x)
+    torch.manual_seed(0)
+    torch.testing.assert_close(torch.compile(_drop_twice, fullgraph=True)(x), expected)
+
+
 def test_cuda_graphs_do_not_freeze_masks(gpu):
     _check_masks(torch.compile(_drop_twice, fullgraph=True, mode="reduce-overhead"), gpu)
 

@@ -42,6 +42,12 @@ class Anydnn(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *ctx.adjoint(ctx.saved_tensors, dys)
 
 
+def seed() -> Tensor:
+    """From PyTorch's generator, which ``manual_seed`` sets and ``checkpoint`` rewinds."""
+    # Without `generator`, Inductor would build C++ for this one number, with other bits.
+    return torch.randint(2**63 - 1, (1,), generator=None, device="cpu")
+
+
 def tracked(op: Op, arguments: Arguments) -> tuple[tuple[str, ...], list[Tensor]]:
     """The names of the inputs whose gradients autograd wants, and their tensors."""
     if not torch.is_grad_enabled():

@@ -30,7 +30,7 @@ from anydnn.planning.operands import Operands
 from anydnn.problems import problem
 from anydnn.problems.network import Network
 from anydnn.torch._adjoint import Adjoint, laid_out, parts
-from anydnn.torch._autograd import Anydnn, Recorded
+from anydnn.torch._autograd import Anydnn, Recorded, seed
 
 
 def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]) -> Any:
@@ -42,7 +42,7 @@ def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]
     tensors = _tensors(op, arguments)
     operands = list(tensors.values())
     if call.draws:
-        operands.append(torch.randint(2**63 - 1, (1,), device="cpu"))
+        operands.append(seed())
 
     def forward() -> Recorded:
         outputs = getattr(torch.ops.anydnn.forward, call.overload)(text, operands)

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,15 +12,12 @@ from anydnn.ops.random import Generator
 from anydnn.planning import cache
 from anydnn.planning.op import Arguments, Op
 from anydnn.torch._adjoint import Adjoint
-from anydnn.torch._autograd import Anydnn, Recorded
+from anydnn.torch._autograd import Anydnn, Recorded, seed
 
 
 class _Default(Generator):
-    """Seeds from PyTorch's generator, which ``manual_seed`` sets and ``checkpoint`` rewinds."""
-
     def _draw(self) -> NDArray[np.uint64]:
-        seed = torch.empty((), dtype=torch.int64, device="cpu").random_()
-        return np.array((seed.item(), 0), np.uint64)
+        return np.array((seed().item(), 0), np.uint64)
 
 
 GENERATOR = _Default(0)
