@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 import anydnn as dnn
 from anydnn.engines import onednn
 from anydnn.engines.numpy import products
-from anydnn.engines.onednn import conv, library, norm, pipeline, primitives, tiled
+from anydnn.engines.onednn import conv, library, pipeline, primitives, sums, tiled
 from tests import formulas
 from tests.cases import KINDS, draws, filters
 from tests.reference import check
@@ -24,13 +24,20 @@ both_orders = pytest.mark.parametrize("form", [row_major, channels_last])
 @pytest.fixture
 def ran(monkeypatch):
     """The name and the count of threads of each primitive that runs. Small work is shared too."""
-    seen, execute = [], primitives.Primitive.execute
+    seen, count = [], library.load().file.omp_get_max_threads
+    describe, execute = primitives.Primitive.__init__, primitives.Primitive.execute
 
-    def spy(self, addresses):
-        seen.append((self.name, library.load().file.omp_get_max_threads()))
+    def described(self, *arguments, **keywords):
+        describe(self, *arguments, **keywords)
+        self.threads = count()
+
+    def executed(self, addresses):
+        assert self.threads == count()
+        seen.append((self.name, count()))
         execute(self, addresses)
 
-    monkeypatch.setattr(primitives.Primitive, "execute", spy)
+    monkeypatch.setattr(primitives.Primitive, "__init__", described)
+    monkeypatch.setattr(primitives.Primitive, "execute", executed)
     monkeypatch.setattr(pipeline, "_WORTH_SHARING", 0)
     dnn.cache.clear()
     yield seen
@@ -72,6 +79,7 @@ def _calls():
         "onednn:matmul": (dnn.dense, [random((9, 700)), filters((16, 700), "f4"), vector], {}),
         "onednn:direct": (dnn.max_pool, [x], {"window": 3, "stride": 2, "padding": 1}),
         "onednn:runs": (dnn.batch_norm, [x, vector, vector], {"training": True}),
+        "onednn:rows": (dnn.layer_norm, [random((5, 30, 16)), vector, vector], {}),
         "onednn:eltwise": (dnn.activation, [x], {"kind": "gelu"}),
         "onednn:layers": (dnn.rnn, [random((6, 5, 16)), dnn.RNNWeights("lstm", 16, 24, rng=0)], {}),
         "onednn:tiled": (dnn.attention, [random((1, 2, 96, 40)) for _ in "qkv"], {"causal": True}),
@@ -204,7 +212,7 @@ def test_pools_of_many_channels(draw):
 @pytest.mark.parametrize("activation", [None, "relu"])
 @pytest.mark.parametrize("names", [(), ("bias",), ("scale", "bias", "residual")], ids=str)
 def test_batch_norm_over_several_runs(names, activation, training, ran, monkeypatch):
-    monkeypatch.setattr(norm, "_RUN", 100)
+    monkeypatch.setattr(sums, "RUN", 100)
     x = channels_last(random((3, 19, 11, 7)) + np.arange(3, dtype="f4")[:, None, None, None])
     arrays = {"scale": random(19), "bias": random(19), "residual": channels_last(random(x.shape))}
     arrays = {n: arrays[n] for n in names} | {"running_mean": random(19)}
@@ -215,14 +223,6 @@ def test_batch_norm_over_several_runs(names, activation, training, ran, monkeypa
     for found, expected in [*zip(*results, strict=True), *((arrays[n], exact[n]) for n in arrays)]:
         assert_close(found, expected)
     assert sum("bnorm" in name for name, _ in ran) == 3 + 3 * training
-
-
-@pytest.mark.parametrize("mean", [0, 3, 1e4])
-def test_the_variance_does_not_cancel(mean):
-    signs = channels_last(np.resize(np.float32([-1, 1]), (8, 16, 40, 40)))
-    x = signs + np.float32(mean)
-    assert dnn.plan(dnn.batch_norm, x, training=True).engine == "onednn:runs"
-    assert_close(dnn.batch_norm(x, training=True, eps=0, out=x), signs)
 
 
 def test_batch_norm_may_replace_its_residual_and_keeps_nan_through_relu():
@@ -238,6 +238,39 @@ def test_relu_in_a_batch_norm_stops_an_infinite_gradient():
     y, backward = dnn.vjp(dnn.batch_norm, random((40, 16)), training=True, activation="relu")
     dy = random(y.shape)
     assert_close(backward(np.where(y > 0, dy, np.float32(np.inf)))["x"], backward(dy)["x"])
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+@pytest.mark.parametrize(("form", "axis"), [(row_major, (2, 3)), (channels_last, (1,))])
+def test_layer_norm_over_several_runs(form, axis, count, ran, monkeypatch):
+    monkeypatch.setattr(sums, "RUN", 40)
+    x = form(random((3, 19, 5, 7)))
+    parameters = [random([x.shape[a] for a in axis]) for _ in range(count)]
+    _assert_as_in_float64(dnn.layer_norm, x, *parameters, axis=axis)
+    assert len(ran) >= 3
+
+
+@pytest.mark.parametrize("mean", [3, 1e4])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("op", [dnn.batch_norm, dnn.layer_norm])
+def test_a_mean_far_from_zero_does_not_spoil_the_variance(op, in_place, mean):
+    x, keywords = random((16, 30000)), {}
+    x[4] += mean
+    if op is dnn.batch_norm:
+        x, keywords = row_major(x.T), {"training": True}
+    expected = op(_doubled(x), **keywords)
+    assert dnn.plan(op, x, **keywords).engine.startswith("onednn:")
+    y = op(x, **keywords, out=x if in_place else None)
+    # Rounding the mean itself to float32 costs up to 5e-4 at 1e4.
+    np.testing.assert_allclose(y, expected, atol=2e-5 + 5e-8 * mean, rtol=0)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 1e30])
+def test_softmax_of_special_values(special):
+    x = random((4, 19))
+    x[1, 18] = x[2] = special
+    assert dnn.plan(dnn.softmax, x).engine == "onednn:rows"
+    _assert_as_in_float64(dnn.softmax, x)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", "tanh"])

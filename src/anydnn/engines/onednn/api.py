@@ -50,6 +50,7 @@ class Alg(IntEnum):
     BINARY_MUL = 0x1FFF1
     BINARY_SUB = 0x1FFF5
     BINARY_GT = 0x1FFF7
+    SOFTMAX_ACCURATE = 0x30000
 
 
 class Use(IntEnum):
@@ -80,6 +81,7 @@ class Arg(IntEnum):
     MEAN = 49
     VARIANCE = 50
     SCALE = 51
+    SHIFT = 52
     WORKSPACE = 64
     SCRATCHPAD = 80
     DIFF_SRC = 129
@@ -124,6 +126,8 @@ _PRIMITIVES: dict[str, list[Any]] = {
     "convolution_forward": [c_int, c_int, *[_P] * 4, *[Dims] * 4],
     "eltwise_backward": [c_int, _P, _P, _P, c_float, c_float, _P],
     "eltwise_forward": [c_int, c_int, _P, _P, c_float, c_float],
+    "layer_normalization_backward": [c_int, *[_P] * 4, c_float, c_uint, _P],
+    "layer_normalization_forward": [c_int, _P, _P, _P, c_float, c_uint],
     "lbr_gru_backward": [c_int, c_int, *[_P] * 14, c_uint, _P],
     "lbr_gru_forward": [c_int, c_int, *[_P] * 7, c_uint],
     "lstm_backward": [c_int, c_int, *[_P] * 22, c_uint, _P],
@@ -131,6 +135,7 @@ _PRIMITIVES: dict[str, list[Any]] = {
     "matmul": [_P] * 4,
     "pooling_backward": [c_int, _P, _P, *[Dims] * 5, _P],
     "pooling_forward": [c_int, c_int, _P, _P, *[Dims] * 5],
+    "softmax_forward": [c_int, c_int, _P, _P, c_int],
     "vanilla_rnn_backward": [c_int, c_int, c_int, *[_P] * 14, c_uint, c_float, c_float, _P],
     "vanilla_rnn_forward": [c_int, c_int, c_int, *[_P] * 7, c_uint, c_float, c_float],
 }

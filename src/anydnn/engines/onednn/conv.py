@@ -101,11 +101,9 @@ def _fill(problem: Pass, name: str, steps: Pipeline) -> None:
     if isinstance(problem, ConvBackwardFilter):
         count = min(count, _PIECE_TERMS // _terms(problem))
     pieces = -(-batch // max(count, threads.allowed()))
-    count, term = -(-batch // pieces), w.like()
+    count, term, images = -(-batch // pieces), w.like(), problem.among(problem.batched)
     for start in range(0, batch, count):
-        cut = {
-            n: t.slice(0, start, start + count) for n, t in problem.among(problem.batched).items()
-        }
+        cut = {field: t.slice(0, start, start + count) for field, t in images.items()}
         is_added = start and isinstance(problem, ConvBackwardFilter)
         piece = problem.replacing(cut | ({"dw": term} if is_added else {}))
         if name == "matmul":

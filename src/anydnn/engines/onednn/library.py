@@ -51,7 +51,7 @@ def _check(status: int, function: Any, arguments: object) -> None:
         return
     name = function.__name__
     if status == api.Status.OUT_OF_MEMORY:
-        raise MemoryError(f"{name} ran out of memory")
+        raise Error(f"oneDNN's {name} ran out of memory")
     if "desc_create" in name and status in (api.Status.UNIMPLEMENTED, api.Status.INVALID_ARGUMENTS):
         raise UnsupportedError(f"{name} declined, with status {status}")
     raise Error(f"oneDNN's {name} failed with status {status}")

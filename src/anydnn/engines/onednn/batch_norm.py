@@ -1,7 +1,7 @@
 """Batch norm of channels-last data.
 
-oneDNN adds one term after another in float32. So it takes its sums over short runs of the batch,
-and NumPy joins those in float64. One more pass then does all the arithmetic on the elements.
+oneDNN takes its sums over short runs of the batch, and NumPy joins those in float64. One more pass
+then does all the arithmetic on the elements.
 """
 
 from collections.abc import Sequence
@@ -16,16 +16,14 @@ from anydnn.engines.onednn.activations import eltwise
 from anydnn.engines.onednn.api import Alg, Arg, Prop, Use
 from anydnn.engines.onednn.pipeline import Pipeline, kernel, reshaped
 from anydnn.engines.onednn.primitives import Binary, Eltwise, Layout, Primitive
+from anydnn.engines.onednn.sums import is_well_conditioned, runs
 from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import Norm, Normalize, NormalizeBackward, NormalizeFixed
 from anydnn.problems.problem import Tensor
 
 Array = np.ndarray
 
-_RUN = 1 << 12
 _FEWEST_CHANNELS = 16
-_MOST_DEVIATIONS = 4
-"""How far from 0 a mean may be before the rounding of its sum shows in the result."""
 
 
 class _Batch:
@@ -40,8 +38,7 @@ class _Batch:
         self._steps, self._problem, self.channels = steps, problem, x.shape[1]
         if self.channels < _FEWEST_CHANNELS:
             raise UnsupportedError(f"is slower than NumPy below {_FEWEST_CHANNELS} channels")
-        self.x, rows = self.data(x), x.size // self.channels
-        self.runs = [(at, min(at + _RUN, rows)) for at in range(0, rows, _RUN)]
+        self.x, self.runs = self.data(x), runs(x.size // self.channels)
         self.bias = problem.bias and self.vector(problem.bias)
         if problem.scale:
             self.scale = self.vector(problem.scale)
@@ -133,8 +130,8 @@ def normalize(problem: Normalize, target: Target) -> Kernel:
         def join(parts: Array, mean: Array, variance: Array) -> bool:
             means, variances = parts
             mean[:] = centre = (weights * means).sum(0)
-            variance[:] = spread = (weights * (variances + (means - centre) ** 2)).sum(0)
-            return bool(((centre**2 <= _MOST_DEVIATIONS**2 * spread) & (spread < np.inf)).all())
+            variance[:] = (weights * (variances + (means - centre) ** 2)).sum(0)
+            return is_well_conditioned(mean, variance)
 
         mean, variance = (batch.vector(t or batch.new()) for t in (problem.mean, problem.variance))
         steps.unless(join, [parts, mean, variance], numpy_norm.normalize(problem, target))

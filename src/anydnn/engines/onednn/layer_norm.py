@@ -1,0 +1,103 @@
+"""Layer norm, over the axes on which memory runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.engines.engine import Call, Kernel, Target, solves
+from anydnn.engines.numpy import norm as numpy_norm
+from anydnn.engines.onednn.api import Arg, Prop, Use
+from anydnn.engines.onednn.pipeline import Pipeline, kernel, reshaped
+from anydnn.engines.onednn.primitives import Layout, Primitive
+from anydnn.engines.onednn.rows import as_rows
+from anydnn.engines.onednn.sums import is_well_conditioned, runs
+from anydnn.errors import UnsupportedError
+from anydnn.problems.norm import Norm, Normalize, NormalizeBackward
+from anydnn.problems.problem import Tensor
+
+_BOTH = Use.SCALE | Use.SHIFT
+
+
+def _operands(
+    steps: Pipeline, problem: Norm
+) -> tuple[Tensor, dict[Arg, Tensor], dict[Arg, Tensor]]:
+    """x as a matrix, the statistics of its rows, and the parameters of its columns."""
+    x, formula = problem.x, problem.formula
+    shape = tuple(n if axis in formula.axes else 1 for axis, n in enumerate(x.shape))
+    is_per_column = all(t.shape == shape for t in (problem.scale, problem.bias) if t)
+    # A batch norm, with its residual and its running statistics, always takes in the first axis.
+    if 0 in formula.axes or formula.activation or not (formula.centered and is_per_column):
+        raise UnsupportedError("takes only layer norm")
+
+    def vector(tensor: Tensor) -> Tensor:
+        return reshaped(as_rows(formula.axes, x, tensor)[1], tensor.size)
+
+    (matrix,) = as_rows(formula.axes, x)
+    rows, columns = matrix.shape
+    statistics = {
+        role: vector(given) if given else Tensor.empty((rows,), dtypes.FLOAT32)
+        for role, given in [(Arg.MEAN, problem.mean), (Arg.VARIANCE, problem.variance)]
+    }
+    parameters = {
+        role: vector(given) if given else steps.filled((columns,), role is Arg.SCALE)
+        for role, given in [(Arg.SCALE, problem.scale), (Arg.SHIFT, problem.bias)]
+    }
+    return matrix, statistics, parameters
+
+
+def _forward(x: Tensor, eps: float) -> Primitive:
+    layouts = Layout.of(x), Layout.of(x), None
+    kind = "layer_normalization_forward"
+    return Primitive(kind, Prop.FORWARD_TRAINING, *layouts, eps, _BOTH)
+
+
+@solves(Normalize, name="rows")
+def normalize(problem: Normalize, target: Target) -> Kernel:
+    def fill(steps: Pipeline) -> None:
+        x, statistics, parameters = _operands(steps, problem)
+        _, y = as_rows(problem.formula.axes, problem.x, problem.y)
+        primitive = _forward(x, problem.formula.eps)
+        steps.run(primitive, {Arg.SRC: x, **parameters}, {Arg.DST: y, **statistics})
+        exact = numpy_norm.normalize(problem, target)
+        steps.unless(is_well_conditioned, list(statistics.values()), exact)
+
+    built, y_slot = kernel(problem, target, fill), list(problem.tensors).index("y")
+
+    def launch(pointers: Sequence[int], call: Call) -> None:
+        if pointers[0] == pointers[y_slot]:  # the statistics are judged only after y is written
+            x = problem.x.at(pointers[0]).copy("K")
+            pointers = [x.ctypes.data, *pointers[1:]]
+        built.launch(pointers, call)
+
+    return Kernel(launch, built.workspace_size)
+
+
+@solves(NormalizeBackward, name="rows")
+def backward(problem: NormalizeBackward, target: Target) -> Kernel:
+    axes, eps = problem.formula.axes, problem.formula.eps
+
+    def fill(steps: Pipeline) -> None:
+        x, statistics, parameters = _operands(steps, problem)
+        _, dy, dx = as_rows(axes, problem.x, problem.dy, problem.dx or problem.x.like())
+        cuts = runs(x.shape[0])
+        parts = Tensor.empty((2, len(cuts), x.shape[1]), dtypes.FLOAT32)
+        for index, run in enumerate(cuts):
+            reads = {Arg.SRC: x, Arg.DIFF_DST: dy, **statistics}
+            reads = {role: tensor.slice(0, *run) for role, tensor in reads.items()}
+            own, layout = parts.select(1, index), Layout.of(reads[Arg.SRC])
+            writes = {Arg.DIFF_SCALE: own.select(0, 0), Arg.DIFF_SHIFT: own.select(0, 1)}
+            operands = *[layout] * 3, None, eps, _BOTH, _forward(reads[Arg.SRC], eps)
+            primitive = Primitive("layer_normalization_backward", Prop.BACKWARD, *operands)
+            # Older versions insist on the bias, and newer ones have no place for it.
+            reads |= {role: t for role, t in parameters.items() if primitive.layout(role).size}
+            steps.run(primitive, reads, {**writes, Arg.DIFF_SRC: dx.slice(0, *run)})
+        for index, gradient in enumerate((problem.dscale, problem.dbias)):
+            if gradient:
+                steps.numpy(_add_up, parts.select(0, index), as_rows(axes, problem.x, gradient)[1])
+
+    return kernel(problem, target, fill)
+
+
+def _add_up(parts: np.ndarray, total: np.ndarray) -> None:
+    total[:] = parts.sum(0, np.float64)
