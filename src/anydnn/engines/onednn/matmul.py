@@ -16,7 +16,8 @@ Pass = Conv | ConvBackwardData | ConvBackwardFilter
 
 def is_product(problem: Pass) -> bool:
     (x, _, y), geometry = problem.roles, problem.geometry
-    is_one_tap = max(geometry.window.size + geometry.window.stride) == 1
+    window = geometry.window
+    is_one_tap = max(window.size + window.stride) == 1 and not any(window.before)
     return is_one_tap and geometry.groups == 1 and x.shape[2:] == y.shape[2:]
 
 
