@@ -84,6 +84,7 @@ class Trial:
         return np.dtype(self.arguments.get("dtype") or self.draw.dtype)
 
     def _viewed(self, name, a):
+        """Results, whose names start with "y" or "gradient", cannot be broadcast."""
         may_repeat = name not in _WRITTEN and not name.startswith(("y", "gradient"))
         forms = (*VIEWS, samples.broadcast) if may_repeat else VIEWS
         return (self._usual or self.draw.one_of(*forms))(a)
@@ -135,9 +136,8 @@ class Trial:
     def _wrt(self):
         floats = [name for name, a in arrays(self.arguments).items() if a.dtype in DTYPES]
         names = [*dict.fromkeys(n.partition("[")[0] for n in floats if n not in _WRITTEN)]
-        return [name for name in names if self.draw.chance(0.2 if name == "mask" else 0.8)] or [
-            names[0]
-        ]
+        wanted = [name for name in names if self.draw.chance(0.2 if name == "mask" else 0.8)]
+        return wanted or names[:1]
 
     @cached_property
     def _dys(self):
