@@ -21,10 +21,7 @@ def _run(
     size: Integer = 0,
 ) -> None:
     owner = find(Handle, handle)
-    if algo is None:
-        route = _routes.plainest(conv, name, owner)
-    else:
-        route = _routes.forced(conv, name, owner, plain(algo))
+    route = _routes.chosen(conv, name, owner, plain(algo))
     # Old code was sized for the old algorithms, so a workspace that is too small is no error.
     workspace = plain(workspace) if plain(size) >= route.workspace_size else None
     _routes.run(route, conv, owner, list(map(plain, pointers)), workspace, alpha, beta)

@@ -22,7 +22,7 @@ def compatible(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> _Result:
-        for other in renamed.keys() & keywords.keys():
+        for other in keywords and renamed.keys() & keywords.keys():
             if renamed[other] not in keywords:
                 keywords[renamed[other]] = keywords.pop(other)
         try:

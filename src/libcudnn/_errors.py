@@ -1,5 +1,7 @@
 """The exceptions, under the status numbers of both cuDNN R2 and cuDNN 9."""
 
+import ctypes
+
 import anydnn
 from anydnn import cudnn
 
@@ -10,7 +12,7 @@ class cudnnError(anydnn.Error):
     status: int | None = None
 
     def __init__(self, status: int | str | None = None, message: str | None = None) -> None:
-        super().__init__(status, message)
+        super().__init__(*(given for given in (status, message) if given is not None))
         if isinstance(status, str):
             message = status
         elif status is not None:
@@ -106,7 +108,7 @@ def exception(status: int, message: str | None = None) -> cudnnError:
     return (kind or _CURRENT.get(status // 1000 * 1000, cudnnError))(status, message)
 
 
-def cudnnCheckStatus(status: int) -> None:
+def cudnnCheckStatus(status: int | ctypes.c_int) -> None:
     """Raise the exception for a status of cuDNN R2 or cuDNN 9, unless it is 0."""
     if status:
-        raise exception(status)
+        raise exception(status.value if isinstance(status, ctypes.c_int) else status)

@@ -19,7 +19,7 @@ class Handle:
 
     def __init__(self) -> None:
         self.address: int = cudnn.call("cudnnCreate")
-        self.choices: dict[object, int] = {}  # The algorithms of calls that name none.
+        self.routes: dict[object, Any] = {}  # By problem, the ways that have been found.
         self._context = driver.call("cuCtxGetCurrent")
 
     @contextmanager

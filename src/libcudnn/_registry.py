@@ -25,7 +25,7 @@ _alive: dict[int, _Closable] = {}
 
 def plain(value: Any) -> Any:
     """The number in a ctypes scalar, or the value itself."""
-    return value.value if isinstance(value, ctypes._SimpleCData) else value
+    return getattr(value, "value", value)
 
 
 def keep(made: _Closable) -> int:

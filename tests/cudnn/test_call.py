@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from anydnn import cudnn
-from anydnn.cudnn import _calls, _enums, _invoke, api
+from anydnn.cudnn import _calls, _enums, _signatures, api
 from anydnn.errors import ArgumentError, CudnnError, DTypeError
 
 
@@ -69,6 +69,7 @@ def test_a_failure_shows_every_argument():
         ({"yDesc": lambda: cudnn.FilterDescriptor((1, 1, 1, 1))}, DTypeError, "TensorDescriptor_t"),
         ({"yDesc": lambda: None}, ArgumentError, "no tensor to take its type from"),
         ({"y": lambda: np.zeros(1)}, DTypeError, "y of cudnnScaleTensor must be an address"),
+        ({"y": lambda: cudnn.TensorDescriptor((1, 1, 1, 1))}, DTypeError, "has the type Address"),
         ({"y": lambda: 1.0}, DTypeError, "must be an address"),
         ({"y": lambda: -1}, ArgumentError, "unsigned 64 bits"),
         ({"alpha": lambda: "2"}, DTypeError, "alpha of cudnnScaleTensor"),
@@ -79,6 +80,40 @@ def test_what_could_crash_is_refused(change, error, text):
     given = {"handle": None, "yDesc": cudnn.TensorDescriptor((1, 1, 1, 1)), "y": 0, "alpha": 1}
     with pytest.raises(error, match=text):
         cudnn.call("cudnnScaleTensor", **given | {name: make() for name, make in change.items()})
+
+
+@pytest.mark.parametrize(
+    ("count", "sizes", "error"),
+    [
+        (2, None, DTypeError),
+        (2, 5, DTypeError),
+        (4, (ctypes.c_int * 2)(1, 2), ArgumentError),
+        (40, [1] * 40, ArgumentError),
+    ],
+)
+def test_an_array_that_cudnn_would_overrun_is_refused(count, sizes, error):
+    with pytest.raises(error):
+        cudnn.call(
+            "cudnnSetTensorNdDescriptorEx", cudnn.TensorDescriptor.empty(), 0, 0, count, sizes
+        )
+
+
+@pytest.mark.parametrize("item", [ctypes.c_int, ctypes.c_int64])
+def test_a_ctypes_array_is_read_in_its_own_type(item):
+    x = cudnn.TensorDescriptor.empty()
+    cudnn.call("cudnnSetTensorNdDescriptorEx", x, 0, 0, 3, (item * 3)(2, 3, 4))
+    assert x.shape == (2, 3, 4)
+
+
+@pytest.mark.parametrize("kind", [cudnn.TensorDescriptor, cudnn.FilterDescriptor])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_only_float64_data_gets_double_factors(kind, dtype, monkeypatch):
+    function = "cudnnTransformTensor" if kind is cudnn.TensorDescriptor else "cudnnTransformFilter"
+    monkeypatch.setattr(api, function, lambda *sent: sent)
+    x, first = kind((2, 3, 4, 5), dtype), [None] * (1 if kind is cudnn.TensorDescriptor else 2)
+    *_, alpha, _, _, beta, _, _ = cudnn.call(function, *first, 2, x, 0, 0.5, x, 0)
+    assert (alpha[0], beta[0]) == (2, 0.5)
+    assert ctypes.sizeof(alpha) == ctypes.sizeof(beta) == (8 if dtype == "float64" else 4)
 
 
 @pytest.mark.parametrize("fill", [np.float16(2), np.array(2.0), ctypes.c_float(2), Fraction(2)])
@@ -105,13 +140,11 @@ def test_a_misspelt_function_gets_a_suggestion():
 
 def test_every_array_that_a_function_writes_has_a_size():
     for function in _calls.declared:
-        roles = set()
-        for parameter in _invoke.signature(function).parameters:
-            if parameter.is_output:
-                assert parameter.item, parameter.what
-            if parameter.annotation.startswith("OutArray"):
-                assert roles & {"room", "length"}, parameter.what
-            roles |= set() if parameter.is_output else {parameter.role}
+        known = _signatures.signature(function)
+        counts = [p.at for p in known.inputs if p.role in ("room", "length")]
+        for parameter in known.outputs:
+            assert parameter.item, parameter.what
+            assert not parameter.is_array or min(counts) < parameter.at, parameter.what
 
 
 def test_no_two_members_of_an_enum_share_a_short_name():

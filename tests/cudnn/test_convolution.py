@@ -134,6 +134,13 @@ def test_an_algorithm_of_another_pass_is_refused():
         conv.backward_data.workspace_size(0, cudnn.Algorithm("gemm", 2, "fma", 0, True, None))
 
 
+@pytest.mark.parametrize("kind", [cudnn.Convolution, cudnn.TransposedConvolution])
+def test_filters_must_divide_into_the_groups(kind):
+    x = (1, 2 if kind is cudnn.Convolution else 3, 5, 5)
+    with pytest.raises(ArgumentError, match="3 filters do not divide into 2 groups"):
+        describe(kind, x, (3, 1, 3, 3), groups=2)
+
+
 def test_transposed_shapes_count_the_groups():
     geometry = {"stride": (2, 3), "padding": (1, 0), "dilation": (1, 2), "groups": 2}
     conv = describe(cudnn.TransposedConvolution, (2, 4, 5, 6), (4, 3, 3, 2), format=1, **geometry)

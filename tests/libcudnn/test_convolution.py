@@ -130,6 +130,22 @@ def test_one_descriptor_of_r2_serves_every_dtype_and_can_be_set_again(handle):
         case.check(case.launch(handle, "BackwardData"), "BackwardData")
 
 
+@pytest.mark.parametrize(("name", "choice"), [("Forward", (1, None, 0)), ("BackwardData", ())])
+def test_descriptors_that_are_set_again_get_a_route_of_their_own(handle, name, choice):
+    first = Case("R2")
+    for dtype, nhwc in [("float32", False), ("float32", True), ("float64", False)]:
+        case = Case("R2", dtype, nhwc)
+        case.conv = first.conv
+        for buffer, (old, _) in zip(case.described, first.described.values(), strict=True):
+            if buffer is case.passes["Forward"][1]:
+                libcudnn.cudnnSetFilter4dDescriptor(old, TYPES[dtype], *buffer.shape)
+            else:
+                libcudnn.cudnnSetTensor4dDescriptor(old, int(nhwc), TYPES[dtype], *buffer.shape)
+            case.described[buffer] = old, buffer.address
+        for _ in range(2):
+            case.check(case.launch(handle, name, *choice), name, (dtype, nhwc))
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("nhwc", [False, True])
 def test_v6_chooses_sizes_and_runs_each_pass(handle, dtype, nhwc):

@@ -70,6 +70,9 @@ def test_statuses_of_both_ranges_raise_their_class(name, statuses):
 
 
 def test_an_error_has_the_status_and_the_reason():
+    assert (libcudnn.cudnnError(3).args, libcudnn.cudnnStatusBadParam().args) == ((3,), ())
+    with pytest.raises(libcudnn.cudnnStatusBadParam):
+        libcudnn.cudnnCheckStatus(ctypes.c_int(3))
     assert str(libcudnn.cudnnError(3)) == "CUDNN_STATUS_BAD_PARAM (3)"
     with pytest.raises(libcudnn.cudnnStatusBadParam, match="pad_h = -1") as caught:
         convolution(-1, 0, 1, 1, 1, 1, 1)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import cached_property
 from numbers import Integral
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, overload
 
 from anydnn.cudnn import api
 from anydnn.cudnn._enums import short_name
-from anydnn.cudnn._invoke import call, invoke, signature
+from anydnn.cudnn._invoke import call, invoke
 from anydnn.cudnn._owner import Owner
+from anydnn.cudnn._signatures import signature
 from anydnn.errors import CudnnError
 
 _T = TypeVar("_T")
@@ -46,9 +48,7 @@ class Classic(Owner):
 
     def _get(self, getter: str) -> Any:
         """Call a getter, with what `_request` adds to the descriptor if it takes more."""
-        inputs = signature(getter).inputs
-        values = (self, *self._request()) if inputs[1:] else (self,)
-        return invoke(getter, dict(zip(inputs, values, strict=True)))
+        return invoke(getter, (self, *self._request()) if signature(getter).inputs[1:] else (self,))
 
     def _request(self) -> tuple[object, ...]:
         return (api.CUDNN_DIM_MAX,)
@@ -76,8 +76,8 @@ class Field(Generic[_T]):
     def __init__(self, output: str, convert: Callable[[Any], _T] | None = None) -> None:
         self._output, self._convert = output, convert
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    def __set_name__(self, owner: type[Classic], name: str) -> None:
+        self._owner, self._name = owner, name
 
     @overload
     def __get__(self, descriptor: None, owner: type) -> Self: ...
@@ -86,7 +86,7 @@ class Field(Generic[_T]):
     def __get__(self, descriptor: Classic | None, owner: type) -> Any:
         if descriptor is None:
             return self
-        getter, outputs = self._source(descriptor)
+        getter, outputs = self._source
         value = descriptor._get(getter)
         value = value if len(outputs) == 1 else getattr(value, self._output)
         if self._convert:
@@ -94,13 +94,14 @@ class Field(Generic[_T]):
         return short_name(value) if isinstance(value, IntEnum) else value
 
     def __set__(self, descriptor: Classic, value: _T | int) -> None:
-        getter, outputs = self._source(descriptor)
+        getter, outputs = self._source
         if len(outputs) > 1:
             raise AttributeError(f"{self._name} is set once, when the descriptor is made")
         call(getter.replace("Get", "Set"), descriptor, value)
 
-    def _source(self, descriptor: Classic) -> tuple[str, tuple[str, ...]]:
-        found = ((getter, signature(getter).outputs._fields) for getter in descriptor._getters)
+    @cached_property
+    def _source(self) -> tuple[str, tuple[str, ...]]:
+        found = ((getter, signature(getter).result._fields) for getter in self._owner._getters)
         return next((getter, outputs) for getter, outputs in found if self._output in outputs)
 
 

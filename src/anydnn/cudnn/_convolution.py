@@ -106,12 +106,11 @@ class Pass:
         """
         settings, choice = self._resolve(algorithm)
         given = workspace_size if workspace else 0
-        pointers = (first, second)[:: self._step]
-        inputs = (value for pair in zip(self._inputs, pointers, strict=True) for value in pair)
+        first, second = (first, second)[:: self._step]
         try:
             call(
                 f"cudnnConvolution{self._direction}",
-                *(handle, alpha, *inputs),
+                *(handle, alpha, self._inputs[0], first, self._inputs[1], second),
                 *(settings, choice, workspace, given),
                 *(beta, self._result, out),
             )

@@ -51,6 +51,7 @@ def member(what: str, enum: type[IntEnum], value: Any) -> int:
     return choose(f"value for {what}", value.lower(), _names(enum))
 
 
+@functools.cache
 def known(enum: type[IntEnum], value: int) -> int:
     """The member with this value; or the value, which a cuDNN newer than `api` may know."""
     try:

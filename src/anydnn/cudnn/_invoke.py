@@ -1,70 +1,22 @@
 """Call any function of `api` with Python values, as its annotations direct."""
 
-import collections
 import ctypes
-import difflib
-import functools
-import re
-from collections.abc import Mapping
-from enum import IntEnum
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from anydnn.cudnn import _enums, _values, api
-from anydnn.cudnn._calls import c_type, declared
+from anydnn.cudnn._calls import failure, unchecked
 from anydnn.cudnn._owner import Owner
+from anydnn.cudnn._signatures import Parameter, signature
 from anydnn.errors import ArgumentError, CudnnError, DTypeError
 
-# C does not say how long an array is, or what a void pointer points to. The names do.
-_ROLES = re.compile(
-    r"(?P<length>nbDims|arrayLength|batchSize|seqLengthArraySize|returnedAlgoCount)"
-    r"|(?P<room>\w+Requested|requestedAlgoCount)"
-    r"|(?P<factor>alpha\w*|beta\w*|valuePtr)"  # cudnnSetTensor reads a float for half and int8 too
-    r"|(?P<element>paddingFill)"
-)
-_DTYPE_GETTERS = {
-    "cudnnTensorDescriptor_t": "cudnnGetTensorNdDescriptor",
-    "cudnnFilterDescriptor_t": "cudnnGetFilterNdDescriptor",
-}
-
-
-class _Parameter(NamedTuple):
-    name: str
-    what: str
-    annotation: str
-    role: str | None
-    stored: Any  # How C takes it.
-    item: Any  # The ctypes type that it points to, where the header says.
-    enum: type[IntEnum] | None
-    is_output: bool
-
-    @classmethod
-    def parse(cls, function: str, name: str, annotation: str) -> "_Parameter":
-        words = re.findall(r"\w+", annotation)
-        types = [getattr(ctypes if word[:2] == "c_" else api, word, None) for word in words]
-        item = next((t for t in types if hasattr(t, "from_param")), None)
-        enum = next((t for t in types if hasattr(t, "__members__")), None)
-        role = match.lastgroup if (match := _ROLES.fullmatch(name)) else None
-        what, is_output = f"{name} of {function}", "Out" in words or "OutArray" in words
-        return cls(name, what, annotation, role, c_type(annotation), item, enum, is_output)
-
-
-class Signature(NamedTuple):
-    parameters: list[_Parameter]
-    inputs: list[str]
-    outputs: Any  # The class of a named tuple.
-
-
-@functools.cache
-def signature(function: str) -> Signature:
-    if function not in declared:
-        close = " or ".join(difflib.get_close_matches(str(function), declared, 2))
-        raise ArgumentError(f"cuDNN has no function {function!r}" + f"; try {close}" * bool(close))
-    annotations = declared[function][0].items()
-    parameters = [_Parameter.parse(function, *pair) for pair in annotations if pair[0] != "return"]
-    outputs = collections.namedtuple("Outputs", [p.name for p in parameters if p.is_output])  # type: ignore[misc]
-    return Signature(parameters, [p.name for p in parameters if not p.is_output], outputs)
+_Types = api.cudnnDataType_t
+_HALVES = (_Types.CUDNN_DATA_HALF, _Types.CUDNN_DATA_BFLOAT16)
+_DOUBLE = _Types.CUDNN_DATA_DOUBLE
+_Int, _Float, _Double = ctypes.c_int * 1, ctypes.c_float * 1, ctypes.c_double * 1
+_IGNORED = (ctypes.c_int * api.CUDNN_DIM_MAX)()
 
 
 def call(function: str, /, *arguments: object, **keywords: object) -> Any:
@@ -94,98 +46,100 @@ def call(function: str, /, *arguments: object, **keywords: object) -> Any:
         With cuDNN's reason, and every argument.
     """
     inputs = signature(function).inputs
-    given = dict(zip(inputs, arguments, strict=False), **keywords)
-    if len(arguments) + len(keywords) != len(inputs) or given.keys() != set(inputs):
-        raise DTypeError(
-            f"{function} takes ({', '.join(inputs)}), not {len(arguments)} arguments"
-            + f" and {', '.join(keywords)}" * bool(keywords)
-        )
+    if keywords or len(arguments) != len(inputs):
+        rest = [parameter.name for parameter in inputs[len(arguments) :]]
+        if len(arguments) > len(inputs) or keywords.keys() != set(rest):
+            raise DTypeError(
+                f"{function} takes ({', '.join(p.name for p in inputs)}), "
+                f"not {len(arguments)} arguments" + f" and {', '.join(keywords)}" * bool(keywords)
+            )
+        arguments += tuple(keywords[name] for name in rest)
     try:
-        return invoke(function, given)
+        return invoke(function, arguments)
     except CudnnError as error:
-        shown = [p for p in signature(function).parameters if not p.is_output]
-        lines = "".join(f"\n  {p.name} = {_show(p, given[p.name])}" for p in shown)
+        pairs = zip(inputs, arguments, strict=True)
+        lines = "".join(f"\n  {p.name} = {_show(p, value)}" for p, value in pairs)
         raise CudnnError(error.call, error.status, error.message + lines) from None
 
 
-def invoke(function: str, given: Mapping[str, object]) -> Any:
+def invoke(function: str, arguments: Sequence[Any]) -> Any:
     """`call`, without the account of its arguments, which itself takes calls."""
-    parameters, _, outputs = signature(function)
-    sent: list[Any] = []
-    length = room = None
-    for parameter in parameters:
-        if parameter.annotation.startswith("OutArray"):
-            size = (length if room is None else room) or 0
-            sent.append((parameter.item * size)() if size > 0 else None)
-        elif parameter.is_output:
-            sent.append((parameter.item * 1)())
-        else:
-            sent.append(_convert(function, parameter, given, length))
-            length = sent[-1] if parameter.role == "length" else length
-            room = sent[-1] if parameter.role == "room" else room
+    known = signature(function)
+    sent: list[Any] = [None] * (len(known.inputs) + len(known.outputs))
+    length = None
+    counts = {}  # By position: a count holds for the arrays that follow it.
+    for parameter, value in zip(known.inputs, arguments):  # noqa: B905
+        if type(value) is not int or value not in parameter.ready:
+            value = _convert(parameter, value, length)
+            if parameter.role in ("length", "room"):
+                counts[parameter.at] = length = value
+                if parameter.name == "nbDims" and value > api.CUDNN_DIM_MAX:  # It would crash.
+                    raise ArgumentError(f"cuDNN takes up to {api.CUDNN_DIM_MAX} axes, not {value}")
+        sent[parameter.at] = value
+    # These read descriptors, so they wait until every argument has been checked.
+    for parameter, sources in known.scalars:
+        if type(value := sent[parameter.at]) is float:
+            sent[parameter.at] = _scalar(parameter, value, _data_type(parameter, sources, sent))
+    for parameter in known.outputs:
+        size = counts[max(at for at in counts if at < parameter.at)] if parameter.is_array else 1
+        sent[parameter.at] = (parameter.item * size)() if size > 0 else None
     result = getattr(api, function)(*sent)
-    if not outputs._fields:
+    if not known.outputs:
         return result
     results, length = [], None
-    for parameter, written in zip(parameters, sent, strict=True):
-        if parameter.is_output:
-            results.append(_read(parameter, written or [], length))
-            length = results[-1] if parameter.role == "length" else length
-    return outputs(*results) if len(results) > 1 else results[0]
+    for parameter in known.outputs:
+        written = sent[parameter.at]
+        if parameter.is_array:
+            value = tuple(written[:length]) if written else ()
+        else:
+            value = _enums.known(parameter.enum, written[0]) if parameter.enum else written[0]
+            length = value if parameter.role == "length" else length
+        results.append(value)
+    return known.result(*results) if len(results) > 1 else results[0]
 
 
-def _convert(
-    function: str, parameter: _Parameter, given: Mapping[str, Any], length: int | None
-) -> Any:
-    name, what, annotation, role, stored, item, enum, _ = parameter
-    value = given[name]
-    if enum:
-        return _enums.member(what, enum, _values.plain(value))
-    if stored is not ctypes.c_void_p:
-        return _values.number(what, stored, value)
+def _convert(parameter: Parameter, value: Any, length: int | None) -> Any:
+    what = parameter.what
     if isinstance(value, Owner):
-        if annotation not in ("Address", value._c_name):
-            raise DTypeError(f"{what} must be a {annotation}, not {value!r}")
-        if "Destroy" in function:
+        if parameter.annotation != value._c_name and parameter.name != "param":
+            raise DTypeError(f"{what} has the type {parameter.annotation}, but got {value!r}")
+        if "Destroy" in what:
             raise ArgumentError(f"{value!r} would be freed twice: call its close()")
         return value.address
-    if item and isinstance(value, ctypes.Structure):
-        return ctypes.byref(value)
-    if item and isinstance(value, list | tuple | range | np.ndarray):
-        return _values.numbers(what, item, value, length)
-    if role in ("factor", "element") and not _values.is_pointer(value):
-        dtype = _dtype(function, parameter, given)
-        real = _values.number(what, ctypes.c_double, value)
-        if role == "element" and dtype.endswith("float16"):
-            return ctypes.create_string_buffer(np.array(real, dtype).tobytes(), 8)
-        return ((ctypes.c_double if dtype == "float64" else ctypes.c_float) * 1)(real)
+    if parameter.role in ("factor", "element") and not _values.is_pointer(value):
+        return _values.number(what, ctypes.c_double, value)
+    if parameter.enum:
+        return _enums.member(what, parameter.enum, _values.plain(value))
+    if parameter.stored is not ctypes.c_void_p:
+        return _values.number(what, parameter.stored, value)
+    if parameter.item:
+        return _values.host_array(what, parameter.item, value, length)
     return _values.pointer(what, value)
 
 
-def _dtype(function: str, scalar: _Parameter, given: Mapping[str, Any]) -> str:
-    """Of the data that a scalar meets: the next tensor among the arguments, else the one before."""
-    code = given.get("dataType")
-    if code is None:
-        parameters = signature(function).parameters
-        at = parameters.index(scalar)
-        nearest = (p for p in parameters[at:] + parameters[at::-1] if given.get(p.name))
-        tensor = next((p for p in nearest if p.annotation in _DTYPE_GETTERS), None)
-        if tensor is None:
-            raise ArgumentError(f"{scalar.what} has no tensor to take its type from")
-        getter = _DTYPE_GETTERS[tensor.annotation]
-        values = _convert(function, tensor, given, None), api.CUDNN_DIM_MAX
-        code = invoke(getter, dict(zip(signature(getter).inputs, values, strict=True))).dataType
-    member = _enums.member(f"dataType of {function}", api.cudnnDataType_t, _values.plain(code))
-    return _enums.short_name(member)
+def _data_type(scalar: Parameter, sources: list[Parameter], sent: list[Any]) -> int:
+    for source in sources:
+        if source.enum:
+            return int(sent[source.at])
+        if described := sent[source.at]:
+            # Both getters take the same kinds of argument, and this is the hottest path.
+            is_filter = source.annotation == "cudnnFilterDescriptor_t"
+            getter = "cudnnGetFilterNdDescriptor" if is_filter else "cudnnGetTensorNdDescriptor"
+            code = _Int()
+            if status := unchecked(getter)(described, 1, code, _IGNORED, _IGNORED, _IGNORED):
+                raise failure(getter, status)
+            return int(code[0])
+    raise ArgumentError(f"{scalar.what} has no tensor to take its type from")
 
 
-def _read(parameter: _Parameter, written: Any, length: int | None) -> Any:
-    if parameter.annotation.startswith("OutArray"):
-        return tuple(written[:length])
-    return _enums.known(parameter.enum, written[0]) if parameter.enum else written[0]
+def _scalar(parameter: Parameter, value: float, code: int) -> Any:
+    if parameter.role == "element" and code in _HALVES:
+        dtype = _enums.short_name(_Types(code))
+        return ctypes.create_string_buffer(np.array(value, dtype).tobytes(), 8)
+    return _Double(value) if code == _DOUBLE else _Float(value)
 
 
-def _show(parameter: _Parameter, value: Any) -> str:
+def _show(parameter: Parameter, value: Any) -> str:
     value = _values.plain(value)
     if parameter.enum:
         member = _enums.member(parameter.what, parameter.enum, value)

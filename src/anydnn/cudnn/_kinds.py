@@ -111,7 +111,10 @@ class ConvolutionDescriptor(
 
     def output_shape(self, x: TensorDescriptor, w: FilterDescriptor) -> Shape:
         """The shape of the convolution of `x` with `w`."""
-        return tuple(call("cudnnGetConvolutionNdForwardOutputDim", self, x, w, len(x.shape)))
+        shape = tuple(call("cudnnGetConvolutionNdForwardOutputDim", self, x, w, len(x.shape)))
+        if shape[1] % self.groups:
+            raise ArgumentError(f"{shape[1]} filters do not divide into {self.groups} groups")
+        return shape
 
     def _request(self) -> tuple[object, ...]:
         return (_MOST_SPATIAL_AXES,)
@@ -352,8 +355,7 @@ class RNNDataDescriptor(Classic, kind="RNNData", getters=["cudnnGetRNNDataDescri
 
     def _request(self) -> tuple[object, ...]:
         fill = (ctypes.c_double * 1)()
-        given = {"rnnDataDesc": self, "arrayLengthRequested": 0, "paddingFill": fill}
-        return invoke("cudnnGetRNNDataDescriptor", given).batchSize, fill
+        return invoke("cudnnGetRNNDataDescriptor", (self, 0, fill)).batchSize, fill
 
 
 class CTCLossDescriptor(Classic, kind="CTCLoss", getters=["cudnnGetCTCLossDescriptor_v9"]):

@@ -3,7 +3,6 @@
 import array
 import ctypes
 import operator
-from collections.abc import Sized
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from anydnn.errors import ArgumentError, DTypeError
 
-_BY_REFERENCE = (ctypes.Array, ctypes._Pointer, type(ctypes.byref(ctypes.c_int())))
+_POINTERS = (ctypes.c_void_p, ctypes.Array, ctypes._Pointer, type(ctypes.byref(ctypes.c_int())))
 
 
 def plain(value: Any) -> Any:
@@ -23,7 +22,7 @@ def number(what: str, stored: Any, value: Any) -> Any:
     """A number that the ctypes type `stored` can hold."""
     value = plain(value)
     if stored is ctypes.c_float or stored is ctypes.c_double:
-        if not (isinstance(value, int | float) or _is_real(value)):
+        if not (isinstance(value, (int, float)) or _is_real(value)):
             raise DTypeError(f"{what} must be a real number, not {value!r}")
         return float(value)
     try:
@@ -40,21 +39,30 @@ def _is_real(value: Any) -> bool:
     return hasattr(value, "__float__") and not (np.ndim(value) or np.iscomplexobj(value))
 
 
-def numbers(what: str, stored: Any, values: Sized, length: int | None) -> Any:
+def host_array(what: str, stored: Any, values: Any, length: int | None) -> Any:
     """A C array. If cuDNN has been told a `length`, it reads that many whatever it is given."""
+    if isinstance(values, ctypes.Structure):
+        return ctypes.byref(values)
+    is_sequence = isinstance(values, (list, tuple, range, ctypes.Array)) or np.ndim(values) == 1
+    if not is_sequence:
+        if is_pointer(values) and (values is not None or not length):
+            return values
+        # cuDNN would follow a null pointer, or take a lone integer for an address.
+        raise DTypeError(f"{what} must be a sequence or a ctypes pointer, not {values!r}")
     if length is not None and len(values) != length:
-        raise ArgumentError(f"{what} must have {length} entries, not {values}")
-    entries: Any = values
+        raise ArgumentError(f"{what} must have {length} entries, not {list(values)}")
+    if getattr(values, "_type_", None) is stored:
+        return values
     try:
-        packed = array.array(stored._type_, entries)
+        packed = array.array(stored._type_, list(values))
     except (TypeError, OverflowError):
-        packed = array.array(stored._type_, [number(f"each {what}", stored, v) for v in entries])
+        packed = array.array(stored._type_, [number(f"each {what}", stored, v) for v in values])
     return (stored * len(packed)).from_buffer(packed)
 
 
 def is_pointer(value: object) -> bool:
     """Whether it could not be taken for a number."""
-    return value is None or isinstance(value, (ctypes.c_void_p, *_BY_REFERENCE))
+    return value is None or isinstance(value, _POINTERS)
 
 
 def pointer(what: str, value: Any) -> Any:
