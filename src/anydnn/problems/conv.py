@@ -53,7 +53,8 @@ def parse(
     groups = _check_filter(names, x, w, groups, transposed=False)
     window = Window.parse(w[2:], x[2:], stride, dilation, padding, full=True)
     mode = pad.parse_mode("padding_mode", padding_mode, x[2:], window.padding)
-    return Geometry(window, groups, mode), (x[0], w[0], *window.fitted(names[1], x[2:]))
+    shape = (x[0], w[0], *window.fitted(names[1], x[2:]))
+    return Geometry(window.within(x[2:]), groups, mode), shape
 
 
 def parse_transposed(
@@ -92,7 +93,8 @@ def parse_transposed(
         raise ArgumentError(
             f"padding {padding!r} leaves a result of size {tuple(spatial)}; use less"
         )
-    return Geometry(replace(window, padding=tuple(pairs)), groups), (x[0], w[1] * groups, *spatial)
+    window = replace(window, padding=tuple(pairs)).within(tuple(spatial))
+    return Geometry(window, groups), (x[0], w[1] * groups, *spatial)
 
 
 def _check_filter(names: Names, x: Shape, w: Shape, groups: Any, transposed: bool) -> int:

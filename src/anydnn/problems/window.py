@@ -84,6 +84,12 @@ class Window:
             )
         return counts
 
+    def within(self, spatial: Shape) -> "Window":
+        """With no step longer than the padded input. Such a step is never taken."""
+        most = padded(spatial, self.padding)
+        stride, dilation = (tuple(map(min, steps, most)) for steps in (self.stride, self.dilation))
+        return replace(self, stride=stride, dilation=dilation)
+
     def unpadded(self) -> "Window":
         return replace(self, padding=((0, 0),) * len(self.size))
 
