@@ -183,6 +183,8 @@ def test_an_exported_graph_takes_other_strides_and_refuses_another_dtype():
     torch.testing.assert_close(exported(x.mT), F.max_pool1d(x.mT, 2))
     with pytest.raises(dnn.ArgumentError, match=r"in this graph x is float32 .* got float16"):
         exported(x.half())
+    with pytest.raises(dnn.ArgumentError, match="max_pool: an exported graph has no backward"):
+        exported(x.requires_grad_())
 
 
 def test_bad_input_is_reported_in_the_ops_words():

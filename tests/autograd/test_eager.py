@@ -88,7 +88,7 @@ def test_swapping_a_saved_tensors_data_for_another_shape_is_an_error():
     w = leaf(4, 3)
     y = ours.dense(leaf(2, 3), w)
     w.data = w.data[:1]
-    with pytest.raises(dnn.ArgumentError, match="w has changed its shape"):
+    with pytest.raises(dnn.ArgumentError, match="dense backward: w has changed its shape"):
         y.sum().backward()
 
 
@@ -132,12 +132,39 @@ def test_a_second_derivative_is_refused_even_when_dy_is_a_constant():
 
 def test_transforms_and_forward_mode_are_refused():
     x = torch.ones(2, 3)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
+    with pytest.raises(dnn.UnsupportedError, match=r"softmax: cannot run under torch\.func"):
         torch.func.grad(lambda x: ours.softmax(x).sum())(x)
     with pytest.raises(dnn.DTypeError, match="x must be a plain strided tensor"):
         torch.vmap(ours.softmax)(x)
     with pytest.raises(dnn.ArgumentError, match="x has a tangent"):
         torch.func.jvp(ours.softmax, (x,), (x,))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* deprecated")
+def test_a_tracer_that_would_record_only_the_allocation_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for trace in torch.jit.trace, lambda function, x: make_fx(function)(x):
+        with pytest.raises(dnn.UnsupportedError, match=r"softmax: .* would not record it"):
+            trace(lambda x: ours.softmax(x), torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: F.embedding(torch.tensor([1]), y, sparse=True).square().sum(),
+        lambda y: (torch.complex(y.detach(), y).conj() * torch.tensor(1 + 2j)).abs().sum(),
+        lambda y: y.sgn().sum(),
+    ],
+    ids=["sparse", "negated", "zeros"],
+)
+def test_dy_may_be_any_tensor_that_pytorchs_own_gradients_give(loss):
+    x = leaf(3, 2)
+    y = x.softmax(1)
+    (dy,) = torch.autograd.grad(loss(y), y)
+    assert dy.is_sparse or dy.is_neg() or dy._is_zerotensor()
+    expected = torch.autograd.grad(y, x, dy.to_dense())
+    torch.testing.assert_close(torch.autograd.grad(loss(ours.softmax(x)), x), expected)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anydnn.arrays.operands import ALIGNMENT, Reading
 from anydnn.arrays.torch import LIBRARY
-from anydnn.errors import DTypeError
+from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning.bundles import unpack
 from anydnn.planning.op import Op, Planned
 from anydnn.planning.operands import Operands
@@ -53,7 +53,12 @@ class Adjoint:
         """The gradient of each tensor of the inputs that were planned to have one."""
         if self._absent:
             dys = [dy for index, dy in enumerate(dys) if index not in self._absent]
-        reading = Reading((*dys, *kept), self._names)
+        try:
+            reading = Reading((*dys, *kept), self._names)
+        except (ArgumentError, DTypeError):
+            # Some of PyTorch's own gradients are sparse, lazily negated, or zeros with no memory.
+            dys = [dy if dy is None else dy.to_dense().clone() for dy in dys]
+            reading = Reading((*dys, *kept), self._names)
         found = self._programs.get(reading.key)
         if found is None:
             kept = list(map(laid_out, kept, self.borrowed.values()))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anydnn.arrays.operands import prefixed
 from anydnn.errors import ArgumentError, UnsupportedError
-from anydnn.planning.op import Arguments, Op
+from anydnn.planning.op import NAMED_ERRORS, Arguments, Op
 from anydnn.torch._adjoint import parts
 
 Recorded = tuple[Any, Sequence[Tensor | None], Callable[..., Sequence[Tensor]]]
@@ -23,7 +24,7 @@ class Anydnn(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, name: str, forward: Callable[[], Recorded], *inputs: Tensor) -> Any:
         result, saved, ctx.adjoint = forward()
-        ctx.op_name, ctx.count = name, len(inputs)
+        ctx.op_name = name
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return result
@@ -31,15 +32,29 @@ class Anydnn(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        # once_differentiable would let a gradient pass as a constant when dy is one.
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{ctx.op_name} backward: has no gradient of its own, so create_graph=True cannot "
-                "pass through it; use PyTorch's op where second derivatives are needed"
-            )
-        if dys[0] is None and all(dy is None for dy in dys):
-            return None, None, *[None] * ctx.count
-        return None, None, *ctx.adjoint(ctx.saved_tensors, dys)
+        try:
+            # once_differentiable would let a gradient pass as a constant when dy is one.
+            if torch.is_grad_enabled():
+                raise UnsupportedError(
+                    "has no gradient of its own, so create_graph=True cannot pass through it; use "
+                    "PyTorch's op where second derivatives are needed"
+                )
+            if dys[0] is None and all(dy is None for dy in dys):
+                return (None,) * len(ctx.needs_input_grad)
+            return None, None, *ctx.adjoint(ctx.saved_tensors, dys)
+        except NAMED_ERRORS as error:
+            raise prefixed(error, f"{ctx.op_name} backward: ") from None
+
+
+# Function.apply only adds the check below to this, at a tenth of the cost of a whole call.
+_apply = super(torch.autograd.Function, Anydnn).apply
+
+
+def record(op: Op, forward: Callable[[], Recorded], inputs: list[Tensor]) -> Any:
+    """Run `forward`, and make its result a node of autograd's graph."""
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError("cannot run under torch.func; use torch.autograd, or PyTorch's op")
+    return _apply(op.name, forward, *inputs)
 
 
 def seed() -> Tensor:

@@ -30,7 +30,7 @@ from anydnn.planning.operands import Operands
 from anydnn.problems import problem
 from anydnn.problems.network import Network
 from anydnn.torch._adjoint import Adjoint, laid_out, parts
-from anydnn.torch._autograd import Anydnn, Recorded, seed
+from anydnn.torch._autograd import Recorded, record, seed
 
 
 def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]) -> Any:
@@ -55,7 +55,7 @@ def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]
         adjoint = partial(getattr(torch.ops.anydnn.backward, call.overload), text)
         return call.program.results(holders, None), saved, adjoint
 
-    return Anydnn.apply(op.name, forward, *inputs) if wrt else forward()[0]
+    return record(op, forward, inputs) if wrt else forward()[0]
 
 
 def _tensors(op: Op, arguments: Arguments) -> dict[str, Tensor]:
@@ -130,6 +130,10 @@ class _Call:
             t.clone() if s in self.written else t for t, s in zip(tensors, slots, strict=True)
         ]
         try:
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                raise ArgumentError(
+                    "an exported graph has no backward pass for it; run under torch.no_grad()"
+                )
             reading = self._read(tensors, rng)
             if reading.key != self._key:
                 pairs = zip(tensors, slots, strict=True)

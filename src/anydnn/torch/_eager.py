@@ -12,7 +12,7 @@ from anydnn.ops.random import Generator
 from anydnn.planning import cache
 from anydnn.planning.op import Arguments, Op
 from anydnn.torch._adjoint import Adjoint
-from anydnn.torch._autograd import Anydnn, Recorded, seed
+from anydnn.torch._autograd import Recorded, record, seed
 
 
 class _Default(Generator):
@@ -24,7 +24,7 @@ GENERATOR = _Default(0)
 
 
 def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]) -> Any:
-    return Anydnn.apply(op.name, partial(_forward, op, arguments, wrt), *inputs)
+    return record(op, partial(_forward, op, arguments, wrt), inputs)
 
 
 def _forward(op: Op, arguments: Arguments, wrt: tuple[str, ...]) -> Recorded:
