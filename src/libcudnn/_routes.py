@@ -111,7 +111,7 @@ def run(
             workspace = lent.enter_context(handle.scratch(size))
         for index, operand in enumerate(_OPERANDS[route.name] if route.on_copies else ""):
             theirs, ours = (_as_tensor(getattr(each, operand)) for each in (given, conv))
-            used[index] = lent.enter_context(handle.scratch(ours.nbytes()))
+            used[index] = lent.enter_context(handle.scratch(ours.nbytes))
             copies.append(((theirs, pointers[index]), (ours, used[index])))
         for source, target in copies[:2]:
             cudnn.call("cudnnTransformTensor", handle.address, 1, *source, 0, *target)

@@ -63,6 +63,8 @@ def test_every_algorithm_that_is_listed_or_timed_can_be_forced(handle, name, dty
     assert 1e-6 < seconds[0] < 0.1
     assert seconds == sorted(seconds)
     assert len({algorithm.name for algorithm in timed}) >= (3 if dtype == "float32" else 1)
+    if dtype == "float32":  # Any other math would let TF32 in.
+        assert {algorithm.math for algorithm in listed + timed} == {"fma"}
     for algorithm in listed + timed:
         # Winograd's transforms are rounded in the type of the data.
         tolerance = TOLERANCES[dtype] * (5 if "winograd" in algorithm.name else 1)

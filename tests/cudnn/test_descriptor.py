@@ -1,6 +1,5 @@
 import copy
 import json
-import weakref
 
 import numpy as np
 import pytest
@@ -65,20 +64,50 @@ def test_cudnn_refuses_a_value_of_the_wrong_c_type():
         tensor(byte_alignment=16.0)
 
 
-def test_a_descriptor_keeps_alive_what_it_points_to():
-    x = tensor()
-    operation, alive = Descriptor("operation_reshape", xdesc=x), weakref.ref(x)
-    del x
-    assert alive().address
-    operation.close()
-    assert alive() is None
-
-
-def test_a_descriptor_is_destroyed_once_however_it_ends(monkeypatch):
-    destroyed, destroy = [], api.cudnnBackendDestroyDescriptor
+@pytest.fixture
+def destroyed(monkeypatch):
+    addresses, destroy = [], api.cudnnBackendDestroyDescriptor
     monkeypatch.setattr(
-        api, "cudnnBackendDestroyDescriptor", lambda d: (destroyed.append(d), destroy(d))
+        api, "cudnnBackendDestroyDescriptor", lambda d: (addresses.append(d), destroy(d))
     )
+    return addresses
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_descriptor_keeps_alive_what_it_points_to(destroyed, closed):
+    x = tensor()
+    operation = Descriptor("operation_reshape", xdesc=x)
+    addresses = [operation.address, x.address]
+    if closed:
+        x.close()
+    del x
+    assert not destroyed
+    operation.close()
+    assert destroyed == addresses
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "wanted"),
+    [
+        ("operation_reshape", "xdesc", "tensor"),
+        ("operation_resample_fwd", "desc", "resample"),
+        ("operationgraph", "ops", "operation_"),
+        ("execution_plan", "engine_config", "enginecfg"),
+    ],
+)
+def test_a_descriptor_of_the_wrong_kind_is_refused(kind, name, wanted):
+    with pytest.raises(DTypeError, match=f"of kind {wanted}.*, not matmul"):
+        Descriptor(kind).set(name, Descriptor("matmul", comp_type=HALF).finalize())
+    with pytest.raises(DTypeError, match=f"of kind {wanted}.*, not matmul"):
+        Descriptor(kind).descriptors(name, "matmul")
+
+
+def test_an_integer_that_c_would_wrap_is_refused():
+    with pytest.raises(ArgumentError, match="64 signed bits"):
+        tensor(unique_id=1 << 64)
+
+
+def test_a_descriptor_is_destroyed_once_however_it_ends(destroyed):
     first, second = tensor(), tensor()
     addresses = [first.address, second.address]
     with first:

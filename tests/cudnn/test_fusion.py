@@ -70,6 +70,13 @@ def test_build_needs_no_gpu_with_a_profile(profile):
     ]
 
 
+@pytest.mark.parametrize("padding", [1, (1, 1), [(1, 1), 1], np.int64(1)], ids=repr)
+def test_a_single_number_stands_for_every_axis_or_side(padding):
+    graph = cudnn.Graph()
+    x, w = graph.tensor((1, 8, 9, 11), "float16"), graph.tensor((4, 8, 3, 3), "float16")
+    assert graph.conv(x, w, stride=2, padding=padding, dilation=2).shape == (1, 4, 4, 5)
+
+
 def test_build_says_why_it_found_no_engine(profile):
     with pytest.raises(ArgumentError, match=r"'tf32' is no note.*tensor_core"):
         convolution().build(avoid="tf32", profile=profile)

@@ -98,7 +98,7 @@ def test_shapes_and_sizes_come_from_the_library():
     w = cudnn.FilterDescriptor((4, 3, 3, 2), np.dtype("float16"))
     settings = cudnn.ConvolutionDescriptor(padding=1, stride=(2, 1), dilation=2, groups=2)
     assert x.strides == (594, 1, 66, 6)
-    assert (x.nbytes(), w.nbytes()) == (2 * 6 * 9 * 11 * 2, 4 * 3 * 3 * 2 * 2)
+    assert (x.nbytes, w.nbytes) == (2 * 6 * 9 * 11 * 2, 4 * 3 * 3 * 2 * 2)
     assert settings.output_shape(x, w) == (2, 4, 4, 11)
     assert cudnn.PoolingDescriptor("max", 2).output_shape(x) == (2, 6, 4, 5)
     assert cudnn.RNNDescriptor("gru", 3, 4, dtype=np.float64).compute == "float64"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cached_property
@@ -32,7 +33,7 @@ class Classic(Owner):
     def __init_subclass__(cls, kind: str | None = None, getters: Sequence[str] = ()) -> None:
         if kind:
             cls.kind, cls._c_name, cls._getters = kind, f"cudnn{kind}Descriptor_t", tuple(getters)
-            cls._names = [n for n, v in vars(cls).items() if isinstance(v, Field | property)]
+            cls._names = [name for name in vars(cls) if name in inspect.signature(cls).parameters]
 
     def __init__(self) -> None:
         address = ctypes.c_void_p()

@@ -6,6 +6,7 @@ import ctypes
 import functools
 from collections.abc import Mapping
 from enum import IntEnum
+from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
@@ -66,6 +67,26 @@ _PREFIXES = {
     "operation_gen_stats": "operation_genstats",
     "operation_norm_backward": "operation_norm_bwd",
     "operation_norm_forward": "operation_norm_fwd",
+}
+
+# The kinds that attributes hold, if not tensors. An operation's "desc" has the operation's name.
+_HELD = {
+    "conv_desc": "convolution",
+    "deviceprop": "deviceprop",
+    "engine": "engine",
+    "engine_config": "enginecfg",
+    "intermediate_info": "intermediate_info",
+    "is_enginecfg_kernel_cached": "enginecfg",
+    "kernel_cache": "kernel_cache",
+    "knob_choices": "knob_choice",
+    "knob_info": "knob_info",
+    "layout_info": "layout_info",
+    "operation_graph": "operationgraph",
+    "ops": "operation_*",
+    "pw_descriptor": "pointwise",
+    "results": "enginecfg",
+    "softmax_desc": "operation_softmax",
+    "subgraph": "operationgraph",
 }
 
 
@@ -130,14 +151,18 @@ class Descriptor(Owner):
             raise DTypeError(f"{self.kind}.{name} takes values of one type, not {value!r}")
         (item_type,) = types
         if item_type is Descriptor:
+            for item in items:
+                self._require_kind(name, item.kind)
             code, array = _Type.CUDNN_TYPE_BACKEND_DESCRIPTOR, _addresses(items)
         else:
             code, stored = self._c_type(name, item_type)
             items = value.encode() if isinstance(value, str) else items
             array = (stored * len(items))(*items)
+            if item_type is int and array[:] != list(items):
+                raise ArgumentError(f"{self.kind}.{name}: {value} does not fit 64 signed bits")
         api.cudnnBackendSetAttribute(self.address, attribute, code, len(array), array)
         if item_type is Descriptor:
-            self._referents[name] = list(items)
+            self._point_to(name, items)
 
     def finalize(self) -> Self:
         """Have cuDNN check the attributes and freeze them. Returns the descriptor."""
@@ -163,6 +188,7 @@ class Descriptor(Owner):
 
     def descriptors(self, name: str, kind: str) -> list[Descriptor]:
         """Read an attribute that holds descriptors of the given kind."""
+        self._require_kind(name, kind)
         code = _Type.CUDNN_TYPE_BACKEND_DESCRIPTOR
         promised = self._read(name, code, None)
         room = promised or 8  # Asked only to count knob choices, cuDNN always answers 0.
@@ -173,7 +199,7 @@ class Descriptor(Owner):
                 break
             room *= 2
         for descriptor in found:
-            descriptor._referents["source"] = [self]
+            descriptor._point_to("source", [self])
         return found[:count]
 
     def __repr__(self) -> str:
@@ -181,6 +207,13 @@ class Descriptor(Owner):
 
     def _attribute(self, name: str) -> _Attribute:
         return choose(f"attribute of {self.kind}", name, _attributes(self.kind))
+
+    def _require_kind(self, name: str, given: str) -> None:
+        """cuDNN does not check the kind of a descriptor, and crashes on a wrong one."""
+        self._attribute(name)
+        wanted = self.kind.split("_")[1] if name == "desc" else _HELD.get(name, "tensor")
+        if not fnmatchcase(given, wanted):
+            raise DTypeError(f"{self.kind}.{name} holds descriptors of kind {wanted}, not {given}")
 
     def _c_type(self, name: str, item_type: type) -> tuple[_Type, Any]:
         if name == "handle":

@@ -4,7 +4,8 @@ import ctypes
 import dataclasses
 import re
 from collections.abc import Collection, Sequence
-from typing import Literal
+from numbers import Integral
+from typing import Any, Literal
 
 from anydnn.cudnn import api
 from anydnn.cudnn._descriptor import Descriptor, choose, members
@@ -20,7 +21,8 @@ _NOTES = {
     **members(api.cudnnBackendBehaviorNote_t, "CUDNN_BEHAVIOR_NOTE_"),
 }
 
-_Padding = Sequence[tuple[int, int]]
+_Steps = int | Sequence[int]
+_Padding = int | Sequence[int | tuple[int, int]]
 
 
 class Graph:
@@ -114,16 +116,16 @@ class Graph:
         x: Tensor,
         w: Tensor,
         *,
-        stride: Sequence[int] | None = None,
+        stride: _Steps | None = None,
         padding: _Padding | None = None,
-        dilation: Sequence[int] | None = None,
+        dilation: _Steps | None = None,
         flip: bool = False,
         dtype: str | None = None,
     ) -> Tensor:
         """Correlate `x` with the filters `w`, of shape ``(K, C / groups, *kernel)``.
 
-        `stride` and `dilation` have one number per spatial axis, and `padding` one
-        ``(before, after)`` pair. `flip` makes it a true convolution.
+        `stride`, `padding` and `dilation` are one number, or one per spatial axis. An axis's
+        padding may be a ``(before, after)`` pair. `flip` makes it a true convolution.
         """
         shape, common = self._convolution(x.shape, w.shape, stride, padding, dilation, flip)
         y = self._result(shape, dtype, x)
@@ -136,9 +138,9 @@ class Graph:
         w: Tensor,
         x_shape: Sequence[int],
         *,
-        stride: Sequence[int] | None = None,
+        stride: _Steps | None = None,
         padding: _Padding | None = None,
-        dilation: Sequence[int] | None = None,
+        dilation: _Steps | None = None,
         flip: bool = False,
         dtype: str | None = None,
     ) -> Tensor:
@@ -155,9 +157,9 @@ class Graph:
         x: Tensor,
         w_shape: Sequence[int],
         *,
-        stride: Sequence[int] | None = None,
+        stride: _Steps | None = None,
         padding: _Padding | None = None,
-        dilation: Sequence[int] | None = None,
+        dilation: _Steps | None = None,
         flip: bool = False,
         dtype: str | None = None,
     ) -> Tensor:
@@ -337,17 +339,16 @@ class Graph:
         self,
         x_shape: Sequence[int],
         w_shape: Sequence[int],
-        stride: Sequence[int] | None,
+        stride: _Steps | None,
         padding: _Padding | None,
-        dilation: Sequence[int] | None,
+        dilation: _Steps | None,
         flip: bool,
     ) -> tuple[tuple[int, ...], dict[str, object]]:
         """The shape of the forward result, and the attributes that all three passes share."""
         rank = len(x_shape) - 2
-        stride = (1,) * rank if stride is None else stride
-        padding = ((0, 0),) * rank if padding is None else padding
-        dilation = (1,) * rank if dilation is None else dilation
-        per_axis = (x_shape[2:], w_shape[2:], stride, padding, dilation)
+        stride, dilation = _each_axis(stride, 1, rank), _each_axis(dilation, 1, rank)
+        pairs = [_each_axis(sides, 0, 2) for sides in _each_axis(padding, 0, rank)]
+        per_axis = (x_shape[2:], w_shape[2:], stride, pairs, dilation)
         same_rank = all(len(values) == rank for values in per_axis)
         if not (1 <= rank <= 3 and same_rank) or min(*stride, *x_shape, *w_shape) < 1:
             raise ArgumentError(
@@ -366,8 +367,8 @@ class Graph:
             comp_type=self._compute,
             conv_mode=modes.CUDNN_CONVOLUTION if flip else modes.CUDNN_CROSS_CORRELATION,
             spatial_dims=rank,
-            pre_paddings=[before for before, _ in padding],
-            post_paddings=[after for _, after in padding],
+            pre_paddings=[before for before, _ in pairs],
+            post_paddings=[after for _, after in pairs],
             dilations=list(dilation),
             filter_strides=list(stride),
         )
@@ -379,6 +380,11 @@ class Graph:
 def _settings(kind: str, /, **attributes: object) -> Descriptor:
     with declining():
         return Descriptor(kind, **attributes).finalize()
+
+
+def _each_axis(value: Any, default: int, rank: int) -> tuple[Any, ...]:
+    value = default if value is None else value
+    return (value,) * rank if isinstance(value, Integral) else tuple(value)
 
 
 def _pointwise_ports(mode: str) -> tuple[str, ...]:

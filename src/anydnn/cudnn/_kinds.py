@@ -42,6 +42,7 @@ class TensorDescriptor(Classic, kind="Tensor", getters=["cudnnGetTensorNdDescrip
         else:
             raise ArgumentError("a tensor takes strides or a format, not both")
 
+    @property
     def nbytes(self) -> int:
         """The bytes from its first element to the end of its last."""
         return int(call("cudnnGetTensorSizeInBytes", self))
@@ -60,6 +61,7 @@ class FilterDescriptor(Classic, kind="Filter", getters=["cudnnGetFilterNdDescrip
         super().__init__()
         call("cudnnSetFilterNdDescriptor", self, dtype, format, len(shape), shape)
 
+    @property
     def nbytes(self) -> int:
         """The bytes that the filters take."""
         return int(call("cudnnGetFilterSizeInBytes", self))
@@ -311,7 +313,6 @@ class RNNDescriptor(Classic, kind="RNN", getters=["cudnnGetRNNDescriptor_v8"]):
         dropout: DropoutDescriptor | None = None,
     ) -> None:
         super().__init__()
-        self._referents["dropout"] = dropout
         if compute is None:
             is_double = TensorDescriptor((1, 1, 1), dtype).dtype == "float64"
             compute = "float64" if is_double else "float32"
@@ -324,6 +325,8 @@ class RNNDescriptor(Classic, kind="RNN", getters=["cudnnGetRNNDescriptor_v8"]):
             dropout,
             api.CUDNN_RNN_PADDED_IO_ENABLED if padded else api.CUDNN_RNN_PADDED_IO_DISABLED,
         )
+        if isinstance(dropout, DropoutDescriptor):
+            self._point_to("dropout", [dropout])
 
 
 class RNNDataDescriptor(Classic, kind="RNNData", getters=["cudnnGetRNNDataDescriptor"]):

@@ -2,10 +2,23 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 from anydnn.errors import ArgumentError, DTypeError
+
+
+class _Allocation:
+    """Frees a C object once its owner, and every C object that points to it, has let go."""
+
+    def __init__(self, address: int, destroy: Callable[[int], object]) -> None:
+        self._address, self._destroy, self._process = address, destroy, os.getpid()
+        self.referents: dict[str, list[_Allocation]] = {}
+
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        # At exit CUDA may already be gone, and a forked child must not call into it.
+        if not exiting() and self._process == os.getpid():
+            self._destroy(self._address)
 
 
 class Owner:
@@ -16,10 +29,11 @@ class Owner:
     _address = 0
 
     def _own(self, address: int | None, destroy: Callable[[int], object]) -> None:
-        self._process = os.getpid()
-        self._destroy = destroy
-        self._referents: dict[str, object] = {}  # What the C object points to.
         self._address = address or 0
+        self._allocation = _Allocation(self._address, destroy)
+
+    def _point_to(self, name: str, others: Iterable["Owner"]) -> None:
+        self._allocation.referents[name] = [other._allocation for other in others]
 
     @property
     def address(self) -> int:
@@ -31,21 +45,15 @@ class Owner:
     _as_parameter_ = address
 
     def close(self) -> None:
-        """Free the descriptor now. Closing it again does nothing."""
-        address, self._address = self._address, 0
-        if address and self._process == os.getpid():  # A forked child must not call into CUDA.
-            self._destroy(address)
-        self._referents.clear()
+        """Free the descriptor, as soon as no other points to it. Closing it again does nothing."""
+        self._address = 0
+        vars(self).pop("_allocation", None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if self._address and not exiting():  # At exit, CUDA may already be gone.
-            self.close()
 
     def __reduce__(self) -> Any:
         raise DTypeError("a descriptor owns C memory, so it cannot be copied or pickled")
