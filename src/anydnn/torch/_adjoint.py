@@ -14,7 +14,7 @@ from anydnn.arrays.operands import ALIGNMENT, Reading
 from anydnn.arrays.torch import LIBRARY
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning.bundles import unpack
-from anydnn.planning.op import Op, Planned
+from anydnn.planning.op import Arguments, Op, Planned
 from anydnn.planning.operands import Operands
 from anydnn.planning.program import Program
 from anydnn.planning.trace import gradient_name
@@ -84,9 +84,16 @@ class Adjoint:
         return found
 
 
-def parts(op: Op, name: str, value: Any) -> dict[str, Any]:
-    """An argument's arrays, under the names that the op's program has for them."""
-    return unpack(name, value).arrays if name in op.traits.get("bundles", ()) else {name: value}
+def parts(op: Op, arguments: Arguments) -> dict[str, Any]:
+    """The inputs' arrays in order, under the names that the op's program has for them."""
+    bundles = op.traits.get("bundles", ())
+    found: dict[str, Any] = {}
+    for name in op.inputs:
+        if name in bundles:
+            found |= unpack(name, arguments[name]).arrays
+        elif arguments[name] is not None:
+            found[name] = arguments[name]
+    return found
 
 
 def laid_out(tensor: Any, like: problem.Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def lower(device: str, arguments: Arguments, tensors: list[Tensor]) -> torch.dty
 
 
 def widest(device: str, arguments: Arguments, tensors: list[Tensor]) -> torch.dtype:
-    return reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    return reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
 
 
 def float32_on(*devices: str, **cases: Collection[str]) -> Policy:
@@ -42,15 +42,13 @@ def cast(op: Op, policy: Policy, wide: Collection[str], arguments: Arguments) ->
     constants = op.traits.get("constants", ())
     tensors = {
         part: tensor
-        for name in op.inputs
-        if name not in constants
-        for part, tensor in parts(op, name, arguments[name]).items()
-        if isinstance(tensor, Tensor) and tensor.dtype in _ELIGIBLE
+        for part, tensor in parts(op, arguments).items()
+        if part not in constants and isinstance(tensor, Tensor) and tensor.dtype in _ELIGIBLE
     }
     deciding = [tensor for part, tensor in tensors.items() if part not in wide]
     if not deciding or arguments.get("out") is not None:
         return arguments
-    device = deciding[0].device.type
+    device = "cuda" if deciding[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return arguments
     dtype = policy(device, arguments, deciding)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from anydnn.arrays.operands import prefixed
 from anydnn.errors import ArgumentError, UnsupportedError
+from anydnn.planning.bundles import unpack
 from anydnn.planning.op import NAMED_ERRORS, Arguments, Op
-from anydnn.torch._adjoint import parts
 
 Recorded = tuple[Any, Sequence[Tensor | None], Callable[..., Sequence[Tensor]]]
 """A result, the tensors to save, and a function that holds none of them.
@@ -46,7 +46,7 @@ class Anydnn(torch.autograd.Function):  # type: ignore[misc]
             raise prefixed(error, f"{ctx.op_name} backward: ") from None
 
 
-# Function.apply only adds the check below to this, at a tenth of the cost of a whole call.
+# Function.apply only adds the check below to this, and takes several microseconds.
 _apply = super(torch.autograd.Function, Anydnn).apply
 
 
@@ -73,7 +73,7 @@ def tracked(op: Op, arguments: Arguments) -> tuple[tuple[str, ...], list[Tensor]
         if value is not None and getattr(value, "requires_grad", False)
     }
     for name in op.traits.get("bundles", ()):
-        members: Any = tuple(parts(op, name, arguments[name]).values())
+        members: Any = tuple(unpack(name, arguments[name]).arrays.values())
         if any(getattr(member, "requires_grad", False) for member in members):
             wanted[name] = members
     constants = op.traits.get("constants", ())

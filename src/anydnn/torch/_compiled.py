@@ -59,8 +59,7 @@ def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]
 
 
 def _tensors(op: Op, arguments: Arguments) -> dict[str, Tensor]:
-    named = [item for name in op.inputs for item in parts(op, name, arguments[name]).items()]
-    return {name: value for name, value in named if isinstance(value, Tensor)}
+    return {name: part for name, part in parts(op, arguments).items() if isinstance(part, Tensor)}
 
 
 def _encoded(value: Any) -> Any:

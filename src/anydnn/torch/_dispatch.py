@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, cast
 
 import torch
@@ -14,7 +14,7 @@ from anydnn.ops.rnn_weights import RNNWeights
 from anydnn.planning.op import NAMED_ERRORS, Arguments, F, of
 from anydnn.problems.network import Network
 from anydnn.torch import _autocast, _compiled, _eager
-from anydnn.torch._autograd import tracked
+from anydnn.torch._autograd import record, tracked
 
 _NETWORK = tuple(field.name for field in fields(Network))
 _LITERALS = (type(None), bool, int, float, str, torch.dtype)
@@ -41,7 +41,7 @@ def differentiable(function: F, policy: _autocast.Policy, wide: tuple[str, ...] 
             if arguments.get("rng", 0) is None:
                 arguments["rng"] = _eager.GENERATOR
             if wrt:
-                return _eager.run(op, arguments, wrt, tensors)
+                return record(op, partial(_eager.forward, op, arguments, wrt), tensors)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{op.name}: ") from None
         return op.call(None, arguments)

@@ -12,7 +12,7 @@ from anydnn.ops.random import Generator
 from anydnn.planning import cache
 from anydnn.planning.op import Arguments, Op
 from anydnn.torch._adjoint import Adjoint
-from anydnn.torch._autograd import Recorded, record, seed
+from anydnn.torch._autograd import Recorded, seed
 
 
 class _Default(Generator):
@@ -23,11 +23,7 @@ class _Default(Generator):
 GENERATOR = _Default(0)
 
 
-def run(op: Op, arguments: Arguments, wrt: tuple[str, ...], inputs: list[Tensor]) -> Any:
-    return record(op, partial(_forward, op, arguments, wrt), inputs)
-
-
-def _forward(op: Op, arguments: Arguments, wrt: tuple[str, ...]) -> Recorded:
+def forward(op: Op, arguments: Arguments, wrt: tuple[str, ...]) -> Recorded:
     reading = op.read(arguments)
     blend, alpha, beta = op.blend(arguments)
     planned = op.planned(arguments, reading, blend, wrt)
