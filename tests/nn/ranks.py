@@ -25,22 +25,22 @@ OWN = slice(4 * RANK, 4 * RANK + 4)
 SCENARIOS = []
 
 
-def network(seed, dtype="float64", device=DEVICE):
+def network(seed):
     rng = dnn.Generator(seed)
     return nn.Sequential(
         nn.Conv(2, 4, (3, 3), padding=1, rng=rng),
         nn.GroupNorm(4, groups=2, activation="relu"),
         nn.Flatten(),
         nn.Dense(64, 3, rng=rng),
-    ).to(device, dtype=dtype)
+    ).to(DEVICE, dtype="float64")
 
 
-def train(model, optimizer, steps, part, wrt=None, device=DEVICE):
+def train(model, optimizer, steps, part, wrt=None, weight=1):
     for step in steps:
-        x, labels = (dnn.to_device(a[step, part], device) for a in (IMAGES, LABELS))
+        x, labels = (dnn.to_device(a[step, part], DEVICE) for a in (IMAGES, LABELS))
         logits, backward = dnn.vjp(model, x, training=True, wrt=wrt)
         _, loss_backward = dnn.vjp(dnn.cross_entropy, logits, labels)
-        optimizer.step(backward(loss_backward()["logits"]))
+        optimizer.step(backward(loss_backward(weight)["logits"]))
 
 
 def state(model):
@@ -72,6 +72,15 @@ def follows_one_process_on_the_joined_batch():
         assert_same(model, state(alone), 1e-12)
         assert_same(model, COMM.bcast(state(model)))
         assert abs(state(model)["0.weight"] - state(network(0))["0.weight"]).max() > 0.01
+
+
+@SCENARIOS.append
+def weighted_losses_make_up_for_uneven_batches():
+    alone, model = network(0), network(RANK)
+    part, own = [(slice(3), 3), (slice(3, 8), 5)][RANK]
+    train(alone, nn.SGD(alone, 0.1), range(2), slice(None))
+    train(model, nn.DataParallel(nn.SGD(model, 0.1), COMM), range(2), part, weight=2 * own / 8)
+    assert_same(model, state(alone), 1e-12)
 
 
 @SCENARIOS.append

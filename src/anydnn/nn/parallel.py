@@ -77,7 +77,7 @@ class DataParallel(Optimizer):
         Parameters
         ----------
         gradients : dict
-            As for the optimizer itself. Each rank's count equally, so batches of one size give
+            As for the optimizer itself. Ranks count equally, so batches of one size give
             the gradient of their joined batch's mean loss.
         """
         from mpi4py import MPI
