@@ -255,7 +255,7 @@ def test_layer_norm_over_several_runs(form, axis, count, ran, monkeypatch):
 @pytest.mark.parametrize("op", [dnn.batch_norm, dnn.layer_norm])
 def test_a_mean_far_from_zero_does_not_spoil_the_variance(op, in_place, mean):
     x, keywords = random((16, 30000)), {}
-    x[4] += mean
+    x[4:] += mean
     if op is dnn.batch_norm:
         x, keywords = row_major(x.T), {"training": True}
     expected = op(_doubled(x), **keywords)
