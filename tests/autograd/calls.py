@@ -8,6 +8,7 @@ import pytest
 import anydnn as dnn
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)
 F = torch.nn.functional
 ours = pytest.importorskip("anydnn.torch")
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)
 
 from examples import swap  # noqa: E402
 
