@@ -98,6 +98,16 @@ def test_an_array_that_cudnn_would_overrun_is_refused(count, sizes, error):
         )
 
 
+def test_an_array_with_no_count_can_be_an_address_but_not_a_lone_size(monkeypatch):
+    function, labels = "cudnnGetCTCLossWorkspaceSize", np.array([1, 2], np.int32)
+    sent = []
+    monkeypatch.setattr(api, function, lambda *arguments: sent.extend(arguments))
+    cudnn.call(function, None, None, None, labels.ctypes.data, [2], [5], 0, None)
+    assert sent[3] == labels.ctypes.data
+    with pytest.raises(DTypeError, match=r"labelLengths .* must be a sequence"):
+        cudnn.call(function, None, None, None, labels, 2, [5], 0, None)
+
+
 @pytest.mark.parametrize("item", [ctypes.c_int, ctypes.c_int64])
 def test_a_ctypes_array_is_read_in_its_own_type(item):
     x = cudnn.TensorDescriptor.empty()

@@ -10,6 +10,7 @@ import numpy as np
 
 from anydnn.errors import ArgumentError, DTypeError
 
+_LOWEST_ADDRESS = 1 << 16
 _POINTERS = (ctypes.c_void_p, ctypes.Array, ctypes._Pointer, type(ctypes.byref(ctypes.c_int())))
 
 
@@ -47,7 +48,9 @@ def host_array(what: str, stored: Any, values: Any, length: int | None) -> Any:
     if not is_sequence:
         if is_pointer(values) and (values is not None or not length):
             return values
-        # cuDNN would follow a null pointer, or take a lone integer for an address.
+        if length is None and isinstance(values, Integral) and int(values) >= _LOWEST_ADDRESS:
+            return pointer(what, values)
+        # cuDNN would follow a null pointer, or take a lone size for an address.
         raise DTypeError(f"{what} must be a sequence or a ctypes pointer, not {values!r}")
     if length is not None and len(values) != length:
         raise ArgumentError(f"{what} must have {length} entries, not {list(values)}")
