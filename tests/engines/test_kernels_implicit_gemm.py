@@ -97,6 +97,7 @@ def test_the_products_of_a_pass_add_up_to_it(seed, transposed):
         ((50, 256, 512), "relu", Rank.FIRST),
         ((9000, 1024, 2048), "gelu", Rank.FIRST),
         ((9000, 1024, 2048), "relu", Rank.SECOND),
+        ((9000, 1024, 2048), "softplus", Rank.SECOND),
         ((9000, 1000, 2048), "gelu", Rank.SECOND),
         ((50, 32, 512), "relu", Rank.LAST),
     ],

@@ -17,7 +17,10 @@ from anydnn.problems.conv import Conv, ConvBackwardData
 
 Pass = Conv | ConvBackwardData
 
-_SHORT_MICROSECONDS = 8
+_SHORT, _SHORT_POINTWISE = 8, 4
+"""The `Tiling.time` below which latency counts for more than cuDNN's better use of the cache."""
+_SLOW_TO_FUSE = ("elu", "softplus")
+"""These take too many instructions for the few warps that apply an epilogue."""
 _WIDEST_BAND = 16
 _HEADER_BYTES, _MOST_STAGES = 2048, 16
 _ALL_SHARED, _HALF_SHARED = 227 << 10, 113 << 10
@@ -47,10 +50,12 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
     if min(inputs, outputs) <= DEPTH // 2:
         return Rank.LAST
     best = tilings(product, device)[0]
-    is_one_wave = Tiling(64, 64, True).tiles(product) <= device.multiprocessors
     is_pointwise = max(taps) == 1 and len(found) == 1
+    is_short = best.time(product, device) < (_SHORT_POINTWISE if is_pointwise else _SHORT)
     has_whole_steps = inputs % DEPTH == 0
-    if is_one_wave and best.time(product, device) < _SHORT_MICROSECONDS:
+    if problem.activation.kind in _SLOW_TO_FUSE:
+        wins = False
+    elif is_short and Tiling(64, 64, True).tiles(product) <= device.multiprocessors:
         wins = len(found) == 1 and (has_whole_steps or is_pointwise)
     elif not has_whole_steps or outputs % DEPTH:
         wins = False
@@ -58,7 +63,8 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
         wins = problem.has_epilogue
     else:
         is_unfused = problem.activation.kind not in ("identity", "relu")
-        wins = is_unfused or (is_pointwise and (best.is_brief or bool(problem.residual)))
+        is_quick = bool(problem.residual) or (is_short and best.is_brief)
+        wins = is_unfused or (is_pointwise and is_quick)
     return Rank.FIRST if wins else Rank.SECOND
 
 
