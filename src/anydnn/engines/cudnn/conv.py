@@ -19,6 +19,7 @@ from anydnn.problems.problem import Tensor
 Pass = Conv | ConvBackwardData | ConvBackwardFilter
 
 _MOST_COMPILED = 4
+_FARTHEST = 1 << 20
 _ACTIVATIONS = {
     "relu": ("relu_fwd", None),
     "leaky_relu": ("relu_fwd", "relu_lower_clip_slope"),
@@ -128,6 +129,8 @@ def _refuse_geometry(problem: Pass) -> None:
         raise UnsupportedError("pads only with zeros")
     if window.outputs(x.shape[2:]) != y.shape[2:]:
         raise UnsupportedError("has no output padding as large as the stride")
+    if max(*window.stride, *map(max, window.padding)) >= _FARTHEST:
+        raise UnsupportedError("has given wrong gradients for strides and padding near 2**31")
     if max(x.span, y.span) >= 1 << 31 and x.shape[0] > 1:
         raise UnsupportedError("has few engines for 2**31 elements or more")
 
