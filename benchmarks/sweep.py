@@ -73,7 +73,11 @@ class Trial:
             yield
 
     def check(self) -> float:
-        """Our largest error against float64. Outputs at a kink lose their `dy` for good."""
+        """Our largest error against float64. Outputs at a kink lose their `dy` for good.
+
+        The reference is channels-first: on a GPU, PyTorch 2.11 gets the gradient of a padded,
+        channels-last average wrong.
+        """
         case, exact = self.case, [array.double().contiguous() for array in self.arrays]
         with self.settings():
             if case.ambiguous:

@@ -28,6 +28,8 @@ _RESIDENT = 2
 
 
 class _Order(IntEnum):
+    """As ``Order``."""
+
     FILTER_PACKS = 0
     PIXEL_PACKS = 1
     FILTERS = 2
@@ -47,6 +49,8 @@ def _gradient(problem: ConvBackwardFilter, target: Target) -> Iterator[Candidate
 
 
 def _is_stem(problem: Conv | ConvBackwardFilter, target: Target) -> bool:
+    """Whether a pixel is under 16 bytes, which cuDNN cannot load in packs, and there are filters
+    enough for a matrix product. Of such layers on an H200, the worst was level with cuDNN."""
     (x, w, _), geometry = problem.roles, problem.geometry
     if x.shape[1] > _MOST_CHANNELS or w.shape[0] not in _FILTERS or x.dtype.itemsize > 2:
         return False
