@@ -1,6 +1,6 @@
 """Activations: on their own, and as the last steps of another primitive."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def eltwise(activation: Activation) -> tuple[Eltwise, ...]:
     return steps
 
 
-@cache
+@lru_cache
 def _keeps_nan(step: Eltwise) -> bool:
     """oneDNN promises nothing about NaN, so each version is asked on each processor."""
     values = np.full(67, np.nan, np.float32)
