@@ -39,6 +39,13 @@ class Library(ABC):
         Every call runs this for every operand.
         """
 
+    def marks(self, arrays: Sequence[Any]) -> object:
+        """Something quicker than `read` that is equal only if `read` would be; None if nothing is.
+
+        It is for a library whose arrays are their own holders. An address stands for its device.
+        """
+        return None
+
     @abstractmethod
     def describe(self, holder: Any) -> tuple[View, Device]: ...
 

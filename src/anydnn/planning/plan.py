@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from anydnn import settings
 from anydnn.arrays.operands import Reading, prefixed
@@ -15,6 +15,15 @@ from anydnn.problems.problem import Blend
 R = TypeVar("R")
 
 _VARIANTS = 32
+
+
+class _Repeat(NamedTuple):
+    """The last call that had nothing but arrays by position and ``out``."""
+
+    types: tuple[type, ...]
+    program: Program
+    marks: object
+    pointers: list[int]
 
 
 class Plan(Generic[R]):
@@ -43,6 +52,7 @@ class Plan(Generic[R]):
         leading = [a == b for a, b in zip(op.positional, op.inputs, strict=False)]
         is_quick = op.is_plain and blend is Blend.NONE and "out" in op.array_names
         counts = range(1, [*leading, False].index(False) + 1) if is_quick else ()
+        self._last = _Repeat((), self._program, None, [])
         self._absent = {count: (None,) * (len(op.inputs) - count) for count in counts}
 
     @property
@@ -66,8 +76,13 @@ class Plan(Generic[R]):
         return f"<Plan for {self._op.name} on {self._program.device}: {self.engine}>"
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> R:
-        op = self._op
+        op, arrays = self._op, [*args, out]
+        types, program, marks, pointers = self._last
         try:
+            is_like = not kwargs and tuple(map(type, arrays)) == types
+            if is_like and program.library.marks(arrays) == marks:
+                program.run(arrays, pointers.copy(), 1.0, 0.0, None, True)
+                return out  # type: ignore[no-any-return]
             absent = None if kwargs else self._absent.get(len(args))
             if absent is None:
                 arguments = self._bind(args, kwargs, out)
@@ -76,14 +91,24 @@ class Plan(Generic[R]):
             else:
                 reading = Reading((*args, *absent, out), op.array_names)
                 blend, alpha, beta = UNBLENDED
-            program = self._programs.get((reading.key, blend))
-            if program is None:
-                program = self._variant(self._bind(args, kwargs, out), reading, blend)
+            found = self._programs.get((reading.key, blend))
+            program = found or self._variant(self._bind(args, kwargs, out), reading, blend)
+            if absent is not None and out is not None:
+                self._remember(arrays, program, reading.pointers)
             program.run(reading.holders, reading.pointers, alpha, beta, None, out is not None)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{op.name}: ") from None
         result: R = program.results(reading.holders, None) if out is None else out
         return result
+
+    def _remember(self, arrays: list[Any], program: Program, pointers: list[int]) -> None:
+        """Once the same addresses have come twice, note how to know them without a `Reading`."""
+        if pointers != self._last.pointers:
+            self._last = _Repeat((), program, None, pointers.copy())
+        elif len(arrays) == len(pointers) and len({*program.operands.libraries}) == 1:
+            marks = program.library.marks(arrays)
+            if marks and all(pointers):
+                self._last = _Repeat(tuple(map(type, arrays)), program, marks, pointers.copy())
 
     def _bind(self, args: tuple[Any, ...], kwargs: Arguments, out: Any) -> Arguments:
         op = self._op
