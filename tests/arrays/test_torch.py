@@ -104,3 +104,40 @@ def test_backward_reads_a_parameter_that_was_admitted_under_no_grad():
     with torch.no_grad():
         y, backward = dnn.vjp(dnn.dense, torch.ones(1, 1), w)
     assert backward(torch.ones_like(y))["x"].item() == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* deprecated")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_tracer_that_would_miss_the_op_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for trace in torch.jit.trace, lambda function, x: make_fx(function)(x):
+        with pytest.raises(dnn.UnsupportedError, match=r"softmax: torch\.jit\.trace"):
+            trace(lambda x: dnn.softmax(x), torch.randn(2, 3))
+
+
+def test_a_plan_that_repeats_notices_every_change_to_its_tensors():
+    x, y = torch.randn(4, 4), torch.empty(4, 4)
+    run = dnn.plan(dnn.softmax, x)
+
+    def warmed():
+        for _ in range(3):
+            run(x, out=y)
+        assert run._last.marks
+        return run
+
+    warmed()
+    x.data = x.data.T
+    torch.testing.assert_close(run(x, out=y), x.softmax(1))
+    for change, message in [
+        (lambda: x[:2], "planned with shape"),
+        (lambda: x.view(torch.int32), "planned with dtype"),
+        (lambda: x.detach().requires_grad_(), "requires a gradient"),
+        (lambda: torch._neg_view(x), "lazily negated"),
+        (lambda: x.to_sparse(), "plain strided"),
+    ]:
+        with pytest.raises(dnn.Error, match=message):
+            warmed()(change(), out=y)
+    version = y._version
+    warmed()
+    assert y._version == version + 3

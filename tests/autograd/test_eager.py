@@ -61,8 +61,8 @@ def test_a_tensor_that_is_passed_twice_gets_both_gradients():
 def test_only_what_the_wanted_gradient_reads_is_saved(learnt):
     inputs = [torch.randn(1, 2, 5), torch.randn(3, 2, 2)]
     inputs[learnt].requires_grad_()
-    saved = ours.conv(*inputs).grad_fn.saved_tensors
-    assert [t.data_ptr() for t in saved] == [inputs[1 - learnt].data_ptr()]
+    y = ours.conv(*inputs)
+    assert [t.data_ptr() for t in y.grad_fn.saved_tensors] == [inputs[1 - learnt].data_ptr()]
 
 
 def test_nothing_is_recorded_when_no_gradient_is_wanted():

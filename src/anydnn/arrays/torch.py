@@ -12,10 +12,19 @@ from anydnn.arrays.array import Array
 from anydnn.arrays.library import Allocator, Library
 from anydnn.arrays.view import View
 from anydnn.cuda.device import CPU, Device, gpu
-from anydnn.errors import ArgumentError, DTypeError, LibraryError
+from anydnn.errors import ArgumentError, DTypeError, LibraryError, UnsupportedError
 
 _LOW = 1 << 40
 """An address below this may be a mere offset, into a storage that is not there."""
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
+def refuse_tracers() -> None:
+    """They would see a result being allocated, and not what fills it."""
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY):
+        raise UnsupportedError(
+            "torch.jit.trace and make_fx would not record it; use torch.compile or torch.export"
+        )
 
 
 class Torch(Library):
@@ -39,6 +48,17 @@ class Torch(Library):
         if pointer < _LOW and array.numel() and not array.is_meta:
             self._refuse_hollow(array, pointer)
         return array, pointer, key
+
+    def marks(self, arrays: Sequence[Any]) -> object:
+        if forward_ad._current_level >= 0:
+            return None
+        try:
+            return [
+                (a.data_ptr(), a.shape, a.stride(), a.dtype, a.is_neg(), a.requires_grad)
+                for a in arrays
+            ], torch.is_grad_enabled()
+        except RuntimeError:
+            return None
 
     def _refuse_hollow(self, array: Any, pointer: int) -> None:
         if pointer == array.storage_offset() * array.element_size():
@@ -73,6 +93,7 @@ class Torch(Library):
         return allocate
 
     def stream(self, holder: Any, device: Device) -> int:
+        refuse_tracers()  # here, because every call asks once
         # What Triton and torch.compile call: a tenth of the cost of torch.cuda.current_stream.
         return torch._C._cuda_getCurrentRawStream(device.index) if device.is_gpu else 0
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anydnn.arrays.operands import prefixed
-from anydnn.errors import UnsupportedError
+from anydnn.arrays.torch import refuse_tracers
 from anydnn.ops.rnn_weights import RNNWeights
 from anydnn.planning.op import NAMED_ERRORS, Arguments, F, of
 from anydnn.problems.network import Network
@@ -19,8 +19,6 @@ from anydnn.torch._autograd import record, tracked
 _NETWORK = tuple(field.name for field in fields(Network))
 _LITERALS = (type(None), bool, int, float, str, torch.dtype)
 _NO_GRAPH = "a graph cannot hold an anydnn.Generator, out, or an array of another library"
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
-_UNSEEN = "torch.jit.trace and make_fx would not record it; use torch.compile or torch.export"
 
 
 def differentiable(function: F, policy: _autocast.Policy, wide: tuple[str, ...] = ()) -> F:
@@ -36,8 +34,7 @@ def differentiable(function: F, policy: _autocast.Policy, wide: tuple[str, ...] 
             wrt, tensors = tracked(op, arguments)
             if is_traced:
                 return _compiled.run(op, arguments, wrt, tensors)
-            if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY):
-                raise UnsupportedError(_UNSEEN)
+            refuse_tracers()
             if arguments.get("rng", 0) is None:
                 arguments["rng"] = _eager.GENERATOR
             if wrt:
