@@ -44,6 +44,7 @@ def calls(
 
     x, w, v, rows = floats(3, c, 37, 19), floats(c, c, 3, 2), floats(c), floats(35, 8 * c + 3)
     yield dnn.conv, [x, w, v], {"padding": 2, "padding_mode": "reflect", "activation": "gelu"}
+    yield dnn.conv, [x, floats(c, 1, 3, 3), v], {"groups": c, "padding": 1, "stride": 2}
     yield dnn.conv_transpose, [x, w], {"stride": 2}
     stem = [floats(3, 3, 37, 19), floats(5 * c, 3, 3, 2), floats(5 * c)]
     yield dnn.conv, stem, {"stride": 2, "padding": 1}

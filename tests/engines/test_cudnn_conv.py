@@ -20,7 +20,7 @@ from anydnn.settings import Options
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
-from tests.samples import DTYPES, channels_last, fortran, on, random, row_major
+from tests.samples import DTYPES, assert_close, channels_last, fortran, on, random, row_major
 
 
 @pytest.fixture
@@ -146,3 +146,12 @@ def test_a_pointwise_filter_keeps_a_shift_that_output_padding_hides(device):
     x, w = on(device, [[[1, 2, 3, 4]]], [[[1]]])
     y = dnn.conv_transpose(x, w, padding=1, output_padding=2, dilation=3)
     assert dnn.to_numpy(y).tolist() == [[[2, 3, 4, 0]]]
+
+
+def test_the_filter_gradient_of_dense_in_tf32_runs_on_cublas(gpu):
+    dy, x = random((640, 96, 1)), random((640, 72, 1))
+    arrays = [dnn.to_device(a, gpu) for a in (dy, x)]
+    with dnn.options(tf32=True):
+        run = dnn.plan(dnn.conv_backward_filter, *arrays, (96, 72, 1))
+    assert run.engine == "cudnn:cublas"
+    assert_close(run(*arrays)[..., 0], dy[..., 0].T.astype(float) @ x[..., 0], dtype=np.float16)

@@ -1,4 +1,4 @@
-"""One float32 or float64 matrix product, through cuBLASLt. The caller makes the device current."""
+"""One matrix product of 32 or 64 bits, through cuBLASLt. The caller makes the device current."""
 
 import ctypes
 import weakref
@@ -10,8 +10,12 @@ from anydnn.cuda.device import Device
 from anydnn.errors import CudaError, UnsupportedError
 
 _NOT_SUPPORTED = 15
-_TYPES = {"float32": (0, 68, ctypes.c_float), "float64": (1, 70, ctypes.c_double)}
-"""The data type, the compute type (never TF32), and the type of alpha and beta."""
+_TYPES = {
+    "float32": (0, 68, ctypes.c_float),
+    "tf32": (0, 77, ctypes.c_float),
+    "float64": (1, 70, ctypes.c_double),
+}
+"""The data type, the compute type, and the type of alpha and beta."""
 _TRANSPOSE_A, _TRANSPOSE_B = 3, 4
 _MAX_WORKSPACE, _ALIGNMENT_A = 1, 5
 

@@ -1,6 +1,7 @@
 """Convolutions that are one matrix product, `dense` among them, on the cuBLAS that cuDNN brings.
 
-Without tensor cores, cuDNN's engines are several times slower on these.
+Without tensor cores, cuDNN's engines are several times slower on these. In TF32 its first
+choice for a dense layer's filter gradient is hundreds of times slower.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,9 +25,13 @@ def _product(
     window = problem.geometry.window
     is_pointwise = max(*window.size, *window.stride, problem.geometry.groups) == 1
     is_pointwise = is_pointwise and not any(window.before)
-    has_tensor_cores = graphs.has_tensor_cores(x.dtype, target)
-    if not is_pointwise or x.shape[2:] != y.shape[2:] or problem.has_epilogue or has_tensor_cores:
+    if not is_pointwise or x.shape[2:] != y.shape[2:] or problem.has_epilogue:
         return
+    kind = x.dtype.name
+    if graphs.has_tensor_cores(x.dtype, target):
+        if x.dtype.itemsize == 2 or not isinstance(problem, ConvBackwardFilter):
+            return
+        kind = "tf32"
     a, b, c = map(_matrix, problem.tensors.values())
     if not (a and b and c and target.device.has_context):
         return
@@ -35,7 +40,7 @@ def _product(
     elif isinstance(problem, ConvBackwardFilter):
         a = a.transposed
     for name, limit in _WORKSPACES.items():
-        yield Candidate(name, partial(_build, a, b, c, x.dtype.name, target, limit), Rank.FIRST)
+        yield Candidate(name, partial(_build, a, b, c, kind, target, limit), Rank.FIRST)
 
 
 def _matrix(tensor: Tensor) -> Matrix | None:
