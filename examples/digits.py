@@ -114,8 +114,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = args.device or next((name for name in dnn.devices() if name != "cpu"), "cpu")
 
     model, (training, (images, labels)) = network(args.seed).to(device), load()
+    model(dnn.to_device(images, device))  # loads the libraries, so that the limit reaches them
     start = time.perf_counter()
-    with threadpool_limits(1):  # BLAS threads gain nothing at this size, and stall on a busy CPU
+    with threadpool_limits(1):  # threads gain nothing at this size, and stall on a busy CPU
         losses = train(model, *training, args.steps, device, args.seed)
     print(f"training time: {time.perf_counter() - start:.1f} s on {device}")
     guesses = dnn.to_numpy(model(dnn.to_device(images, device))).argmax(axis=1)

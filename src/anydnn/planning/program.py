@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from anydnn.arrays import dtypes
 from anydnn.arrays.host import HostData
 from anydnn.arrays.library import Library
+from anydnn.arrays.numpy import LIBRARY as NUMPY
 from anydnn.arrays.transfer import recording
 from anydnn.arrays.view import View
 from anydnn.cuda import streams
@@ -89,7 +90,9 @@ class Program:
         schedule = Schedule(steps, self.storages)
         scratch = View((schedule.scratch_size,), (1,), dtypes.UINT8)
         self.engine = ", ".join(names)
-        self._chosen = schedule, scratch.size and self.library.allocator(scratch, self.device)
+        # NumPy asks for huge pages, which spares thousands of page faults in every call.
+        owner = self.library if self.device.is_gpu else NUMPY
+        self._chosen = schedule, scratch.size and owner.allocator(scratch, self.device)
 
     @property
     def schedule(self) -> Schedule:
