@@ -51,9 +51,14 @@ def _fusion_costs(problem: Pass, target: Target) -> bool:
     """Whether a bare convolution and a pass for the epilogue are the faster way.
 
     cuDNN's fused tensor-core engines want packs of channels. Any other result they first copy into
-    that form, as if it held a residual, which takes longer than the pass that fusing saves.
+    that form, as if it held a residual, which takes longer than the pass that fusing saves. And
+    its depthwise engines do not fuse at all, which leaves one that is ten times slower.
     """
-    if not isinstance(problem, Conv) or not problem.has_epilogue or problem.residual:
+    if not isinstance(problem, Conv) or not problem.has_epilogue:
+        return False
+    if problem.w.shape[1] == 1 < problem.geometry.groups:
+        return True
+    if problem.residual:
         return False
     y = problem.y
     has_packs = y.strides[1] == 1 and y.shape[1] * y.dtype.itemsize % ALIGNMENT == 0
