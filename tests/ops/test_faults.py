@@ -186,7 +186,7 @@ def test_16_bit_sums_accumulate_in_float32(form, anywhere):
     assert_equal(dnn.avg_pool(tall, (64, 72)), np.ones((1, 8, 1, 1)))
 
 
-@pytest.mark.parametrize("far", [2**30, 2**31 - 1, 2**32 + 1])
+@pytest.mark.parametrize("far", [2**15 - 1, 2**30, 2**31 - 1, 2**32 + 1])
 @pytest.mark.parametrize("step", ["stride", "dilation"])
 def test_steps_and_padding_near_the_end_of_32_bits(step, far, gpu):
     x, w = (channels_last(random(shape, np.float16)) for shape in [(2, 8, 5, 5), (8, 8, 3, 3)])
@@ -224,6 +224,7 @@ def test_a_mask_of_one_row_for_each_batch_is_as_the_expanded_one(device):
         assert_close(short, values(expanded))
 
 
+@pytest.mark.cpu
 def test_an_lstm_of_65536_steps_on_the_cpu():
     """It forgets, so its last steps are those of a short run."""
     weights, x = dnn.RNNWeights("lstm", 2, 4, rng=0), random((65_536, 1, 2))

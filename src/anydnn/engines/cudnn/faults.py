@@ -1,5 +1,6 @@
 """The cases on which some versions of cuDNN are known to give wrong results."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,18 @@ def _is_16_bit_volume(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> 
     return len(size) == 3 and max(size) > 1 and problem.roles[0].dtype.itemsize == 2
 
 
+def _steps_far(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> bool:
+    """Whether a stride, dilation or padding might not fit 16 bits, or its bytes 31."""
+    x, window = problem.roles[0], problem.geometry.window
+    axes = zip(window.stride, window.dilation, map(max, window.padding), strict=True)
+    return any(
+        step >= 1 << 15
+        or step * x.shape[1] * math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize >= 1 << 30
+        for axis, step in enumerate(map(max, axes), 2)
+        if step > 1
+    )
+
+
 def _broadcasts_mask_or_keys(problem: AttentionBackward) -> bool:
     has_one_row = problem.mask is not None and problem.mask.shape[2] == 1
     return has_one_row or problem.k.shape[1] == 1 < problem.q.shape[1]
@@ -36,6 +49,13 @@ FAULTS = (
         (Conv, ConvBackwardData, ConvBackwardFilter),
         _is_16_bit_volume,
         "16-bit 3-D convolution",
+    ),
+    # Seen on 9.19: from strides of 2**30 on, a gradient fails to launch or is all zeros.
+    Fault(
+        _UNFIXED,
+        (Conv, ConvBackwardData, ConvBackwardFilter),
+        _steps_far,
+        "very long strides, dilations or paddings",
     ),
     # Until 9.15.1 the gradient read outside its arrays, and earlier ones mishandled -inf.
     Fault(range(91501), (Attention, AttentionBackward), lambda problem: True, "attention"),
