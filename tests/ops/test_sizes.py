@@ -89,6 +89,7 @@ def _one_thread():
 
 @pytest.mark.usefixtures("_one_thread")
 @pytest.mark.parametrize("name", catalogue.OPS)
+@pytest.mark.cpu
 def test_ten_times_the_work_on_the_cpu(name):
     """A square law would give 100. The time gets room for the caches and for a busy machine."""
     seconds, peak = _cost(name, 4, 64)
@@ -118,3 +119,10 @@ def test_what_cannot_fit_is_refused_at_once_with_its_size(name, device):
         getattr(dnn, name)(**arguments)
     assert caught.value.size >= 1 << 44
     assert time.thread_time() - start < 1
+
+
+@pytest.mark.parametrize("layers", [2**40, 2**61])
+def test_rnn_weights_that_cannot_fit_are_refused_with_their_size(layers, device):
+    with pytest.raises(dnn.OutOfMemoryError) as caught:
+        dnn.RNNWeights("tanh", 2, 2, layers=layers, device=device)
+    assert caught.value.size == layers * 12 * 4

@@ -11,8 +11,8 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.host import LiveData
 from anydnn.arrays.operands import LIBRARIES, Reading, prefixed
 from anydnn.arrays.transfer import to_device
-from anydnn.cuda.device import parse
-from anydnn.errors import ArgumentError, DTypeError
+from anydnn.cuda.device import CPU, parse
+from anydnn.errors import ArgumentError, DTypeError, OutOfMemoryError
 from anydnn.ops.concat import concat
 from anydnn.ops.random import Rng, key
 from anydnn.planning.bundles import Unpacked
@@ -83,6 +83,9 @@ class RNNWeights:
             seed = key(rng)
         except (ArgumentError, DTypeError) as error:
             raise prefixed(error, "RNNWeights: ") from None
+        for home, itemsize in (place, kind.itemsize), (CPU, 8):  # values are drawn in float64
+            if not home.could_hold(network.size * itemsize):
+                raise OutOfMemoryError(network.size * itemsize, str(home))
         if isinstance(seed, LiveData):
             seed.settle()
         bound = network.hidden_size**-0.5

@@ -114,7 +114,9 @@ class Network:
 
     @cached_property
     def size(self) -> int:
-        return max(block.stop for block in self.blocks.values())
+        if self.layers == 1:
+            return max(block.stop for block in self.blocks.values())
+        return self.layer(0).size + (self.layers - 1) * self.layer(1).size
 
     def gate(self, kind: str, sweep: int, index: int) -> Block | None:
         """One gate's "weight" or "bias": those on the input, those on the state, the projection."""
