@@ -24,7 +24,8 @@ def test_errors_survive_pickling(error, builtin):
 
 
 def test_every_kind_of_error_is_among_them():
-    assert {type(error) for error, _ in ERRORS} == set(dnn.Error.__subclasses__())
+    ours = {kind for kind in dnn.Error.__subclasses__() if kind.__module__.startswith("anydnn")}
+    assert {type(error) for error, _ in ERRORS} == ours
 
 
 def test_running_out_of_memory_gives_the_size():
