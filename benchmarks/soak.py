@@ -23,9 +23,8 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,30 +44,23 @@ _WEIGHTS = {"conv": 5, "conv_transpose": 2, "batch_norm": 2}
 _MOST_FAILURES = 50
 """In one process. After a fault on the device, every call fails."""
 _MIB = 1 << 20
+_FIRST_PASS = 0.75
+"""Its share of ``--seconds``. It has a quarter of the cases, but compiles."""
+_GRACE = 10
+"""Seconds for the cases that are under way when the time is up."""
+LEVEL = 4096
+"""The most bytes for each case by which memory may drift. One plan takes more on the host."""
+_FEWEST = 2 * _MIB // LEVEL
+"""Cases in each process, below which one step of an allocator would pass for a leak."""
 
 
 class Memory(NamedTuple):
-    """Bytes in use."""
+    """The bytes that a process uses."""
 
-    host: float
-    """This process's resident memory."""
-    pool: float
+    host: int
+    """Its resident memory."""
+    pool: int
     """Its arrays and scratch on the device."""
-    card: float
-    """All that is on the device, of all processes."""
-
-
-LEVEL = Memory(host=4096, pool=0, card=4096)
-"""The most bytes for each case by which memory may drift. One plan takes more on the host."""
-
-
-@dataclass
-class Record:
-    """What one process did."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    passes: list[dict[int, Memory]] = field(default_factory=list)
-    """The memory after each round, by the number of cases so far."""
 
 
 def _options(trial: Trial, device: Device) -> dict[str, Any]:
@@ -121,7 +113,7 @@ def memory_in_use(device: Device) -> Memory:
         ctypes.CDLL(None).malloc_trim(0)
     host = psutil.Process().memory_info().rss
     if not device.is_gpu:
-        return Memory(host, 0, 0)
+        return Memory(host, 0)
     with device.active():
         streams.release_held(wait=True)
         driver.call("cuCtxSynchronize")
@@ -130,81 +122,121 @@ def memory_in_use(device: Device) -> Memory:
         used = driver.call(
             "cuMemPoolGetAttribute", pool, attributes.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
         )
-        return Memory(host, int(used), device.memory - driver.call("cuMemGetInfo"))
+        return Memory(host, int(used))
 
 
-_next: Any = None
+def _card_in_use(name: str) -> int:
+    """By all processes, so it means something only while they all rest."""
+    device = parse(name)
+    with device.active():
+        return device.memory - driver.call("cuMemGetInfo") if device.is_gpu else 0
 
 
-def _start(counter: Any) -> None:
-    global _next
-    _next = counter
-    faulthandler.enable()
-
-
-def _untaken(stop: int, deadline: float) -> Iterator[range]:
-    """The next cases that no process has taken, until they or the time run out."""
-    while time.time() < deadline:
-        with _next.get_lock():
-            start, _next.value = _next.value, _next.value + _ROUND
-        if start >= stop:
-            return
-        yield range(start, min(start + _ROUND, stop))
-
-
-def _work(settings: argparse.Namespace, began: float) -> Record:
-    device, record, rounds = parse(settings.device), Record(), []
-    first_pass = _untaken(settings.first + settings.cases, began + 0.6 * settings.seconds)
+def _round(settings: argparse.Namespace, numbers: list[int]) -> tuple[Counter[str], Memory]:
+    """On new threads and streams each time, since whatever they leave behind adds up."""
+    device = parse(settings.device)
 
     def run(number: int) -> str | None:
-        failures = record.counts["wrong"] + record.counts["failed"]
-        if time.time() > began + settings.seconds or failures >= _MOST_FAILURES:
+        is_late = time.time() > settings.deadline
+        return None if is_late else run_case(number, settings.ops, device, queues)
+
+    with device.active():
+        queues = [None, *(streams.private() for _ in range(2 * device.is_gpu))]
+    with ThreadPoolExecutor(settings.threads) as pool:
+        counts = Counter(filter(None, pool.map(run, numbers)))
+    queues.clear()
+    dnn.cache.clear()
+    return counts, memory_in_use(device)
+
+
+class Worker:
+    """A process, and what it has done. That is kept here, so that a crash or a hang loses none."""
+
+    def __init__(self, settings: argparse.Namespace) -> None:
+        self.counts: Counter[str] = Counter()
+        self.passes: tuple[dict[int, Memory], ...] = ({}, {})
+        """The memory after each round, by the number of cases so far."""
+        self._settings = settings
+        self._rounds: list[range] = []
+        context = multiprocessing.get_context("spawn")
+        self._process = ProcessPoolExecutor(1, context, faulthandler.enable)
+
+    def first_pass(self, untaken: Iterable[range]) -> None:
+        stop = self._settings.began + _FIRST_PASS * self._settings.seconds
+        for numbers in untaken:
+            self._rounds.append(numbers)
+            if not self._run([n for n in numbers if not n % 4], 0) or time.time() > stop:
+                break
+
+    def second_pass(self) -> None:
+        self.passes[1].update(list(self.passes[0].items())[-1:])
+        for numbers in self._rounds:
+            if not self._run([n for n in numbers if n % 4], 1):
+                break
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """In the process. None if it crashes, hangs or loses the device."""
+        if self.counts["lost process"]:
             return None
-        return run_case(number, settings.ops, device, queues)
+        patience = max(self._settings.deadline - time.time(), 0) + _GRACE
+        try:
+            return self._process.submit(function, *arguments).result(min(patience, 3600))
+        except Exception as error:
+            print(f"{error!r} in {function.__name__}, given {arguments[-1]}", flush=True)
+            self.counts["lost process"] += 1
+            return None
 
-    for index, source in enumerate([first_pass, rounds]):
-        record.passes.append({})
-        for numbers in source:
-            if source is first_pass:
-                rounds.append(numbers)
-            # New threads and streams each time, since whatever they leave behind adds up.
-            with device.active():
-                queues = [None, *(streams.private() for _ in range(2 * device.is_gpu))]
-            with ThreadPoolExecutor(settings.threads) as pool:
-                outcomes = pool.map(run, [n for n in numbers if bool(n % 4) == index])
-                record.counts.update(filter(None, outcomes))
-            dnn.cache.clear()
-            record.passes[-1][record.counts.total()] = memory_in_use(device)
-    return record
-
-
-def _slopes(history: dict[int, Memory]) -> np.ndarray:
-    """Bytes for each case: the median over all pairs of readings, which ignores a stray one."""
-    pairs = itertools.combinations(history.items(), 2)
-    return np.median([np.subtract(b, a) / (n - m) for (m, a), (n, b) in pairs], axis=0)
+    def _run(self, numbers: list[int], index: int) -> bool:
+        """Whether to go on."""
+        if time.time() > self._settings.deadline or _failures(self.counts) >= _MOST_FAILURES:
+            return False
+        if result := self.call(_round, self._settings, numbers):
+            self.counts += result[0]
+            self.passes[index][self.counts.total()] = result[1]
+        return bool(result)
 
 
-def report(records: list[Record], seconds: float) -> bool:
+def _failures(counts: Counter[str]) -> int:
+    return counts["wrong"] + counts["failed"] + counts["lost process"]
+
+
+def is_level(histories: list[dict[int, Memory]], card_growth: int) -> bool:
+    """Print the verdict on the second pass of each process. A short one shows only the pool."""
+    pool = max((memory.pool for history in histories for memory in history.values()), default=0)
+    spans = [max(history) - min(history) for history in histories]
+    if sum(spans) < _FEWEST * max(len(spans), 1):
+        print(f"{pool:,} bytes were left in the pool. The run was too short to judge other memory")
+        return not pool
+    slopes = [
+        np.polyfit(list(history), [memory.host for memory in history.values()], 1)[0] if span else 0
+        for history, span in zip(histories, spans, strict=True)
+    ]
+    host, card = np.average(slopes, weights=spans), card_growth / sum(spans)
+    verdict = not pool and max(host, card) <= LEVEL
+    print(
+        f"Memory is {'level' if verdict else 'NOT level'}. Pass 2 left {pool:,} bytes in the pool, "
+        f"and added {host:,.0f} bytes a case on the host and {card:,.0f} on the card"
+    )
+    return verdict
+
+
+def _report(workers: list[Worker], cards: list[int], seconds: float) -> bool:
     """Print the totals, and the memory of the average process. True if all is well."""
-    counts = sum((record.counts for record in records), Counter())
+    counts = sum((worker.counts for worker in workers), Counter())
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
-    print(f"{counts.total():,} cases in {seconds:.0f} s: {outcomes}")
-    is_right = counts.total() > 0 and not counts["wrong"] + counts["failed"]
-    judged = [record.passes for record in records if len(record.passes[1]) >= 5]
-    if not judged:
-        print("The run was too short to judge memory")
-        return is_right
-    print("Pass  Part   Host MiB   Pool MiB   Card MiB")
+    print(f"{counts.total() - counts['lost process']:,} cases in {seconds:.0f} s: {outcomes}")
+    passes = [worker.passes for worker in workers if worker.passes[1]]
+    if not passes:
+        return False
+    print("Pass  Part   Host MiB   Pool MiB")
     for index, quarter in itertools.product(range(2), range(5)):
-        histories = [list(passes[index].values()) for passes in judged]
+        histories = [list(both[index].values()) for both in passes]
         sizes = np.mean([h[(len(h) - 1) * quarter // 4] for h in histories], axis=0) / _MIB
         print(f"{index + 1:4}{quarter / 4:6.0%}", *(f"{size:10.1f}" for size in sizes))
-    host, pool, card = np.mean([_slopes(second) for _, second in judged], axis=0)
-    drift = Memory(host, pool, card / len(records))
-    is_level = all(np.less_equal(drift, LEVEL))
-    figures = ", ".join(f"{name} {size:,.0f}" for name, size in drift._asdict().items())
-    print(f"Memory is {'level' if is_level else 'NOT level'}. Bytes a case in pass 2: {figures}")
-    return is_right and is_level
+    if all(cards):
+        print(f"The card held {cards[0] / _MIB:,.0f} MiB after pass 1, then {cards[1] / _MIB:,.0f}")
+    growth = cards[1] - cards[0]
+    return is_level([second for _, second in passes], growth) and not _failures(counts)
 
 
 def _settings() -> argparse.Namespace:
@@ -231,22 +263,35 @@ def _settings() -> argparse.Namespace:
         parse(settings.device)
     except dnn.Error as error:
         parser.error(str(error))
+    settings.began = time.time()
+    settings.deadline = settings.began + settings.seconds
     return settings
 
 
+def _soak(settings: argparse.Namespace) -> bool:
+    numbers = range(settings.first, settings.first + settings.cases)
+    untaken = iter([numbers[start : start + _ROUND] for start in range(0, len(numbers), _ROUND)])
+    workers, cards = [Worker(settings) for _ in range(settings.processes)], []
+    with ThreadPoolExecutor(len(workers)) as drivers:
+        try:
+            for a_pass in partial(Worker.first_pass, untaken=untaken), Worker.second_pass:
+                list(drivers.map(a_pass, workers))
+                cards.append(workers[0].call(_card_in_use, settings.device) or 0)
+            return _report(workers, cards, time.time() - settings.began)
+        finally:
+            sys.stdout.flush()
+            for process in multiprocessing.active_children():  # one may hang
+                process.kill()
+
+
 def main() -> int:
-    settings, began = _settings(), time.time()
-    context = multiprocessing.get_context("spawn")
-    counter = context.Value("q", settings.first)
+    settings = _settings()
     # What a soak tunes must not steer the user's own programs.
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("ANYDNN_CACHE_DIR", folder)
         os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
         os.environ["MALLOC_ARENA_MAX"] = "1"  # the heaps of other threads cannot be trimmed
-        with ProcessPoolExecutor(settings.processes, context, _start, (counter,)) as pool:
-            workers = [pool.submit(_work, settings, began) for _ in range(settings.processes)]
-            records = [worker.result() for worker in workers]
-    return 0 if report(records, time.time() - began) else 1
+        return 0 if _soak(settings) else 1
 
 
 if __name__ == "__main__":

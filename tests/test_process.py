@@ -76,6 +76,7 @@ print(dnn.to_numpy(dnn.activation(x, "relu")))
 
 
 @forks
+@pytest.mark.cpu
 def test_a_fork_while_another_thread_plans_and_computes(python):
     code = """
 import faulthandler, itertools, threading
@@ -184,6 +185,6 @@ def test_memory_levels_off_over_many_lengths_and_then_many_threads(device, pytho
     """
     readings = np.loadtxt(python(code).splitlines())
     print(readings / 2**20)
-    host, pool, _ = (readings[[1, 3]] - readings[[0, 2]]).max(0)  # other tests share the card
+    host, pool = (readings[[1, 3]] - readings[[0, 2]]).max(0)
     assert host < 4 << 20
     assert pool <= 0

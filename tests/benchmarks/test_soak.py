@@ -1,8 +1,11 @@
 """The soak finds the faults that are planted here."""
 
+import os
+import re
 import subprocess
 import sys
-from collections import Counter
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +28,7 @@ class Spoilt(Trial):
         super()._compare(name, actual, dtype)
 
 
+@pytest.mark.cpu
 def test_one_wrong_element_is_found():
     names = ["conv", "dense", "softmax", "avg_pool", "attention", "batch_norm", "resize"]
     for seed, name in enumerate(names * 4):
@@ -44,25 +48,48 @@ def test_a_wrong_result_is_printed_with_its_number(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("leak", "outcome", "passes"),
+    ("memory", "card", "verdict"),
     [
-        ((0, 0, 0), "right", True),
-        ((0, 0, 0), "wrong", False),
-        ((8192, 0, 0), "right", False),
-        ((0, 16, 0), "right", False),
-        ((0, 0, 8192), "right", False),
+        (lambda n: (10**9 + 2**20 * (n % 96 > 0), 0), 2**21, True),
+        (lambda n: (8192 * n, 0), 0, False),
+        (lambda n: (2**24 * (n > 800), 0), 0, False),
+        (lambda n: (0, 16), 0, False),
+        (lambda n: (0, 0), 8192 * 960, False),
     ],
+    ids=["jitter", "host", "host-once", "pool", "card"],
 )
-def test_the_verdict(leak, outcome, passes):
-    """Memory may rise in the first pass."""
-    first = {n: soak.Memory(n * 10**6, 0, n * 10**6) for n in range(0, 320, 32)}
-    second = {n: soak.Memory(*np.multiply(leak, n)) for n in range(320, 640, 32)}
-    assert soak.report([soak.Record(Counter([outcome]), [first, second])], 1.0) == passes
+def test_the_verdict_on_memory(memory, card, verdict):
+    history = {n: soak.Memory(*memory(n)) for n in range(0, 961, 48)}
+    assert soak.is_level([history], card) == verdict
+
+
+def _soak(*options, planted=""):
+    """The exit status and the output. `planted` runs in each process."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "planted.py")
+        lines = "from benchmarks import soak", "import os, time", planted
+        script.write_text("\n".join([*lines, "if __name__ == '__main__': exit(soak.main())"]))
+        path = os.pathsep.join([str(Path(soak.__file__).parents[1]), *sys.path])
+        command = [sys.executable, script, "--ops", "add", "--processes", "1", *options]
+        environment = os.environ | {"PYTHONPATH": path}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.stderr == ""
+    return done.returncode, done.stdout
 
 
 def test_the_command(device):
-    options = "--cases", "40", "--ops", "add", "--device", device
-    command = [sys.executable, "-m", "benchmarks.soak", *options]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith("40 cases in ")
+    status, text = _soak("--cases", "40", "--device", device)
+    assert (status, text[:12]) == (0, "40 cases in ")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [("'wrong'", "wrong"), ("os._exit(1)", "lost process"), ("time.sleep(99)", "lost process")],
+    ids=["wrong", "crash", "hang"],
+)
+def test_a_fault_fails_the_run_and_the_results_are_printed(fault, outcome):
+    planted = f"soak.run_case = lambda n, *_: {fault} if n == 65 else 'right'; soak._GRACE = 1"
+    status, text = _soak("--cases", "128", "--device", "cpu", "--seconds", "8", planted=planted)
+    assert status == 1
+    assert re.search(rf"cases in \d+ s: \d+ right, 1 {outcome}\n", text)
