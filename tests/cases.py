@@ -1,10 +1,13 @@
 """Hypothesis strategies for the arguments of `check`."""
 
 import math
+import os
 
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 
+import anydnn as dnn
 from tests import samples
 
 KINDS = {
@@ -23,6 +26,13 @@ KINDS = {
 """Each activation, with a coefficient that is not its default."""
 MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 BLENDS = ((0.5, 0), (1, 1), (-1.5, 0.75))
+IS_BRIEF = len(dnn.devices()) > 1 and not os.environ.get("ANYDNN_FULL_TESTS")
+"""On a GPU nearly every new case compiles a kernel, so the soak is left to try many."""
+
+
+def examples(count):
+    """Settings for that many draws, or for a quarter of them if the run `IS_BRIEF`."""
+    return settings(max_examples=max(-(-count // 4), 3) if IS_BRIEF else count)
 
 
 class Draw:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import anydnn as dnn
-from tests import libraries, samples
+from tests import cases, libraries, samples
 
 # Shrinking would plan and compile hundreds of cases; a failure prints its own case instead.
 settings.register_profile(
@@ -31,6 +31,18 @@ _WITHOUT_GPU = re.compile(
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: does the same with a GPU and without one")
+    config.addinivalue_line("markers", "brief_without(*dtypes): left out where they would compile")
+
+
+def pytest_collection_modifyitems(config, items):
+    """For tests of many shapes, whose kernels differ little from those of another dtype."""
+
+    def is_left_out(item):
+        marker = cases.IS_BRIEF and item.get_closest_marker("brief_without")
+        return marker and str(item.callspec.params["dtype"]) in marker.args
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_itemcollected(item):

@@ -107,6 +107,7 @@ ROWS = {name: Row(name, 1.0, measure, needs_gpu=False) for name, measure in MEAS
 """
 
 
+@pytest.mark.cpu
 def test_a_failure_costs_only_its_own_row_or_peer(tmp_path, monkeypatch):
     (tmp_path / "troubled_rows.py").write_text(CATALOGUE)
     monkeypatch.syspath_prepend(tmp_path)
@@ -117,6 +118,7 @@ def test_a_failure_costs_only_its_own_row_or_peer(tmp_path, monkeypatch):
     assert outcomes["last"].timing.peers == {"eager": 5.0}
 
 
+@pytest.mark.cpu
 def test_saved_results_render_as_a_table_against_the_fastest_peer(tmp_path):
     timing = Timing(100.0, {"eager": 500.0, "compiled": 200.0}, 2e-3, "cudnn", floor=86.0)
     results = report.start(compiled=True)

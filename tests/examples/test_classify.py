@@ -118,6 +118,7 @@ def test_the_script_names_classes_and_needs_no_pytorch():
     assert "torch" not in imported
 
 
+@pytest.mark.cpu
 def test_local_weights_work_without_the_hub(tmp_path):
     done = run_script("--model", weights(), COFFEE, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert done.stdout.splitlines()[1].split()[1:] == ["967"]

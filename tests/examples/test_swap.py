@@ -19,6 +19,7 @@ def test_both_models_start_from_the_same_loss_and_report_a_speed(capsys, device)
     assert re.search(r"[\d.]+x PyTorch's", out)
 
 
+@pytest.mark.cpu
 def test_a_step_leaves_both_models_in_the_same_state():
     plain = swap.resnet50(2, swap.Norm, torch.nn.MaxPool2d).double()
     swapped = swap.resnet50(2, swap.SwappedNorm, swap.SwappedPool).double()

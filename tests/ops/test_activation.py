@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
 from tests import formulas
-from tests.cases import KINDS, draws
+from tests.cases import KINDS, draws, examples
 from tests.reference import check, torch
 from tests.samples import FORMS, TOLERANCES, Placed, assert_close, on, random, values
 
@@ -21,7 +21,7 @@ def test_every_kind_with_its_default_and_another_coefficient(kind, dtype):
         check(dnn.activation, formulas.activation, {"x": x}, kind=kind, coef=coef)
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(draw=draws())
 def test_any_shape_and_form(dtype, draw):
     shape = draw.each(draw.between(0, 6), 1, 2, 3, 8)

@@ -2,11 +2,11 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
 from tests import formulas
-from tests.cases import BLENDS, KINDS, MODES, draws, extents, filters
+from tests.cases import BLENDS, KINDS, MODES, draws, examples, extents, filters
 from tests.reference import check, torch
 from tests.samples import FORMS, broadcast, channels_last, on, random, row_major, values
 
@@ -42,6 +42,7 @@ def _result_shape(formula, x, w, keywords):
 
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+@examples(20)
 @given(draw=draws())
 def test_any_geometry_form_and_epilogue(name, dtype, draw):
     formula = getattr(formulas, name)
@@ -59,7 +60,7 @@ def test_any_geometry_form_and_epilogue(name, dtype, draw):
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 @pytest.mark.parametrize(("suffix", "wanted", "other"), [("data", "x", "w"), ("filter", "w", "x")])
-@settings(max_examples=6)
+@examples(6)
 @given(draw=draws())
 def test_adjoints_on_their_own(name, suffix, wanted, other, dtype, draw):
     formula = getattr(formulas, name)
@@ -71,7 +72,7 @@ def test_adjoints_on_their_own(name, suffix, wanted, other, dtype, draw):
     check(op, formulas.adjoint(formula, wanted), arrays, wrt=(), **geometry, **keywords)
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(draw=draws())
 def test_bias_adjoint_sums_all_but_the_channels(dtype, draw):
     def reference(dy, layout="channels_first"):
@@ -83,7 +84,7 @@ def test_bias_adjoint_sums_all_but_the_channels(dtype, draw):
 
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
-@settings(max_examples=10)
+@examples(10)
 @given(draw=draws())
 def test_adjoint_identities(name, device, draw):
     x_shape, w_shape, geometry = _geometry(draw, name == "conv_transpose")
@@ -113,6 +114,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("form", [row_major, channels_last])
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.brief_without("bfloat16", "float64")
 def test_layers_of_real_networks(layer, form, dtype):
     x, w, geometry = LAYERS[layer]
     arrays = {"x": random(x, dtype), "w": filters(w, dtype), "bias": random(w[0], dtype, 0.5)}

@@ -1,14 +1,14 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
 from tests import formulas
-from tests.cases import draws, filters
+from tests.cases import draws, examples, filters
 from tests.reference import check
 from tests.samples import random
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(draw=draws())
 def test_any_leading_axes_form_and_epilogue(dtype, draw):
     inputs, outputs = draw.one_of(1, 7, 16, 72), draw.one_of(1, 10, 32)

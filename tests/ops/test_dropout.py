@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
 from anydnn.engines.numpy.philox import philox
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import FORMS, assert_equal, channels_last, on, random, row_major, values
 
@@ -42,7 +42,7 @@ def test_philox_gives_the_published_answers(known):
     assert_equal(philox(np.array([*key.view("<u8"), high]), np.array([low])), [result])
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(draw=draws())
 def test_one_seed_gives_one_mask_in_any_form(dtype, draw):
     shape = draw.each(draw.between(0, 4), 1, 3, 4, 7, 8, 16)

@@ -1,13 +1,11 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import DTYPES, assert_close, channels_last, on, random, row_major, values
-
-drawn = settings(max_examples=8 if dnn.devices()[1:] else 30)  # each compiles kernels on a GPU
 
 
 def reference(x, size, layout=None, **constants):
@@ -18,7 +16,7 @@ def reference(x, size, layout=None, **constants):
     return y.reshape(moved.shape).movedim(1, axis)
 
 
-@drawn
+@examples(30)
 @given(draw=draws())
 def test_any_window_and_form(draw):
     dtype = draw.one_of(*DTYPES)

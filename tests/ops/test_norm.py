@@ -2,13 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
 from anydnn.arrays.dtypes import BFLOAT16, FLOAT32
 from anydnn.arrays.host import LiveData
 from tests import formulas
-from tests.cases import BLENDS, draws
+from tests.cases import BLENDS, draws, examples
 from tests.reference import Kinked, check, torch
 from tests.samples import (
     DTYPES,
@@ -24,7 +24,6 @@ from tests.samples import (
 )
 
 F = torch.nn.functional
-drawn = settings(max_examples=8 if dnn.devices()[1:] else 30)  # each compiles kernels on a GPU
 
 
 def first(tensor, layout, skipped=0):
@@ -132,7 +131,7 @@ def wider(draw, dtype):
     return draw.one_of(dtype, np.promote_types(dtype, np.float32))
 
 
-@drawn
+@examples(30)
 @given(draw=draws())
 def test_batch_norm_in_any_form(draw):
     dtype = draw.one_of(*DTYPES)
@@ -147,7 +146,7 @@ def test_batch_norm_in_any_form(draw):
     check_drawn(draw, dnn.batch_norm, arrays, **keywords)
 
 
-@drawn
+@examples(30)
 @given(draw=draws())
 def test_group_and_instance_norm_in_any_form(draw):
     dtype = draw.one_of(*DTYPES)
@@ -161,7 +160,7 @@ def test_group_and_instance_norm_in_any_form(draw):
         check_drawn(draw, dnn.instance_norm, arrays)
 
 
-@drawn
+@examples(30)
 @given(draw=draws())
 def test_layer_and_rms_norm_in_any_form(draw):
     dtype = draw.one_of(*DTYPES)

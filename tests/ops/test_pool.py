@@ -4,7 +4,7 @@ from hypothesis import given
 
 import anydnn as dnn
 from tests import formulas
-from tests.cases import draws, extents
+from tests.cases import draws, examples, extents
 from tests.reference import check, torch
 from tests.samples import assert_equal, channels_last, on, random, row_major
 
@@ -12,6 +12,7 @@ F = torch.nn.functional
 
 
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@examples(20)
 @given(draw=draws())
 def test_any_geometry_and_form(name, dtype, draw):
     rank = draw.one_of(1, 2, 2, 3)
@@ -36,6 +37,7 @@ def test_any_geometry_and_form(name, dtype, draw):
     [(3, 2, 1, False), (2, 2, 0, False), (3, 2, 1, True), ((18, 24), 1, 0, False)],
     ids=["resnet", "halving", "ceil", "global"],
 )
+@pytest.mark.brief_without("bfloat16")
 def test_usual_pools_are_pytorchs(window, stride, padding, ceil_mode, form, dtype):
     def largest(x, window, **keywords):
         return F.max_pool2d(x, window, **keywords)

@@ -1,10 +1,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import DTYPES, assert_close, assert_equal, channels_last, on, random
 
@@ -42,7 +42,7 @@ def sample(kind, shape, dtype=np.float32):
 
 
 @each
-@settings(max_examples=5)
+@examples(5)
 @given(draw=draws())
 def test_any_axes_and_form(kind, draw):
     rank = draw.between(1, 4)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
 from tests import formulas
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check
 from tests.samples import FORMS, Placed, assert_close, assert_equal, on, random, values
 
@@ -12,7 +12,7 @@ both = pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 
 
 @both
-@settings(max_examples=12)
+@examples(12)
 @given(draw=draws())
 def test_any_axes_and_form(name, dtype, draw):
     rank = draw.between(1, 4)
@@ -27,6 +27,7 @@ def test_any_axes_and_form(name, dtype, draw):
 @pytest.mark.parametrize(
     ("shape", "axis"), [((37, 1000), 1), ((3, 50257), 1), ((2, 21, 16, 24), 1), ((3000, 5), 0)]
 )
+@pytest.mark.brief_without("bfloat16")
 def test_rows_short_long_and_strided(name, shape, axis, dtype):
     check(getattr(dnn, name), getattr(formulas, name), {"x": random(shape, dtype, 2)}, axis=axis)
 
