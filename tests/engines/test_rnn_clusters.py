@@ -1,11 +1,16 @@
 """Our kernel that holds a recurrent layer's matrix on the chip."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import anydnn as dnn
 from anydnn.arrays import dtypes
 from anydnn.cuda.device import parse
+from anydnn.engines.engine import Target
+from anydnn.engines.kernels.recurrence import fits_cluster
+from anydnn.settings import Options
 from tests.ops.test_rnn import compare
 from tests.samples import assert_equal, on, random, values
 from tools import op_table
@@ -36,6 +41,13 @@ def test_it_takes_the_layers_that_fit(dtype, tf32, hidden, batch, expected):
     weights = weights.with_flat(floats(weights.flat.size))
     with dnn.options(tf32=tf32, engine="kernels"):
         assert dnn.plan(dnn.rnn, floats(4, batch, 8), weights).engine == expected
+
+
+@pytest.mark.parametrize(("multiprocessors", "largest"), [(132, 512), (114, 512), (78, 320)])
+def test_a_cluster_is_no_larger_than_a_group_of_multiprocessors(multiprocessors, largest):
+    target = Target(replace(op_table.h100(), multiprocessors=multiprocessors), Options())
+    assert fits_cluster(largest, 16, dtypes.BFLOAT16, target)
+    assert not fits_cluster(largest + 8, 16, dtypes.BFLOAT16, target)
 
 
 @pytest.mark.parametrize(

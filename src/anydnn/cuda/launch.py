@@ -17,7 +17,7 @@ def _load(binary: Binary, device: Device) -> Any:
     """Modules stay loaded: queued launches and other people's graphs point into them."""
     module = driver.call("cuModuleLoadData", binary.image)
     function = driver.call("cuModuleGetFunction", module, binary.symbol)
-    if device.capability >= 90:  # clusters of up to 16 blocks, not 8
+    if device.capability == 90:  # clusters of up to 16 blocks, not 8
         wide = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         driver.call("cuFuncSetAttribute", function, wide, 1)
     return function

@@ -26,11 +26,13 @@ def fits_cluster(hidden: int, sequences: int, dtype: dtypes.DType, target: Targe
     `sequences` counts each direction apart.
     """
     device = target.device
+    # A cluster must fit in one of up to 8 groups, among which multiprocessors are dealt in pairs.
+    largest = min(2 * blocks(device.multiprocessors, 2 * 8), _LARGEST_CLUSTER)
     return (
         device.capability == 90
         and device.multiprocessors >= 4 * _LARGEST_CLUSTER  # a small partition may have no room
         and (dtype.itemsize == 2 or (dtype == dtypes.FLOAT32 and target.options.tf32))
-        and hidden <= _UNITS * _LARGEST_CLUSTER
+        and hidden <= _UNITS * largest
         and hidden * dtype.itemsize % ALIGNMENT == 0
         and sequences <= _MOST_SEQUENCES
     )
