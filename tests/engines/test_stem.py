@@ -104,15 +104,27 @@ def test_blocks_that_take_many_tiles_are_right_and_repeat_their_bits(stem):
     assert np.array_equal(first, second)
 
 
+def _planned(x, w):
+    with dnn.options(engine="kernels"):
+        try:
+            return dnn.plan(dnn.conv, x, w, stride=2).engine
+        except dnn.LibraryError as error:
+            pytest.skip(f"needs NVRTC: {error}")
+
+
 @pytest.mark.parametrize(
     ("capability", "size", "is_taken"), [(80, 7, True), (75, 7, False), (80, 41, False)]
 )
 def test_it_declines_an_old_gpu_and_a_filter_that_does_not_fit(capability, size, is_taken):
     device = replace(op_table.h100(), capability=capability)
     x, w = (op_table.StandIn(s, BRAIN, device) for s in [(1, 3, 64, 64), (64, 3, size, size)])
-    with dnn.options(engine="kernels"):
-        try:
-            engine = dnn.plan(dnn.conv, x, w, stride=2).engine
-        except dnn.LibraryError as error:
-            pytest.skip(f"needs NVRTC: {error}")
-    assert (engine == "kernels:stem") == is_taken
+    assert (_planned(x, w) == "kernels:stem") == is_taken
+
+
+def test_a_crop_of_a_vast_volume_is_taken():
+    """Its batch and channel keep strides that no 32 bits hold."""
+    shapes = (1, 1, 8, 8, 8), (16, 1, 3, 3, 3)
+    x, w = (op_table.StandIn(shape, HALF, op_table.h100()) for shape in shapes)
+    strides = [2 * 1300**power for power in (3, 3, 2, 1, 0)]
+    x.like = np.lib.stride_tricks.as_strided(x.like, strides=strides)
+    assert _planned(x, w) == "kernels:stem"

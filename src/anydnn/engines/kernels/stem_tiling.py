@@ -93,17 +93,19 @@ class Tiling:
     def encoded(self, w: Tensor) -> list[object]:
         x, y, window = self.x, self.y, self.window
         divided = zip(self.counts, self.tile, self.patch, (1, *window.size), strict=True)
+        # An axis of one cell may have any stride, even one beyond 32 bits.
+        steps = [[s * (n > 1) for n, s in zip(t.shape, t.strides, strict=True)] for t in (x, y, w)]
         plain = zip(
             (1, *window.stride),
             (1, *window.dilation),
             (0, *window.before),
             _positions(x),
             _positions(y),
-            *((t.strides[0], *t.strides[2:]) for t in (x, y, w)),
+            *((s[0], *s[2:]) for s in steps),
             strict=True,
         )
         sizes = (self.tiles, self.pixels, math.prod(self.patch), self.taps, w.shape[0])
-        strides = (x.strides[1], y.strides[1], w.strides[1], w.strides[0])
+        strides = (*(s[1] for s in steps), w.strides[0])
         return [
             [
                 (*map(divisor, d), struct.pack("8i", *p))
