@@ -88,7 +88,7 @@ def test_padding_wider_than_the_array_on_chunks_of_one_cell(xp, mode):
 
 def test_every_operand_may_be_a_dask_array():
     arrays = random((3, 4, 9, 8)), random((5, 4, 3, 3)), random(5), random((3, 5, 9, 8))
-    *operands, residual = (da.from_array(a, 2 + i) for i, a in enumerate(arrays))
+    *operands, residual = (_divided(np.random.default_rng(i), a) for i, a in enumerate(arrays))
     keywords = {"padding": 1, "activation": "leaky_relu", "coef": 0.2}
     y = chunked.conv(*operands, residual=residual, **keywords)
     assert_close(y.compute(), dnn.conv(*arrays[:3], residual=arrays[3], **keywords))
@@ -137,13 +137,25 @@ _X, _W = da.ones((2, 3, 8), chunks=2), np.ones((4, 3, 3))
         ({"w": _W[:, :2]}, "x has 3 channels but w"),
         ({"stride": 0}, "stride must be at least 1"),
         ({"dilation": 9}, "covers"),
-        ({"residual": da.ones((1, 4, 6))}, "residual must have the batch of x, 2"),
-        ({"residual": da.ones((2, 4, 7))}, "residual must have shape"),
+        ({"residual": da.ones((1, 4, 6))}, r"shape \(2, 4, 6\), .*got \(1, 4, 6\)"),
+        ({"residual": da.ones((2, 4, 7))}, r"shape \(2, 4, 6\), .*got \(2, 4, 7\)"),
+        ({"residual": da.ones((2, 4, 6), dtype="f")}, "residual has dtype float32"),
     ],
 )
 def test_bad_input_is_refused_when_the_graph_is_built(change, message):
     with pytest.raises(dnn.Error, match=f"^conv: .*{message}"):
         chunked.conv(**{"x": _X, "w": _W} | change)
+
+
+@pytest.mark.parametrize(
+    ("resize", "window", "stride"),
+    [(lambda a: a[..., :1], 8, 8), (lambda a: a.repeat(2, axis=2), 1, 4)],
+    ids=["narrower and joined", "wider and cut"],
+)
+def test_chunks_of_another_shape_than_dask_was_told_are_refused(resize, window, stride):
+    x = da.from_array(random((1, 1, 8)), 4).map_blocks(resize)
+    with pytest.raises(dnn.ArgumentError, match=r"where x\.chunks says \(1, 1, 4\)"):
+        chunked.max_pool(x, window, stride=stride).compute()
 
 
 _LIMIT = 256 << 20

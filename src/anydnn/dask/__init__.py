@@ -96,14 +96,9 @@ def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> da.Array:
         arrays = {n: _as_dask(n, a) for n, a in given.items() if a is not None or n in ("x", "w")}
         x, layout = arrays["x"], Layout.parse(keywords["layout"])
         spatial = layout.inner("x", x.shape)[2:]
-        if "residual" in arrays and arrays["residual"].shape[:1] != x.shape[:1]:
-            raise ArgumentError(
-                f"residual must have the batch of x, {len(x)}; got shape {arrays['residual'].shape}"
-            )
     except (ArgumentError, DTypeError) as error:
         raise prefixed(error, f"{op.__name__}: ") from None
-    # On an empty batch the op checks the arguments, and shows the type and sizes of its result.
-    sample = op(**{name: _stand_in(name, a) for name, a in arrays.items()}, **keywords)
+    sample = _sample(op, arrays, keywords)
     _, channels, *counts = layout.inner("y", sample.shape)
 
     order = layout.inner("x", tuple(range(x.ndim)))
@@ -128,6 +123,20 @@ def _as_dask(name: str, array: Any) -> da.Array:
     if np.isnan(array.shape).any():
         raise ArgumentError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
     return array
+
+
+def _sample(op: Callable[..., Any], arrays: dict[str, da.Array], keywords: dict[str, Any]) -> Any:
+    """On an empty batch the op checks the arguments, and shows the type and sizes of its result."""
+    stand_ins = {name: _stand_in(name, a) for name, a in arrays.items()}
+    if "residual" in arrays:
+        # The op would miss a wrong batch, and quote shapes that the caller never gave.
+        _, *sizes = op(**stand_ins | {"residual": None}, **keywords).shape
+        shape, given = (len(arrays["x"]), *sizes), arrays["residual"].shape
+        if given != shape:
+            raise ArgumentError(
+                f"conv: residual must have shape {shape}, the result's; got {given}"
+            )
+    return op(**stand_ins, **keywords)
 
 
 def _stand_in(name: str, array: da.Array) -> Any:

@@ -15,6 +15,7 @@ import anydnn as dnn
 from anydnn import settings
 from anydnn.arrays.view import Shape
 from anydnn.dask._spans import Part, Span
+from anydnn.errors import ArgumentError
 
 SHARED = ("w", "bias")
 """The operands that every task reads whole."""
@@ -39,10 +40,11 @@ def assembled(
         pieces = []
         for number, parts in enumerate(product(*(span.parts for span in spans))):
             source = TaskRef((x.name, *(part.chunk for part in parts)))
-            if not all(map(_is_whole, parts, x.chunks)):
+            shape = tuple(axis[part.chunk] for axis, part in zip(x.chunks, parts, strict=True))
+            if not all(map(_is_whole, parts, shape)):
                 # A task of its own, so that a halo travels between workers without its chunk.
-                cells = [part.cells for part in parts]
-                tasks.append(Task((f"halo-{name}", *index, number), partial(_cut, cells), source))
+                cut = partial(_cut, shape, [part.cells for part in parts])
+                tasks.append(Task((f"halo-{name}", *index, number), cut, source))
                 source = tasks[-1].ref()
             pieces.append(source)
         sizes = [[part.size for part in span.parts] for span in spans]
@@ -58,12 +60,22 @@ def assembled(
     return da.Array(graph, name, chunks, meta=sample)
 
 
-def _is_whole(part: Part, chunks: Shape) -> bool:
-    return isinstance(part.cells, slice) and part.size == chunks[part.chunk]
+def _is_whole(part: Part, size: int) -> bool:
+    return isinstance(part.cells, slice) and part.size == size
 
 
-def _cut(cells: list[Any], chunk: Any) -> Any:
+def _check(chunk: Any, shape: Shape) -> None:
+    """Dask takes the sizes of chunks on trust, and a wrong one would be sliced or broadcast."""
+    if chunk.shape != shape:
+        raise ArgumentError(
+            f"a chunk of x has shape {chunk.shape} where x.chunks says {shape}; a map_blocks that "
+            "changes shapes must be given chunks="
+        )
+
+
+def _cut(shape: Shape, cells: list[Any], chunk: Any) -> Any:
     """A copy, because a view would keep the whole chunk in memory."""
+    _check(chunk, shape)
     chunk = chunk[tuple(run if isinstance(run, slice) else slice(None) for run in cells)]
     for axis, run in enumerate(cells):
         if not isinstance(run, slice):
@@ -79,6 +91,8 @@ def _run(
     pieces: list[Any],
     **operands: Any,
 ) -> Any:
+    for piece, shape in zip(pieces, product(*sizes), strict=True):
+        _check(piece, shape)
     x = pieces[0]
     if len(pieces) > 1:
         x = np.empty_like(x, shape=tuple(map(sum, sizes)), order="C")
