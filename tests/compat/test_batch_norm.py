@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 
@@ -77,6 +79,11 @@ def test_statistics_go_into_arrays_that_are_given(xp):
     assert len(cudnn.batch_normalization_forward_training_ex(**arguments)) == 2
 
 
+def test_the_ex_form_shows_its_parameters():
+    parameters = inspect.signature(cudnn.batch_normalization_forward_training_ex).parameters
+    assert set(parameters) == {*_arguments(np), "d_layout"}
+
+
 def test_a_single_value_has_no_variance(xp):
     arguments = _arguments(xp, x=xp.asarray(random((1, 3))), is_for_conv2d=False)
     y, _, _ = cudnn.batch_normalization_forward_training(**arguments)
@@ -89,6 +96,7 @@ def test_a_single_value_has_no_variance(xp):
     [
         ({"mean": np.ones(3)}, "mean and inv_std go together"),
         ({"running_var": np.ones(4)}, "running_var must have 3 values"),
+        ({"running_var": np.broadcast_to(1.0, 3)}, "running_var is read-only"),
         ({"beta": np.ones(3, int)}, "beta has dtype int64"),
         ({"decay": 2}, r"decay must lie in \[0, 1\]"),
         ({"eps": -1}, "eps must not be negative"),

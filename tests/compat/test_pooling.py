@@ -41,6 +41,10 @@ def test_a_larger_y_covers_all_of_x(xp, mode, pool):
     _check(xp, lambda x: pool(x, *geometry, ceil_mode=True), x, *geometry, mode)
 
 
-def test_a_y_that_is_too_small_is_refused():
-    with pytest.raises(ValueError, match=r"out must have shape \(1, 1, 4\)"):
-        cudnn.pooling_forward(np.ones((1, 1, 8)), np.ones((1, 1, 3)), (2,), (2,), (0,), MAX)
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_y_of_another_size_is_refused(count):
+    x, y, geometry = np.ones((1, 1, 8)), np.ones((1, 1, count)), ((2,), (2,), (0,), MAX)
+    with pytest.raises(ValueError, match=r"^y must have shape \(1, 1, 4\)"):
+        cudnn.pooling_forward(x, y, *geometry)
+    with pytest.raises(ValueError, match=r"^y must have shape \(1, 1, 4\)"):
+        cudnn.pooling_backward(x, y, np.ones((1, 1, 4)), *geometry)

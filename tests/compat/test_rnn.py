@@ -99,6 +99,7 @@ def test_an_lstm_without_cx_starts_from_zero_and_returns_none_of_it(xp):
     gradients = {"dhy": hy, "dcy": None, "dys": ys}
     _, dcx, _ = cudnn.rnn_backward_data(**arguments, ys=ys, reserve_space=reserve, **gradients)
     assert cy.shape == dcx.shape == (0,)
+    assert_close(ys, values(cudnn.rnn_forward_inference(**arguments | {"cx": cy})[2]))
 
 
 def test_only_training_drops_between_the_layers(xp):
@@ -117,6 +118,8 @@ def test_only_training_drops_between_the_layers(xp):
         ({"lengths": [2, 3]}, "size of the batch at each step, so it must not rise"),
         ({"lengths": [4, 1]}, "nor pass the 3 of hx"),
         ({"lengths": [3, 3]}, "xs must have shape .* with 6 rows"),
+        ({"lengths": None}, "lengths must be a sequence of integers"),
+        ({"xs": np.ones((2, BATCH, INPUTS))}, r"xs must have shape \(sum\(lengths\), features\);"),
         ({"w": np.ones(7)}, "w must have 228 values"),
         ({"hx": np.ones((3, 4))}, "hx must have shape"),
         ({"rnn_mode": 4}, "rnn_mode must be one of CUDNN_RNN_RELU"),

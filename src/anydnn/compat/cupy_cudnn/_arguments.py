@@ -24,7 +24,7 @@ LAYOUTS: dict[api.cudnnTensorFormat_t, LayoutName] = {
 
 
 def array(name: str, value: object) -> Array:
-    if not hasattr(value, "__array_function__"):
+    if not (hasattr(value, "__array_function__") and hasattr(value, "flags")):
         raise DTypeError(f"{name} must be a CuPy or NumPy array; got {type(value).__name__}")
     return value
 

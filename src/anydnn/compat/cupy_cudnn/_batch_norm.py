@@ -4,6 +4,7 @@ Every mode and layout is computed on the data reshaped to (before, statistics, a
 """
 
 import math
+from functools import wraps
 from typing import Any
 
 from anydnn.arrays import dtypes
@@ -63,9 +64,9 @@ def batch_normalization_forward_training(
     data = _folded(x, is_for_conv2d, cudnn_mode, d_layout)
     if not (count := data.shape[0] * data.shape[2]):
         raise ArgumentError(f"training needs a value for each statistic; got x of shape {x.shape}")
-    _check_sizes(data, running_mean=running_mean, running_var=running_var)
+    _check_outputs(data, running_mean=running_mean, running_var=running_var)
     if mean is not None:
-        _check_sizes(data, mean=mean, inv_std=inv_std)
+        _check_outputs(data, mean=mean, inv_std=inv_std)
     scale, bias = _parameters(data, gamma=gamma, beta=beta)
 
     y, center, variance = batch_normalization(data, scale, bias, eps)
@@ -80,6 +81,7 @@ def batch_normalization_forward_training(
     return y.reshape(x.shape)
 
 
+@wraps(batch_normalization_forward_training, assigned=())  # for its signature
 def batch_normalization_forward_training_ex(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     """As `batch_normalization_forward_training`, after a reserve space, which is always None."""
     results = batch_normalization_forward_training(*args, **kwargs)
@@ -120,7 +122,8 @@ def batch_normalization_backward(
 ) -> tuple[Array, Array, Array]:
     """The gradients of `x`, `gamma` and ``beta``, from the statistics that training gave."""
     data = _folded(x, is_for_conv2d, cudnn_mode, d_layout)
-    checks.shaped("gy", array("gy", gy), x.shape, "that of x")
+    checks.floats(x=x, gy=array("gy", gy))
+    checks.shaped("gy", gy, x.shape, "that of x")
     scale, mean, inv_std = _parameters(data, gamma=gamma, mean=mean, inv_std=inv_std)
     gx, *others = batch_normalization_gradients(
         data, gy.reshape(data.shape), scale, mean, inv_std**-2
@@ -151,6 +154,14 @@ def _check_sizes(data: Array, **arrays: Array) -> None:
                 f"{name} must have {data.shape[1]} values, one for each statistic of x in this "
                 f"mode and layout; got shape {given.shape}"
             )
+
+
+def _check_outputs(data: Array, **arrays: Array) -> None:
+    """They are written one by one, so none may fail once the first has changed."""
+    _check_sizes(data, **arrays)
+    for name, given in arrays.items():
+        if not getattr(given.flags, "writeable", True):  # CuPy has no such flag
+            raise ArgumentError(f"{name} is read-only; pass an array that can be written")
 
 
 def _parameters(data: Array, **arrays: Array) -> list[Array]:
@@ -184,7 +195,6 @@ def batch_normalization(x: Any, gamma: Any, beta: Any, eps: float) -> Any:
 
 @op()
 def _backward(t: Trace, x: Tensor, gy: Tensor, gamma: Tensor, mean: Tensor, spread: Tensor) -> None:
-    checks.floats(x=x, gy=gy)
     gx = t.result(x.shape, x.dtype, None)
     made = {name: t.result(gamma.shape, gamma.dtype, None, name) for name in ("dscale", "dbias")}
     vectors = _lifted(scale=gamma, mean=mean, variance=spread, **made)

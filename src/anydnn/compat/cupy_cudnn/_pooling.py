@@ -8,6 +8,7 @@ from anydnn.cudnn.api import cudnnPoolingMode_t as Mode
 from anydnn.errors import ArgumentError
 from anydnn.ops.pool import avg_pool, max_pool
 from anydnn.planning.vjp import vjp
+from anydnn.problems.pool import parse
 
 _Call = tuple[Callable[..., Any], dict[str, Any]]
 _POOLS: dict[Mode, _Call] = {
@@ -49,4 +50,10 @@ def _call(x: Array, y: Array, ksize: object, stride: object, pad: object, mode: 
     padding = per_axis("pad", pad, x, 0)
     axes = zip(x.shape[2:], y.shape[2:], window, steps, padding, strict=True)
     hangs = any((count - 1) * s + k > n + 2 * p for n, count, k, s, p in axes)
+    _, shape = parse(x.shape, window, steps, padding, 1, hangs)
+    if y.shape != shape:
+        raise ArgumentError(
+            f"y must have shape {shape}, with no window left out or wholly past the end of x; "
+            f"got {y.shape}"
+        )
     return pool, {"window": window, "stride": steps, "padding": padding, "ceil_mode": hangs, **rest}

@@ -39,11 +39,15 @@ def _forward(
     hx, xs = contiguous("hx", hx), contiguous("xs", xs)
     if hx.ndim != 3:
         raise ArgumentError(f"hx must have shape (layers * directions, N, hidden); got {hx.shape}")
-    sequences = kind(lengths, xs, hx.shape[1])
+    if xs.ndim != kind.ndim:
+        raise ArgumentError(f"xs must have shape {kind.form}; got {xs.shape}")
+    sequences = kind(lengths, hx.shape[1])
     layers = max(len(hx) // (1 + bool(direction_mode)), 1)
     sizes = network(rnn_mode, direction_mode, xs.shape[-1], hx.shape[2], layers)
     check_size(sizes, array("w", w))
-    cx = contiguous("cx", cx) if cx is not None and sizes.cell == "lstm" else None
+    # The empty `cy` of a call without `cx` may come back as the next `cx`.
+    has_cell = sizes.cell == "lstm" and cx is not None and array("cx", cx).shape != (0,)
+    cx = contiguous("cx", cx) if has_cell else None
     arguments = (sequences.padded("xs", xs), _over(sizes, w.reshape(-1)), hx, cx)
     if is_training:
         results, backward = vjp(rnn, *arguments, lengths=sequences.lengths, **_dropout(states))

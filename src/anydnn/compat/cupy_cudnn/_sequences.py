@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 
 from anydnn.compat.cupy_cudnn._arguments import Array
-from anydnn.errors import ArgumentError
+from anydnn.errors import ArgumentError, DTypeError
 from anydnn.problems import checks
 
 
 class Padded:
-    """Shape (T, N, features), with the length of each sequence."""
+    """With the length of each sequence."""
 
-    def __init__(self, lengths: Any, xs: Array, batch: int) -> None:
+    ndim, form = 3, "(T, N, features)"
+
+    def __init__(self, lengths: Any, batch: int) -> None:
         self.lengths = lengths
 
     def padded(self, name: str, xs: Array) -> Array:
@@ -23,9 +25,13 @@ class Padded:
 
 
 class Packed:
-    """Shape (rows, features), step after step, with the size of the batch at each step."""
+    """Step after step, with the size of the batch at each step."""
 
-    def __init__(self, lengths: Any, xs: Array, batch: int) -> None:
+    ndim, form = 2, "(sum(lengths), features)"
+
+    def __init__(self, lengths: Any, batch: int) -> None:
+        if not np.iterable(lengths):
+            raise DTypeError(f"lengths must be a sequence of integers; got {lengths!r}")
         sizes = np.array([checks.integer("lengths", size, 0) for size in lengths], int)
         if (np.diff(sizes, prepend=batch) > 0).any():
             raise ArgumentError(
@@ -40,8 +46,7 @@ class Packed:
     def padded(self, name: str, xs: Array) -> Array:
         if xs.shape[:-1] != self._rows.shape:
             raise ArgumentError(
-                f"{name} must have shape (sum(lengths), features), with {len(self._rows)} rows; "
-                f"got {xs.shape}"
+                f"{name} must have shape {self.form}, with {len(self._rows)} rows; got {xs.shape}"
             )
         if self.lengths is None:
             return xs.reshape(*self._shape, xs.shape[1])
