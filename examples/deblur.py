@@ -70,7 +70,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     xp = import_module(args.library or ("cupy" if has_cupy else "numpy"))
 
     with Image.open(args.photo or str(files("skimage.data") / "chelsea.png")) as image:
-        pixels = np.asarray(ImageOps.exif_transpose(image).convert("RGB"), np.float32)
+        upright = ImageOps.exif_transpose(image)
+    # Pillow's conversion would clip deeper greys at 255.
+    if upright.mode in ("I", "F"):
+        parser.error(f"the photo must have 8 or 16 bits a channel; {args.photo} has 32")
+    if upright.mode.startswith("I;16"):
+        upright = Image.fromarray(np.rint(np.asarray(upright) / 257).astype(np.uint8))
+    pixels = np.asarray(upright.convert("RGB"), np.float32)
     sharp = np.ascontiguousarray(pixels.transpose(2, 0, 1)[:, None] / 255, np.float32)
     kernel = xp.asarray(shake())
     noise = NOISE * np.random.default_rng(0).standard_normal(sharp.shape, np.float32)

@@ -28,6 +28,19 @@ def test_the_saved_picture_is_sharper(library, request, tmp_path, capsys):
     assert [*map(float, printed)] == pytest.approx([before, after], abs=0.1)
 
 
+def test_deep_greys_are_scaled_or_refused(tmp_path, capsys):
+    grey, photo, picture = data.chelsea()[:32, :32, 0], tmp_path / "photo.tif", tmp_path / "d.png"
+    arguments = [str(photo), "--library", "numpy", "--steps", "1", "--picture", str(picture)]
+    Image.fromarray(grey.astype(np.uint16) * 257).save(photo)
+    deblur.main(arguments)
+    with Image.open(picture) as image:
+        assert np.array_equal(np.asarray(image)[:, 64:, 0], grey)
+    Image.fromarray(grey.astype(np.float32)).save(photo)
+    with pytest.raises(SystemExit):
+        deblur.main(arguments)
+    assert "must have 8 or 16 bits" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("arguments", [["--steps", "0"], ["--picture", "missing/d.png"]])
 def test_a_bad_option_is_named(arguments, capsys):
     with pytest.raises(SystemExit):
