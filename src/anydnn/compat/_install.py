@@ -13,7 +13,8 @@ def install_cupy() -> None:
     """Make ``cupy.cudnn``, ``cupyx.cudnn`` and ``cupy.cuda.cudnn`` importable in this process.
 
     Call it before importing a package that looks for them, such as SigPy. It writes no file, may
-    be called again, and leaves alone a CuPy that has its own ``cupyx.cudnn``.
+    be called again, and leaves alone a CuPy that has its own ``cupyx.cudnn``. Without CuPy it
+    raises `ModuleNotFoundError`.
     """
     # The other two are wrappers, which CuPy 13 ships even where it was built without cuDNN.
     if find_spec("cupyx.cudnn"):
