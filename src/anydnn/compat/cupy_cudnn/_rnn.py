@@ -1,6 +1,8 @@
 """Recurrent networks, on packed sequences and, in the ``_ex`` calls, on padded ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,22 @@ def _forward(
     xs: Array,
     lengths: Any,
 ) -> tuple[Any, ...]:
+    """Run a network, and return ``(hy, cy, ys)``.
+
+    Training drops out between the layers, and returns ``(reserve_space, hy, cy, ys)``.
+
+    Parameters
+    ----------
+    hx, cx : array, shape (layers * directions, N, hidden)
+        Without a `cx`, ``cy`` is empty.
+    w : array
+        All the weights, in the order of `anydnn.RNNWeights.flat`, which is cuDNN's.
+    xs : array, shape (sum(lengths), features), or in the ``_ex`` calls (T, N, features)
+        The first step of every sequence, then the second, and so on. Unless they are padded, the
+        longest sequence comes first.
+    lengths : host integers
+        The size of the batch at each step, or in the ``_ex`` calls the length of each sequence.
+    """
     hx, xs = contiguous("hx", hx), contiguous("xs", xs)
     if hx.ndim != 3:
         raise ArgumentError(f"hx must have shape (layers * directions, N, hidden); got {hx.shape}")
@@ -75,72 +93,16 @@ def _reserve(reserve_space: object) -> Reserve:
     return reserve_space
 
 
-def rnn_forward_inference(
-    states: DropoutStates,
-    direction_mode: int,
-    rnn_mode: int,
-    hx: Array,
-    cx: Array | None,
-    w: Array,
-    xs: Array,
-    lengths: Any,
-) -> tuple[Any, ...]:
-    """Run a network, without dropout, and return ``(hy, cy, ys)``.
-
-    Parameters
-    ----------
-    hx, cx : array, shape (layers * directions, N, hidden)
-        Without a `cx`, ``cy`` is empty.
-    w : array
-        All the weights, in the order of `anydnn.RNNWeights.flat`, which is cuDNN's.
-    xs : array, shape (sum(lengths), features)
-        The first step of every sequence, then the second, and so on; longest sequence first.
-    lengths : host integers
-        The size of the batch at each step.
-    """
-    return _forward(Packed, False, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
+def _variant(kind: type[Packed | Padded], is_training: bool) -> Callable[..., tuple[Any, ...]]:
+    variant = partial(_forward, kind, is_training)
+    variant.__doc__ = _forward.__doc__
+    return variant
 
 
-def rnn_forward_inference_ex(
-    states: DropoutStates,
-    direction_mode: int,
-    rnn_mode: int,
-    hx: Array,
-    cx: Array | None,
-    w: Array,
-    xs: Array,
-    lengths: Any,
-) -> tuple[Any, ...]:
-    """`rnn_forward_inference` for `xs` of shape (T, N, features), and each sequence's length."""
-    return _forward(Padded, False, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
-
-
-def rnn_forward_training(
-    states: DropoutStates,
-    direction_mode: int,
-    rnn_mode: int,
-    hx: Array,
-    cx: Array | None,
-    w: Array,
-    xs: Array,
-    lengths: Any,
-) -> tuple[Any, ...]:
-    """`rnn_forward_inference` with dropout between layers: ``(reserve_space, hy, cy, ys)``."""
-    return _forward(Packed, True, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
-
-
-def rnn_forward_training_ex(
-    states: DropoutStates,
-    direction_mode: int,
-    rnn_mode: int,
-    hx: Array,
-    cx: Array | None,
-    w: Array,
-    xs: Array,
-    lengths: Any,
-) -> tuple[Any, ...]:
-    """`rnn_forward_training` for `xs` of shape (T, N, features), and each sequence's length."""
-    return _forward(Padded, True, states, direction_mode, rnn_mode, hx, cx, w, xs, lengths)
+rnn_forward_inference = _variant(Packed, is_training=False)
+rnn_forward_inference_ex = _variant(Padded, is_training=False)
+rnn_forward_training = _variant(Packed, is_training=True)
+rnn_forward_training_ex = _variant(Padded, is_training=True)
 
 
 def rnn_backward_data(
