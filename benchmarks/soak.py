@@ -35,6 +35,8 @@ import anydnn as dnn
 from anydnn import engines
 from anydnn.cuda import driver, memory, streams
 from anydnn.cuda.device import Device, parse
+from anydnn.planning import adapters
+from anydnn.planning.routes import Search
 from tests import catalogue
 from tests.catalogue.draw import Draw, mapped
 from tests.trials import MANNERS, Trial
@@ -63,6 +65,16 @@ class Memory(NamedTuple):
     """Its arrays and scratch on the device."""
 
 
+def _routes(trial: Trial, device: Device) -> list[str]:
+    """Like a plan's `candidates`, which can take a minute as it builds them all."""
+    arguments = mapped(lambda _, a: dnn.to_device(a, device), trial.arguments)
+    trace = dnn.plan(trial.op, **arguments)._program.trace
+    mains = [problem for problem, is_main in trace.problems if is_main]
+    problems = [p for p in mains[:1] + trace.passed_over[:1] if adapters.without_empty(p) is None]
+    with device.active():
+        return [route.name for p in problems for route in Search(p, trace.target).routes()]
+
+
 def _options(trial: Trial, device: Device) -> dict[str, Any]:
     draw, options = trial.draw, {}
     if draw.chance(0.25):
@@ -73,9 +85,8 @@ def _options(trial: Trial, device: Device) -> dict[str, Any]:
         if draw.chance(share):
             options[name] = True
     if draw.chance(0.02) and trial.manner != "vjp":
-        arguments = mapped(lambda _, a: dnn.to_device(a, device), trial.arguments)
         with dnn.options(**options | {"engine": None, "tune": False}):
-            names = dnn.plan(trial.op, **arguments).candidates
+            names = _routes(trial, device)
         options["engine"] = names[draw.between(0, 999) % len(names)] if names else None
     return options
 
