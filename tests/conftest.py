@@ -27,6 +27,7 @@ settings.load_profile("seeded")
 _WITHOUT_GPU = re.compile(
     r"[\[-](cpu|numpy)\b|test_(numpy|onednn\w*|kernels_compile|generate_bindings|loader|disk)\.py"
 )
+_WITH_GPU = re.compile(r"cuda|-gpu\b|cudnn_is_shared")  # only PyTorch's GPU build has a cuDNN
 
 
 def pytest_configure(config):
@@ -47,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_itemcollected(item):
     """``-m "not cpu"`` is the suite for a GPU machine."""
-    if _WITHOUT_GPU.search(item.nodeid) and "cuda" not in item.name:
+    if _WITHOUT_GPU.search(item.nodeid) and not _WITH_GPU.search(item.name):
         item.add_marker("cpu")
 
 
