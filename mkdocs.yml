@@ -45,6 +45,7 @@ nav:
       - reference/nn.md
       - reference/dask.md
       - reference/cudnn.md
+      - reference/compat.md
   - Inside:
       - architecture.md
       - new-op.md
