@@ -68,9 +68,10 @@ def _borrow(array: Any) -> Any:
         return wrap(pointer, view, device, 0, capsule, writable)
     if hasattr(array, "__cuda_array_interface__"):
         return _from_interface(array)
+    package, name = type(array).__module__.partition(".")[0], type(array).__name__
     raise DTypeError(
         "must be an array (NumPy, or anything with DLPack or the CUDA array interface); "
-        f"got {type(array).__name__}"
+        f"got {name if package == 'builtins' else f'{name} of {package}'}"
     )
 
 
