@@ -128,7 +128,7 @@ def test_the_gradient_of_a_strided_1x1_filter_on_few_channels(channels, size):
     arrays = {"dy": channels_last(random((3, 20, *x[0, 0, ::2, ::2].shape))), "x": x}
     keywords = {"w_shape": (20, channels, 1, 1), "stride": 2}
     names = dnn.plan(dnn.conv_backward_filter, **arrays, **keywords).candidates
-    assert names[0] == "onednn:blocked"
+    assert names[0] == ("onednn:blocked" if size > 1 else "onednn:matmul")
     reference, on = formulas.adjoint(formulas.conv, "w"), [("cpu", name) for name in names]
     check(dnn.conv_backward_filter, reference, arrays, wrt=(), on=on, **keywords)
 

@@ -1,4 +1,8 @@
-"""Activations: on their own, and as the last steps of another primitive."""
+"""Activations: on their own, and after another primitive.
+
+They are passes of their own over results that are still in the cache. That measured faster than
+fusing a residual, or any relu that keeps NaN, into the kernel of a convolution.
+"""
 
 from functools import lru_cache
 
@@ -9,7 +13,7 @@ from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.onednn import threads
 from anydnn.engines.onednn.api import Alg, Arg, Prop
 from anydnn.engines.onednn.pipeline import Pipeline, kernel, reshaped
-from anydnn.engines.onednn.primitives import Eltwise, Layout, Primitive
+from anydnn.engines.onednn.primitives import Binary, Layout, Primitive
 from anydnn.errors import UnsupportedError
 from anydnn.problems.elementwise import Activate, ActivateBackward, Activation
 from anydnn.problems.problem import Tensor
@@ -23,68 +27,68 @@ _ALGORITHMS = {
     "gelu_tanh": Alg.ELTWISE_GELU_TANH,
 }
 """Its clip loses NaN, and its elu and softplus lose the digits of small results."""
-
-# Its relu turns NaN into 0. An elu of height 0 does not, and adding 0 then turns -0 into 0.
-_RELU = (Eltwise(Alg.ELTWISE_ELU, 0.0), Eltwise(Alg.ELTWISE_LINEAR, 1.0, 0.0))
+_NUMBER = Tensor.empty((1,), dtypes.FLOAT32)
 
 
-def eltwise(activation: Activation) -> tuple[Eltwise, ...]:
-    """The steps that compute `activation`, NaN included."""
-    kind = activation.kind
-    if not activation:
-        return ()
-    if kind != "relu" and kind not in _ALGORITHMS:
-        raise UnsupportedError(f"has no {kind} that is right for every input")
-    steps = _RELU if kind == "relu" else (Eltwise(_ALGORITHMS[kind], activation.coef),)
-    if not all(map(_keeps_nan, steps)):
-        raise UnsupportedError(f"loses NaN in {kind} on this processor")
-    return steps
+def finish(
+    steps: Pipeline, x: Tensor, residual: Tensor | None, activation: Activation, y: Tensor
+) -> None:
+    """Add ``y = activation(x + residual)``. With neither, `x` must be `y`."""
+    if residual:
+        a, b, total = _flat(x, residual, y)
+        primitive = Primitive("binary", Alg.BINARY_ADD, *[Layout.of(total)] * 3)
+        steps.run(primitive.optimized(), {Arg.SRC: a, Arg.SRC_1: b}, {Arg.DST: total})
+        x = y
+    if activation:
+        require_nan(activation)
+        x, y = _flat(x, y)
+        zero = steps.filled(_NUMBER.shape) if activation.kind == "relu" else None
+        steps.run(_forward(activation, x), {Arg.SRC: x, Arg.SRC_1: zero}, {Arg.DST: y})
 
 
 @lru_cache
-def _keeps_nan(step: Eltwise) -> bool:
-    """oneDNN promises nothing about NaN, so each version is asked on each processor."""
-    values = np.full(67, np.nan, np.float32)
-    layout = Layout.of(Tensor.empty(values.shape, dtypes.FLOAT32))
+def require_nan(activation: Activation) -> None:
+    """Decline unless NaN passes through. oneDNN promises nothing, so each process tries it."""
+    values, zero = np.full(67, np.nan, np.float32), np.zeros(1, np.float32)
     with threads.exactly(1):
-        _forward(step, layout).execute(dict.fromkeys((Arg.SRC, Arg.DST), values.ctypes.data))
-    return bool(np.isnan(values).all())
+        primitive = _forward(activation, Tensor.empty(values.shape, dtypes.FLOAT32))
+        roles = dict.fromkeys((Arg.SRC, Arg.DST, *primitive.post_operands), values.ctypes.data)
+        primitive.execute(
+            roles | ({Arg.SRC_1: zero.ctypes.data} if primitive.post_operands else {})
+        )
+    if not np.isnan(values).all():
+        raise UnsupportedError(f"loses NaN in {activation.kind} on this processor")
 
 
-def _forward(step: Eltwise, layout: Layout) -> Primitive:
-    algorithm, *parameters = step
-    return Primitive(
-        "eltwise_forward", Prop.FORWARD_TRAINING, algorithm, layout, layout, *parameters
-    )
+def _forward(activation: Activation, x: Tensor) -> Primitive:
+    layout, kind = Layout.of(x), activation.kind
+    if kind == "relu":
+        # Of two operands, a maximum keeps only a NaN in the second: max(max(x, 0), x) keeps it.
+        operands, again = (layout, Layout.of(_NUMBER), layout), Binary(Alg.BINARY_MAX, x)
+        return Primitive("binary", Alg.BINARY_MAX, *operands, then=[again]).optimized()
+    if kind not in _ALGORITHMS:
+        raise UnsupportedError(f"has no {kind} that is right for every input")
+    arguments = Prop.FORWARD_TRAINING, _ALGORITHMS[kind], layout, layout, activation.coef, 0
+    return Primitive("eltwise_forward", *arguments).optimized()
 
 
-def _rows(*tensors: Tensor) -> list[Tensor]:
-    """Each as one row, if they lie alike."""
+def _flat(*tensors: Tensor) -> list[Tensor]:
+    """Each with one axis, if they lie alike."""
     first = tensors[0]
     if not all(t.shape == first.shape and t.is_packed(first.order) for t in tensors):
         raise UnsupportedError("needs packed operands of one shape and memory order")
     return [reshaped(t.permute(first.order), t.size) for t in tensors]
 
 
-def _smooth(activation: Activation) -> Eltwise:
-    """NumPy is as fast on the others."""
-    if activation.kind in ("identity", "relu", "leaky_relu"):
-        raise UnsupportedError(f"leaves {activation.kind} on its own to NumPy")
-    (step,) = eltwise(activation)
-    return step
-
-
 @solves(Activate, name="eltwise")
 def activate(problem: Activate, target: Target) -> Kernel:
     def fill(steps: Pipeline) -> None:
-        step = _smooth(problem.activation)
-        x, y = _rows(problem.x, problem.y)
-        if problem.residual:
-            raise UnsupportedError("adds a residual only in a convolution")
+        if not problem.activation:
+            raise UnsupportedError("leaves plain sums to NumPy")
+        x = problem.x
         if problem.bias:
-            steps.numpy(np.add, problem.x, problem.bias, problem.y)
-            x = y
-        steps.run(_forward(step, Layout.of(x)).optimized(), {Arg.SRC: x}, {Arg.DST: y})
+            steps.numpy(np.add, x, problem.bias, x := problem.y)
+        finish(steps, x, problem.residual, problem.activation, problem.y)
 
     return kernel(problem, target, fill)
 
@@ -92,13 +96,12 @@ def activate(problem: Activate, target: Target) -> Kernel:
 @solves(ActivateBackward, name="eltwise")
 def activate_backward(problem: ActivateBackward, target: Target) -> Kernel:
     def fill(steps: Pipeline) -> None:
-        algorithm, *parameters = step = _smooth(problem.activation)
-        if not problem.activation.needs_input:
-            raise UnsupportedError("leaves slopes that follow from the result to NumPy")
-        dy, z, dx = _rows(problem.dy, problem.z, problem.dx)
-        layout = Layout.of(z)
-        hint = _forward(step, layout)
-        primitive = Primitive("eltwise_backward", algorithm, *[layout] * 3, *parameters, hint)
+        activation = problem.activation
+        if activation.kind not in ("swish", "gelu", "gelu_tanh"):
+            raise UnsupportedError("leaves the slopes that are cheap to NumPy")
+        dy, z, dx = _flat(problem.dy, problem.z, problem.dx)
+        operands = *[Layout.of(z)] * 3, activation.coef, 0, _forward(activation, z)
+        primitive = Primitive("eltwise_backward", _ALGORITHMS[activation.kind], *operands)
         steps.run(primitive.optimized(), {Arg.SRC: z, Arg.DIFF_DST: dy}, {Arg.DIFF_SRC: dx})
 
     return kernel(problem, target, fill)

@@ -37,8 +37,6 @@ class Alg(IntEnum):
     CONVOLUTION_DIRECT = 0x1
     ELTWISE_RELU = 0x20
     ELTWISE_TANH = 0x21
-    ELTWISE_ELU = 0x22
-    ELTWISE_LINEAR = 0x26
     ELTWISE_LOGISTIC = 0x29
     ELTWISE_GELU_TANH = 0x2B
     ELTWISE_SWISH = 0x2C
@@ -48,6 +46,7 @@ class Alg(IntEnum):
     POOLING_AVG_EXCLUDE_PADDING = 0x3FF
     BINARY_ADD = 0x1FFF0
     BINARY_MUL = 0x1FFF1
+    BINARY_MAX = 0x1FFF2
     BINARY_SUB = 0x1FFF5
     BINARY_GT = 0x1FFF7
     SOFTMAX_ACCURATE = 0x30000
@@ -150,7 +149,6 @@ CHECKED: dict[str, list[Any]] = {
     "memory_desc_destroy": [_P],
     "memory_destroy": [_P],
     "post_ops_append_binary": [_P, c_int, _P],
-    "post_ops_append_eltwise": [_P, c_int, c_float, c_float],
     "post_ops_create": [_NEW],
     "post_ops_destroy": [_P],
     "primitive_attr_create": [_NEW],

@@ -1,7 +1,7 @@
 """Batch norm of channels-last data.
 
-oneDNN takes its sums over short runs of the batch, and NumPy joins those in float64. One more pass
-then does all the arithmetic on the elements.
+oneDNN takes its sums over short runs of the batch, and NumPy joins those in float64. Its binary
+primitive then does the arithmetic on the elements.
 """
 
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import channels_last
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy import norm as numpy_norm
-from anydnn.engines.onednn.activations import eltwise
+from anydnn.engines.onednn.activations import finish
 from anydnn.engines.onednn.api import Alg, Arg, Prop, Use
 from anydnn.engines.onednn.pipeline import Pipeline, kernel, reshaped
-from anydnn.engines.onednn.primitives import Binary, Eltwise, Layout, Primitive
+from anydnn.engines.onednn.primitives import Binary, Layout, Primitive
 from anydnn.engines.onednn.sums import is_well_conditioned, runs
 from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import Norm, Normalize, NormalizeBackward, NormalizeFixed
@@ -72,11 +72,14 @@ class _Batch:
         terms = [(Alg.BINARY_SUB, mean), (Alg.BINARY_MUL, factor)]
         return terms + [(Alg.BINARY_ADD, addend) for addend in addends]
 
+    def normalize(self, mean: Tensor, variance: Tensor, y: Tensor) -> None:
+        self.apply(self.affine(mean, variance), self.data(y))
+        finish(self._steps, y, None, self._problem.formula.activation, y)
+
     def apply(
         self,
         terms: Sequence[tuple[Alg, Tensor]],
         y: Tensor,
-        activation: Sequence[Eltwise] = (),
         run: tuple[int, int | None] = (0, None),
     ) -> None:
         """Combine a `run` of x with each of `terms` in turn: data, or a value for each channel."""
@@ -84,9 +87,9 @@ class _Batch:
         def operand(t: Tensor) -> Tensor:
             return t.slice(0, *run) if t.ndim > 1 else t.unsqueeze(0)
 
-        x, (first, *rest) = operand(self.x), [Binary.of(how, operand(t)) for how, t in terms]
-        layouts = Layout.of(x), first.layout, Layout.of(y)
-        primitive = Primitive("binary", first.algorithm, *layouts, then=[*rest, *activation])
+        x, (first, *rest) = operand(self.x), [Binary(how, operand(t)) for how, t in terms]
+        layouts = Layout.of(x), Layout.of(first.tensor), Layout.of(y)
+        primitive = Primitive("binary", first.algorithm, *layouts, then=rest)
         self._steps.run(primitive.optimized(), {Arg.SRC: x, Arg.SRC_1: first.tensor}, {Arg.DST: y})
 
 
@@ -102,8 +105,7 @@ def normalize_fixed(problem: NormalizeFixed, target: Target) -> Kernel:
         assert problem.mean
         assert problem.variance
         batch = _Batch(steps, problem)
-        terms = batch.affine(batch.vector(problem.mean), batch.vector(problem.variance))
-        batch.apply(terms, batch.data(problem.y), eltwise(problem.formula.activation))
+        batch.normalize(batch.vector(problem.mean), batch.vector(problem.variance), problem.y)
 
     return kernel(problem, target, fill)
 
@@ -138,8 +140,7 @@ def normalize(problem: Normalize, target: Target) -> Kernel:
         if problem.momentum and problem.running_mean and problem.running_var:
             running = map(batch.vector, (problem.running_mean, problem.running_var))
             steps.numpy(move, problem.momentum, mean, variance, *running)
-        terms = batch.affine(mean, variance)
-        batch.apply(terms, batch.data(problem.y), eltwise(problem.formula.activation))
+        batch.normalize(mean, variance, problem.y)
 
     return kernel(problem, target, fill)
 

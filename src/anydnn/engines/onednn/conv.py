@@ -12,11 +12,11 @@ import numpy as np
 from anydnn.arrays.view import channels_last, row_major
 from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.engines.onednn import matmul, threads
-from anydnn.engines.onednn.activations import eltwise
+from anydnn.engines.onednn.activations import finish
 from anydnn.engines.onednn.api import Alg, Arg, Prop
 from anydnn.engines.onednn.matmul import Pass
 from anydnn.engines.onednn.pipeline import Pipeline, admit, kernel, reshaped
-from anydnn.engines.onednn.primitives import Binary, Layout, PostOp, Primitive
+from anydnn.engines.onednn.primitives import Layout, Primitive
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
@@ -41,6 +41,8 @@ def _conv(problem: Pass, target: Target) -> Iterator[Candidate]:
     x, w, y = problem.roles
     if problem.geometry.padding_mode != "zeros":
         raise UnsupportedError("pads only with zeros")
+    if isinstance(problem, ConvBackwardData) and problem.has_epilogue:
+        raise UnsupportedError("fuses nothing into a transposed convolution")
     if _terms(problem) > _MOST_TERMS:
         raise UnsupportedError(f"would let a sum of {_terms(problem):,} terms drift")
     # NumPy filters single planes several times faster.
@@ -110,11 +112,15 @@ def _fill(problem: Pass, name: str, steps: Pipeline) -> None:
             matmul.add(steps, piece)
         else:
             _add(steps, piece, name)
-        if is_added:
+        if isinstance(piece, Conv):
+            finish(steps, piece.y, piece.residual, piece.activation, piece.y)
+        elif is_added:
             steps.numpy(np.add, w, term, w)
 
 
 def _add(steps: Pipeline, problem: Pass, name: str) -> None:
+    """The convolution, and a forward pass's bias."""
+
     def layout(image: Tensor) -> Layout:
         if name == "blocked":
             return Layout.tagged(image.shape)
@@ -133,29 +139,16 @@ def _add(steps: Pipeline, problem: Pass, name: str) -> None:
     reads: dict[Arg, Tensor | None]
     if isinstance(problem, Conv):
         bias = problem.bias and reshaped(problem.bias, y.shape[1])
-        added = [Binary(Alg.BINARY_ADD, problem.residual, dst)] if problem.residual else []
-        then: list[PostOp] = [*added, *eltwise(problem.activation)]
-        primitive = forward(bias and Layout.of(bias), dst, *geometry, then=then)
+        primitive = forward(bias and Layout.of(bias), dst, *geometry)
         reads, writes = {Arg.SRC: x, Arg.WEIGHTS: w, Arg.BIAS: bias}, {Arg.DST: y}
     elif isinstance(problem, ConvBackwardFilter):
         operands = src, weights, None, dst, *geometry, forward(None, dst, *geometry)
         primitive = Primitive("convolution_backward_weights", direct, *operands)
         reads, writes = {Arg.SRC: x, Arg.DIFF_DST: y}, {Arg.DIFF_WEIGHTS: w}
-    elif problem.has_epilogue:
-        raise UnsupportedError("fuses nothing into a transposed convolution")
     else:
         operands = src, weights, dst, *geometry, forward(None, dst, *geometry)
         primitive = Primitive("convolution_backward_data", direct, *operands)
         reads, writes = {Arg.DIFF_DST: y, Arg.WEIGHTS: w}, {Arg.DIFF_SRC: x}
-    if "gemm:" in primitive.name:
-        _refuse_slow_gemm(problem)
-    steps.run(primitive.optimized(), reads, writes)
-
-
-def _refuse_slow_gemm(problem: Pass) -> None:
-    """oneDNN unfolds the images where it has no direct kernel."""
-    w, groups = problem.roles[1], problem.geometry.groups
-    if groups > 1 and w.shape[0] // groups * w.shape[1] < _VECTOR:
+    if "gemm:" in primitive.name and groups > 1 and w.shape[1] * w.shape[2] < _VECTOR:
         raise UnsupportedError("would take a matrix product for each small group")
-    if isinstance(problem, Conv) and (problem.activation or problem.residual):
-        raise UnsupportedError("would finish this one element at a time")
+    steps.run(primitive.optimized(), reads, writes)

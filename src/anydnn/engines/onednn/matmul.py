@@ -1,13 +1,11 @@
 """A convolution with one tap as a matrix product on its operands as they lie, as `dense` is."""
 
 import math
-from collections.abc import Sequence
 
 from anydnn.arrays.view import row_major
-from anydnn.engines.onednn.activations import eltwise
 from anydnn.engines.onednn.api import Alg, Arg
 from anydnn.engines.onednn.pipeline import Pipeline, reshaped
-from anydnn.engines.onednn.primitives import Binary, Eltwise, Layout, PostOp, Primitive
+from anydnn.engines.onednn.primitives import Binary, Layout, Primitive
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
 
@@ -28,6 +26,7 @@ def has_rows(problem: Pass) -> bool:
 
 
 def add(steps: Pipeline, problem: Pass) -> None:
+    """The product, and a forward pass's bias."""
     is_whole = has_rows(problem)
 
     def matrix(t: Tensor) -> Tensor:
@@ -39,24 +38,23 @@ def add(steps: Pipeline, problem: Pass) -> None:
     w = reshaped(problem.roles[1], y.shape[-1], x.shape[-1]).unsqueeze(0, x.ndim - 2)
     if isinstance(problem, ConvBackwardFilter):
         _multiply(steps, _transposed(y), x, w)
-        return
-    residual = problem.residual if isinstance(problem, Conv) else None
-    addends = [matrix(t) for t in (problem.bias, residual) if t]
-    operands = (x, _transposed(w), y) if isinstance(problem, Conv) else (y, w, x)
-    _multiply(steps, *operands, addends, eltwise(problem.activation))
+    elif isinstance(problem, Conv):
+        _multiply(steps, x, _transposed(w), y, problem.bias and matrix(problem.bias))
+    else:
+        _multiply(steps, y, w, x)
 
 
 def _multiply(
-    steps: Pipeline,
-    a: Tensor,
-    b: Tensor,
-    out: Tensor,
-    addends: Sequence[Tensor] = (),
-    activation: Sequence[Eltwise] = (),
+    steps: Pipeline, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None
 ) -> None:
     if not out.is_packed(row_major(out.ndim)):  # the fast kernels write only rows
-        a, b, out, *addends = map(_transposed, (b, a, out, *addends))
-    then: list[PostOp] = [*(Binary.of(Alg.BINARY_ADD, t) for t in addends), *activation]
+        a, b, out, bias = (
+            _transposed(b),
+            _transposed(a),
+            _transposed(out),
+            bias and _transposed(bias),
+        )
+    then = [Binary(Alg.BINARY_ADD, bias)] if bias else []
     primitive = Primitive("matmul", Layout.of(a), Layout.of(b), None, Layout.of(out), then=then)
     steps.run(primitive.optimized(), {Arg.SRC: a, Arg.WEIGHTS: b}, {Arg.DST: out})
 

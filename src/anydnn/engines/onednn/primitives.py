@@ -51,24 +51,11 @@ class Layout(_Handle):
         return bool(load().memory_desc_equal(self, other))
 
 
-class Eltwise(NamedTuple):
-    algorithm: Alg
-    alpha: float = 0.0
-    beta: float = 0.0
-
-
 class Binary(NamedTuple):
+    """A step that combines each element with one of `tensor`, which broadcasts."""
+
     algorithm: Alg
     tensor: Tensor
-    layout: Layout
-    """In which the primitive gets `tensor`."""
-
-    @classmethod
-    def of(cls, algorithm: Alg, tensor: Tensor) -> "Binary":
-        return cls(algorithm, tensor, Layout.of(tensor))
-
-
-PostOp = Binary | Eltwise
 
 
 class Primitive(_Handle):
@@ -78,18 +65,14 @@ class Primitive(_Handle):
     passes through the steps of `then`.
     """
 
-    def __init__(self, kind: str, *arguments: Any, then: Sequence[PostOp] = ()) -> None:
+    def __init__(self, kind: str, *arguments: Any, then: Sequence[Binary] = ()) -> None:
         self._dnnl = dnnl = load()
         self.post_operands: dict[int, Tensor] = {}
         """The tensors of `then`, by their roles."""
         post_ops = _Handle("post_ops", "post_ops_create")
-        for number, step in enumerate(then, 1):
-            if isinstance(step, Eltwise):
-                dnnl.post_ops_append_eltwise(post_ops, *step)
-            else:
-                dnnl.post_ops_append_binary(post_ops, step.algorithm, step.layout)
-                role = number * api.ARG_ATTR_MULTIPLE_POST_OP_BASE | Arg.SRC_1
-                self.post_operands[role] = step.tensor
+        for number, (algorithm, tensor) in enumerate(then, 1):
+            dnnl.post_ops_append_binary(post_ops, algorithm, Layout.of(tensor))
+            self.post_operands[number * api.ARG_ATTR_MULTIPLE_POST_OP_BASE | Arg.SRC_1] = tensor
         attributes = _Handle("primitive_attr", "primitive_attr_create")
         dnnl.primitive_attr_set_post_ops(attributes, post_ops)
         # Scratch of oneDNN's own would belong to this thread, and crash any other.
