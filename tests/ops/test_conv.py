@@ -62,6 +62,7 @@ def test_any_geometry_form_and_epilogue(name, dtype, draw):
 @pytest.mark.parametrize(("suffix", "wanted", "other"), [("data", "x", "w"), ("filter", "w", "x")])
 @examples(6)
 @given(draw=draws())
+@pytest.mark.brief_without("bfloat16")
 def test_adjoints_on_their_own(name, suffix, wanted, other, dtype, draw):
     formula = getattr(formulas, name)
     x, w, geometry = _geometry(draw, name == "conv_transpose")

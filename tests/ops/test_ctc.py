@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
 
@@ -36,7 +36,7 @@ def halves(steps, batch):
     return np.full((steps, batch, 2), np.log(0.5), np.float32)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(draw=draws())
 def test_any_lengths_and_form(draw):
     dtype = draw.one_of(*DTYPES)

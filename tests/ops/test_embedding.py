@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
 
@@ -26,7 +26,7 @@ def gradient(device, indices, dy, rows, **blend):
     return dnn.vjp(dnn.embedding, indices, w)[1](dy, **blend)["w"]
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(draw=draws())
 def test_any_shape_and_form(draw):
     dtype = draw.one_of(*DTYPES)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
 
@@ -26,7 +26,7 @@ def classes(shape, count, dtype=np.int64):
     return np.asarray(np.random.default_rng(0).integers(0, count, shape, dtype))
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(draw=draws())
 def test_cross_entropy_on_any_axis_and_form(draw):
     dtype = draw.one_of(*DTYPES)
@@ -107,7 +107,7 @@ def test_a_label_out_of_range_gives_nan_on_a_gpu(gpu, label):
     assert_close(backward(dy)["logits"], [[-2, 1, 1], [np.nan] * 3])
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(draw=draws())
 def test_mse_loss_in_any_form(draw):
     dtype = draw.one_of(*DTYPES)

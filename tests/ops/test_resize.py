@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import (
     DTYPES,
@@ -37,7 +37,7 @@ def resize(x, size, mode, align_corners=False, layout="channels_first"):
     return x
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(draw=draws())
 def test_any_size_and_form(draw):
     dtype = draw.one_of(*DTYPES)

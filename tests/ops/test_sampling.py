@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 import anydnn as dnn
-from tests.cases import draws
+from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import (
     DTYPES,
@@ -40,7 +40,7 @@ def points(shape, dtype=np.float32):
 
 
 @pytest.mark.filterwarnings("ignore:Since version 1.3.0")
-@settings(max_examples=30)
+@examples(30)
 @given(draw=draws())
 def test_affine_grid_of_any_size_and_form(draw):
     dtype = draw.one_of(*DTYPES)
@@ -50,7 +50,7 @@ def test_affine_grid_of_any_size_and_form(draw):
     check(dnn.affine_grid, affine_grid, arrays, shape=shape, align_corners=aligned, **keywords)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(draw=draws())
 def test_grid_sample_of_any_size_and_form(draw):
     dtype = draw.one_of(*DTYPES)
