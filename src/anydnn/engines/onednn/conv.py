@@ -38,19 +38,28 @@ _MOST_TERMS = 1 << 18
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST)
 def _conv(problem: Pass, target: Target) -> Iterator[Candidate]:
     admit(problem)
-    x, w, y = problem.roles
+    _, w, y = problem.roles
     if problem.geometry.padding_mode != "zeros":
         raise UnsupportedError("pads only with zeros")
     if isinstance(problem, ConvBackwardData) and problem.has_epilogue:
         raise UnsupportedError("fuses nothing into a transposed convolution")
     if _terms(problem) > _MOST_TERMS:
         raise UnsupportedError(f"would let a sum of {_terms(problem):,} terms drift")
-    # NumPy filters single planes several times faster.
-    is_thin = x.shape[1] * y.shape[1] <= 2 and not matmul.is_product(problem)
+    rank = Rank.SECOND if _is_faster_tiled(problem) else Rank.FIRST
     for name in _preferred(problem):
         fill = partial(_fill, problem, name)
         build = partial(kernel, problem, target, fill, y.size * math.prod(w.shape[1:]))
-        yield Candidate(name, build, Rank.SECOND if is_thin else Rank.FIRST)
+        yield Candidate(name, build, rank)
+
+
+def _is_faster_tiled(problem: Pass) -> bool:
+    """On single planes; and where the filters far outweigh the images, as it reorders none."""
+    x, w, y = problem.roles
+    if matmul.is_product(problem):
+        return False
+    is_dense = isinstance(problem, Conv) and problem.geometry.groups == 1
+    has_few_cells = 4 * y.size // y.shape[1] <= w.shape[0]
+    return x.shape[1] * y.shape[1] <= 2 or (is_dense and has_few_cells and w.nbytes >= 1 << 20)
 
 
 def _terms(problem: Pass) -> int:
