@@ -148,6 +148,7 @@ CHECKED: dict[str, list[Any]] = {
     "memory_desc_create_with_tag": [_NEW, c_int, Dims, c_int, c_int],
     "memory_desc_destroy": [_P],
     "memory_destroy": [_P],
+    "memory_set_data_handle": [_P, _P],
     "post_ops_append_binary": [_P, c_int, _P],
     "post_ops_create": [_NEW],
     "post_ops_destroy": [_P],

@@ -1,7 +1,7 @@
 """oneDNN's objects: layouts of memory, and the primitives that compute on them."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import byref, c_char_p, c_void_p
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -86,6 +86,7 @@ class Primitive(_Handle):
             given.insert(0, dnnl.engine)
         super().__init__("primitive_desc", f"{kind}_primitive_desc_create", *given, attributes)
         self._layouts: dict[int, Layout] = {}
+        self._seats: list[_Seat] = []
 
     @property
     def name(self) -> str:
@@ -111,17 +112,28 @@ class Primitive(_Handle):
         return _Handle("primitive", "primitive_create", self)
 
     def execute(self, addresses: Mapping[int, int]) -> None:
-        """A stream or a memory object serves one thread, so each call makes its own."""
-        dnnl, stream, memory = self._dnnl, c_void_p(), c_void_p()
-        operands = (api.ExecArg * len(addresses))()
-        dnnl.stream_create(stream, dnnl.engine, api.STREAM_IN_ORDER)
+        """`addresses` has the same roles in every call."""
+        dnnl = self._dnnl
         try:
-            for operand, (role, address) in zip(operands, addresses.items(), strict=True):
-                dnnl.memory_create(memory, self.layout(role), dnnl.engine, address)
-                operand.arg, operand.memory = role, memory
-            dnnl.primitive_execute(self._code, stream, len(operands), operands)
-            dnnl.stream_wait(stream)
-        finally:
-            for operand in operands:
-                dnnl.memory_destroy(operand.memory)
-            dnnl.stream_destroy(stream)
+            seat = self._seats.pop()
+        except IndexError:
+            seat = _Seat(self, addresses)
+        for role, memory in seat.memories.items():
+            dnnl.memory_set_data_handle(memory, addresses[role])
+        dnnl.primitive_execute(self._code, seat.stream, len(seat.operands), seat.operands)
+        dnnl.stream_wait(seat.stream)
+        self._seats.append(seat)
+
+
+class _Seat:
+    """A stream and memory objects, which serve one thread at a time."""
+
+    def __init__(self, primitive: Primitive, roles: Iterable[int]) -> None:
+        engine = load().engine
+        self.stream = _Handle("stream", "stream_create", engine, api.STREAM_IN_ORDER)
+        self.memories = {
+            role: _Handle("memory", "memory_create", primitive.layout(role), engine, None)
+            for role in roles
+        }
+        pairs = [api.ExecArg(role, m._as_parameter_) for role, m in self.memories.items()]
+        self.operands = (api.ExecArg * len(pairs))(*pairs)
