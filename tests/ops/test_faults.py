@@ -275,3 +275,20 @@ def test_no_change_to_a_call_finds_the_plan_of_the_one_before():
     ]
     for arrays, keywords in changes:
         check(dnn.conv, formulas.conv, {"x": x, "w": w} | arrays, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "padding", "element"),
+    [
+        ((3, 72, 811), (72, 72, 2), [(0, 2)], np.float32),
+        ((4, 40, 1038), (32, 40, 4), [(0, 1)], np.float64),
+    ],
+)
+def test_the_gradient_of_a_filter_with_padding_on_one_side(device, x, w, padding, element):
+    """cuDNN's first choice for each of these was wrong in nearly every element."""
+    x = random(x, element)
+    dy = random((len(x), w[0], x.shape[2] + sum(*padding) - w[2] + 1), element)
+    padded = np.pad(values(x), [(0, 0), (0, 0), *padding])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, w[2], 2)
+    dw = dnn.conv_backward_filter(*on(device, dy, x), w, padding=padding)
+    assert_close(dw, np.einsum("nkt,nctr->kcr", values(dy), windows, optimize=True))

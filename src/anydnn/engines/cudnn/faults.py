@@ -57,6 +57,13 @@ FAULTS = (
         _steps_far,
         "very long strides, dilations or paddings",
     ),
+    # Seen on 9.19 in float32 and float64, where nearly every element was wrong.
+    Fault(
+        _UNFIXED,
+        (ConvBackwardFilter,),
+        lambda problem: not problem.geometry.pads_evenly_with_zeros,
+        "the gradient of a filter with uneven padding",
+    ),
     # Until 9.15.1 the gradient read outside its arrays, and earlier ones mishandled -inf.
     Fault(range(91501), (Attention, AttentionBackward), lambda problem: True, "attention"),
     # Listed among the known issues of 9.18, for fewer key heads.
