@@ -5,9 +5,10 @@
 A case is a number, which settles the op, its arguments and their views, the options and the manner
 of the call. ``--first N --cases 1``, with the same ``--ops``, repeats case N.
 
-Four cases in a row differ only in their values. The first pass runs one of them. The second pass
-plans anew and runs the others side by side, so that threads share a plan. All code has been loaded
-by then, so memory has no reason to grow. The exit status is 0 if it did not, and all was right.
+Four cases in a row differ only in their values. Each of three passes plans them anew. The first
+runs one, and compiles. The second runs another, and loads what other processes have tuned since.
+The third runs two side by side, so that threads share a plan. All code has been loaded by then, so
+memory has no reason to grow. The exit status is 0 if it did not, and all was right.
 """
 
 import argparse
@@ -46,7 +47,9 @@ _WEIGHTS = {"conv": 5, "conv_transpose": 2, "batch_norm": 2}
 _MOST_FAILURES = 50
 """In one process. After a fault on the device, every call fails."""
 _MIB = 1 << 20
-_FIRST_PASS = 0.75
+_PASSES = ((0,), (1,), (2, 3))
+"""Which of four like cases each one runs."""
+_FIRST_PASS = 0.6
 """Its share of ``--seconds``. It has a quarter of the cases, but compiles."""
 _GRACE = 10
 """Seconds for the cases that are under way when the time is up."""
@@ -165,7 +168,7 @@ class Worker:
 
     def __init__(self, settings: argparse.Namespace) -> None:
         self.counts: Counter[str] = Counter()
-        self.passes: tuple[dict[int, Memory], ...] = ({}, {})
+        self.passes: list[dict[int, Memory]] = [{} for _ in _PASSES]
         """The memory after each round, by the number of cases so far."""
         self._settings = settings
         self._rounds: list[range] = []
@@ -176,13 +179,13 @@ class Worker:
         stop = self._settings.began + _FIRST_PASS * self._settings.seconds
         for numbers in untaken:
             self._rounds.append(numbers)
-            if not self._run([n for n in numbers if not n % 4], 0) or time.time() > stop:
+            if not self._run(numbers, 0) or time.time() > stop:
                 break
 
-    def second_pass(self) -> None:
-        self.passes[1].update(list(self.passes[0].items())[-1:])
+    def later_pass(self, index: int) -> None:
+        self.passes[index].update(list(self.passes[index - 1].items())[-1:])
         for numbers in self._rounds:
-            if not self._run([n for n in numbers if n % 4], 1):
+            if not self._run(numbers, index):
                 break
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
@@ -197,11 +200,13 @@ class Worker:
             self.counts["lost process"] += 1
             return None
 
-    def _run(self, numbers: list[int], index: int) -> bool:
+    def _run(self, numbers: range, index: int) -> bool:
         """Whether to go on."""
         if time.time() > self._settings.deadline or _failures(self.counts) >= _MOST_FAILURES:
             return False
-        if result := self.call(_round, self._settings, numbers):
+        if result := self.call(
+            _round, self._settings, [n for n in numbers if n % 4 in _PASSES[index]]
+        ):
             self.counts += result[0]
             self.passes[index][self.counts.total()] = result[1]
         return bool(result)
@@ -212,7 +217,7 @@ def _failures(counts: Counter[str]) -> int:
 
 
 def is_level(histories: list[dict[int, Memory]], card_growth: int) -> bool:
-    """Print the verdict on the second pass of each process. A short one shows only the pool."""
+    """Print the verdict on the last pass of each process. A short one shows only the pool."""
     pool = max((memory.pool for history in histories for memory in history.values()), default=0)
     spans = [max(history) - min(history) for history in histories]
     if sum(spans) < _FEWEST * max(len(spans), 1):
@@ -225,8 +230,8 @@ def is_level(histories: list[dict[int, Memory]], card_growth: int) -> bool:
     host, card = np.average(slopes, weights=spans), card_growth / sum(spans)
     verdict = not pool and max(host, card) <= LEVEL
     print(
-        f"Memory is {'level' if verdict else 'NOT level'}. Pass 2 left {pool:,} bytes in the pool, "
-        f"and added {host:,.0f} bytes a case on the host and {card:,.0f} on the card"
+        f"Memory is {'level' if verdict else 'NOT level'}. The last pass left {pool:,} bytes in the "
+        f"pool, and added {host:,.0f} bytes a case on the host and {card:,.0f} on the card"
     )
     return verdict
 
@@ -236,18 +241,18 @@ def _report(workers: list[Worker], cards: list[int], seconds: float) -> bool:
     counts = sum((worker.counts for worker in workers), Counter())
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
     print(f"{counts.total() - counts['lost process']:,} cases in {seconds:.0f} s: {outcomes}")
-    passes = [worker.passes for worker in workers if worker.passes[1]]
+    passes = [worker.passes for worker in workers if worker.passes[-1]]
     if not passes:
         return False
     print("Pass  Part   Host MiB   Pool MiB")
-    for index, quarter in itertools.product(range(2), range(5)):
-        histories = [list(both[index].values()) for both in passes]
+    for index, quarter in itertools.product(range(len(_PASSES)), range(5)):
+        histories = [list(each[index].values()) for each in passes]
         sizes = np.mean([h[(len(h) - 1) * quarter // 4] for h in histories], axis=0) / _MIB
         print(f"{index + 1:4}{quarter / 4:6.0%}", *(f"{size:10.1f}" for size in sizes))
     if all(cards):
-        print(f"The card held {cards[0] / _MIB:,.0f} MiB after pass 1, then {cards[1] / _MIB:,.0f}")
-    growth = cards[1] - cards[0]
-    return is_level([second for _, second in passes], growth) and not _failures(counts)
+        print(f"The card held {', then '.join(f'{size / _MIB:,.0f}' for size in cards)} MiB")
+    growth = cards[-1] - cards[-2]
+    return is_level([each[-1] for each in passes], growth) and not _failures(counts)
 
 
 def _settings() -> argparse.Namespace:
@@ -285,7 +290,8 @@ def _soak(settings: argparse.Namespace) -> bool:
     workers, cards = [Worker(settings) for _ in range(settings.processes)], []
     with ThreadPoolExecutor(len(workers)) as drivers:
         try:
-            for a_pass in partial(Worker.first_pass, untaken=untaken), Worker.second_pass:
+            later = [partial(Worker.later_pass, index=index) for index in range(1, len(_PASSES))]
+            for a_pass in partial(Worker.first_pass, untaken=untaken), *later:
                 list(drivers.map(a_pass, workers))
                 cards.append(workers[0].call(_card_in_use, settings.device) or 0)
             return _report(workers, cards, time.time() - settings.began)
