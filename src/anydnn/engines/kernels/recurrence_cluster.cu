@@ -191,6 +191,7 @@ __global__ void __cluster_dims__(kBlocks<H>) __launch_bounds__(kThreads, 1)
 #pragma unroll
       for (int g = 0; g < G; ++g) matrix.multiply(s * G + g, state, sums[g]);
     }
+    __syncthreads();  // the mailbox implies this, but a race checker cannot see that
     for (int g = 0; g < G; ++g) {
       for (int k = 0; k < 4 * I; ++k) {
         const int n = k / 4 * 8 + lane % 4 * 2 + k % 2, unit = 16 * half + k % 4 / 2 * 8 + lane / 4;
