@@ -99,7 +99,9 @@ def test_the_products_of_a_pass_add_up_to_it(seed, transposed):
         ((9000, 1024, 2048), "relu", Rank.SECOND),
         ((9000, 1024, 2048), "softplus", Rank.SECOND),
         ((9000, 1000, 2048), "gelu", Rank.SECOND),
-        ((50, 32, 512), "relu", Rank.LAST),
+        ((50, 32, 512), "relu", Rank.FIRST),
+        ((50, 8, 512), "relu", Rank.LAST),
+        ((90000, 32, 512), "relu", Rank.LAST),
     ],
 )
 def test_it_comes_first_only_where_it_beats_cudnn(shape, activation, rank, profile):

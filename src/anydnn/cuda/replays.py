@@ -30,33 +30,26 @@ class Replays:
 
     def __init__(self, launches: int) -> None:
         self._share = max(launches, _LEAST)
-        self._graphs: dict[Hashable, Graph] = {}
+        self.graphs: dict[Hashable, Graph] = {}
         self._reference = weakref.ref(self)
 
-    def launch(self, key: Hashable, queue: Callable[[int], None], stream: int) -> bool:
-        """``queue(stream)``, or the same from a graph, in which case it returns True.
+    def launch(self, key: Hashable, queue: Callable[[int], None], stream: int) -> None:
+        """``queue(stream)``, or the same from a graph. `key` holds all that `queue` depends on.
 
-        `key` holds all that `queue` depends on. The caller makes the device current. `stream` must
-        not be under capture.
+        The caller makes the device current. `stream` must not be under capture.
         """
-        graph = self._graphs.get(key)
-        if graph is not None:
-            try:  # noqa: SIM105
-                _recent.move_to_end((self._reference, key))
-            except KeyError:  # another thread has just dropped it
-                pass
-        elif self._is_recent(key) and _is_alone():
+        graph = self.graphs.get(key)
+        if self._is_recent(key) and graph is None and _is_alone():
             # A daemon thread can still spoil it. A fault of `queue` itself shows again below.
             with suppress(CudaError, CudnnError), driver.relaxed():
                 graph = Graph(queue)
                 with _lock:
                     if (self._reference, key) in _recent:
-                        self._graphs[key] = graph
+                        self.graphs[key] = graph
         if graph is None:
             queue(stream)
         else:
             graph.launch(stream)
-        return graph is not None
 
     def _is_recent(self, key: Hashable) -> bool:
         """Whether the key has been seen lately. From now on it has."""
@@ -74,7 +67,7 @@ class Replays:
                 (reference, oldest), share = _recent.popitem(last=False)
                 _spent -= share
                 if owner := reference():
-                    owner._graphs.pop(oldest, None)
+                    owner.graphs.pop(oldest, None)
         return False
 
 

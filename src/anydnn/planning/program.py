@@ -65,7 +65,6 @@ class Program:
         ]
         self._lead = operands.lead
         self._may_replay = device.is_gpu and not any(own.on_host for own in operands.libraries)
-        self._is_guarded = bool(self.guard.slots or self._checks or operands.live)
         new = written.difference(tensor.storage for tensor in operands.tensors.values())
         largest = max((storage.nbytes for storage in new), default=0)
         if not device.could_hold(largest):
@@ -118,8 +117,10 @@ class Program:
 
         `repeats` says that the same addresses are likely to come again.
         """
-        if self._is_guarded:
+        if self._checks or self.operands.live:
             self._admit(holders, pointers)
+        elif self.guard.slots:
+            self.guard.check(holders, pointers)
         device = self.device
         if stream is None:
             stream = self.library.stream(holders[self._lead], device)

@@ -62,15 +62,21 @@ class Schedule:
         """
         stream, alpha, beta = call
         key = (*pointers, alpha, beta)
-        count = self._sightings.get(key, 0)
-        if count < PATIENCE:
-            if not count and len(self._sightings) >= _WATCHED:
-                self._sightings.clear()
-            self._sightings[key] = count + 1
-        if count < PATIENCE or (stream and streams.is_capturing(stream)):
+        if stream and streams.is_capturing(stream):
             self.launch(pointers, call)
-        elif not self._replays.launch(key, partial(self._queue, pointers, call), stream):
-            self._sightings[key] = 1
+        elif graph := self._replays.graphs.get(key):
+            graph.launch(stream)
+        elif self._is_due(key):
+            self._replays.launch(key, partial(self._queue, pointers, call), stream)
+        else:
+            self.launch(pointers, call)
+
+    def _is_due(self, key: tuple[float, ...]) -> bool:
+        count = self._sightings.get(key, 0) + 1
+        if count == 1 and len(self._sightings) >= _WATCHED:
+            self._sightings.clear()
+        self._sightings[key] = count
+        return count % PATIENCE == 0
 
     def _queue(self, pointers: Sequence[int], call: Call, stream: int) -> None:
         self.launch(pointers, call._replace(stream=stream))

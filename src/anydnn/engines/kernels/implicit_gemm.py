@@ -19,6 +19,8 @@ Pass = Conv | ConvBackwardData
 
 _SHORT, _SHORT_POINTWISE = 8, 4
 """The `Tiling.time` below which latency counts for more than cuDNN's better use of the cache."""
+_TINY = 1.5
+"""Below this the host's launch takes longer than the work, and ours is the cheaper one."""
 _SLOW_TO_FUSE = ("elu", "softplus")
 """These take too many instructions for the few warps that apply an epilogue."""
 _WIDEST_BAND = 16
@@ -47,9 +49,10 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
     """
     product = found[0]
     inputs, *taps, outputs = product.w.shape
-    if min(inputs, outputs) <= DEPTH // 2:
-        return Rank.LAST
     best = tilings(product, device)[0]
+    if min(inputs, outputs) <= DEPTH // 2:
+        is_tiny = len(found) == 1 and best.time(product, device) < _TINY
+        return Rank.FIRST if is_tiny and min(inputs, outputs) >= DEPTH // 4 else Rank.LAST
     is_pointwise = max(taps) == 1 and len(found) == 1
     is_short = best.time(product, device) < (_SHORT_POINTWISE if is_pointwise else _SHORT)
     has_whole_steps = inputs % DEPTH == 0
