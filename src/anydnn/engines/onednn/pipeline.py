@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from anydnn.arrays import dtypes
-from anydnn.arrays.view import Shape
+from anydnn.arrays.view import Order, Shape
 from anydnn.engines.engine import Call, Kernel, Target
 from anydnn.engines.onednn import threads
 from anydnn.engines.onednn.api import Arg
@@ -84,9 +84,10 @@ class Pipeline:
         """Add a call of `function` on the tensors as arrays."""
         self._steps.append(self._on_arrays(function, tensors))
 
-    def filled(self, shape: Shape, value: float = 0) -> Tensor:
+    def filled(self, shape: Shape, value: float = 0, order: Order | None = None) -> Tensor:
         """A temporary that has `value` from this step on."""
-        self.numpy(lambda array: array.fill(value), tensor := Tensor.empty(shape, dtypes.FLOAT32))
+        tensor = Tensor.empty(shape, dtypes.FLOAT32, order)
+        self.numpy(lambda array: array.fill(value), tensor)
         return tensor
 
     def unless(self, test: Callable[..., object], tensors: Sequence[Tensor], other: Kernel) -> None:

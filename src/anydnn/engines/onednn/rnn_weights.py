@@ -50,8 +50,11 @@ def gathered(steps: Pipeline, whole: Network, index: int, flat: Tensor) -> dict[
 
 
 def zeros(steps: Pipeline, layer: Network) -> dict[Arg, Tensor]:
-    """For the gradients, to which oneDNN adds."""
-    return {Arg[f"DIFF_{role.name}"]: steps.filled(s) for role, s in shapes(layer).items()}
+    """For the gradients, to which oneDNN adds. It transposes them faster than NumPy would."""
+    return {
+        Arg[f"DIFF_{role.name}"]: steps.filled(shape, 0, _AS_OURS if role in _MATRICES else None)
+        for role, shape in shapes(layer).items()
+    }
 
 
 def scatter(
