@@ -101,3 +101,20 @@ def test_beside_pytorch_and_in_a_fork_after_our_threads_have_run(python):
 def test_in_a_fork_after_only_pytorchs_threads_have_run(python):
     code = "print(theirs(), flush=True); in_a_child(works); print(works(), theirs())"
     assert python(PRELUDE + code, OMP_NUM_THREADS=2).split() == ["True", "onednn", "onednn", "True"]
+
+
+@needs_it
+def test_forks_while_another_thread_makes_primitives(python):
+    code = """
+import itertools, threading
+
+def plan_for_ever():
+    for n in itertools.count(3):
+        dnn.conv(np.ones((1, 32, n), np.float32), w[..., 0].copy())
+
+works()
+threading.Thread(target=plan_for_ever, daemon=True).start()
+for n in range(20):
+    in_a_child(lambda: dnn.conv(x[:1, :, :4], w[: n + 8]).shape[1] - n)
+"""
+    assert python(PRELUDE + code, OMP_NUM_THREADS=1).split() == ["8"] * 20

@@ -1,7 +1,7 @@
 """oneDNN's objects: layouts of memory, and the primitives that compute on them."""
 
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import byref, c_char_p, c_void_p
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,8 +23,12 @@ class _Handle:
     def __init__(self, kind: str, create: str, *arguments: object) -> None:
         dnnl, self._as_parameter_ = load(), c_void_p()
         getattr(dnnl, create)(self._as_parameter_, *arguments)
-        destroy = getattr(dnnl, f"{kind}_destroy")
-        weakref.finalize(self, destroy, self._as_parameter_).atexit = False  # a daemon may run it
+        self._destroy = getattr(dnnl, f"{kind}_destroy")
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # A daemon thread may be using it at exit, and would upset `weakref.finalize`'s list.
+        if hasattr(self, "_destroy") and not is_finalizing():
+            self._destroy(self._as_parameter_)
 
 
 class Layout(_Handle):

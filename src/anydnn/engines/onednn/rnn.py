@@ -50,7 +50,8 @@ def _build(problem: Rnn | RnnBackward, target: Target) -> Kernel:
         return kernel(problem, target, partial(_forward, problem), products)
     built = kernel(problem, target, partial(_backward, problem), products)
     if not problem.reserve:
-        size = _reserve(_layers(problem, is_training=True), None).size
+        with threads.exactly(1):
+            size = _reserve(_layers(problem, is_training=True), None).size
         return Reserving(built.launch, built.workspace_size, method=_METHOD, reserve_size=size)
     slot = list(problem.tensors).index("reserve")
 

@@ -1,16 +1,32 @@
 """How many OpenMP threads oneDNN may use. PyTorch and threadpoolctl set the same count."""
 
+import atexit
 import ctypes
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakSet
 
 from anydnn.engines.onednn.library import load
 
 _has_started_threads = _has_lost_threads = False
 _locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+_busy: "WeakSet[threading.RLock]" = WeakSet()
+"""A lock for each thread, held while it is inside oneDNN."""
+_joining = threading.RLock()
+_paused: "list[threading.RLock]" = []
+
+
+class _Own(threading.local):
+    def __init__(self) -> None:
+        self.busy = threading.RLock()
+        with _joining:
+            _busy.add(self.busy)
+
+
+_own = _Own()
 
 
 def allowed() -> int:
@@ -34,7 +50,8 @@ def exactly(count: int) -> Iterator[None]:
     try:
         openmp.omp_set_num_threads(count)
         openmp.omp_set_dynamic(False)
-        yield
+        with _own.busy:
+            yield
     finally:
         openmp.omp_set_num_threads(before)
         openmp.omp_set_dynamic(was_dynamic)
@@ -45,9 +62,27 @@ def lock(address: int) -> threading.Lock:
     return _locks[address % 251]
 
 
+def _pause() -> None:
+    """Wait for other threads to leave oneDNN, and keep them out.
+
+    A forked child would inherit the locks that they hold, and at exit it unmaps the code they run.
+    """
+    _joining.acquire()
+    for busy in list(_busy):
+        busy.acquire()
+        _paused.append(busy)
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop().release()
+    _joining.release()
+
+
 def _after_fork() -> None:
     """GNU OpenMP would wait for ever on threads that any library started in the parent."""
     global _has_lost_threads
+    _resume()
     _locks.clear()
     try:
         openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
@@ -58,5 +93,6 @@ def _after_fork() -> None:
         openmp.omp_set_num_threads(1)
 
 
+atexit.register(_pause)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_after_fork)
