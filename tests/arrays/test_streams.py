@@ -33,11 +33,11 @@ def block(gpu):
     device = parse(gpu)
     binary = compiler.compile_kernel(Path(__file__).with_name("wait.cu"), "wait", device.capability)
     with device.active():
-        launcher = Launcher(binary, device, (1, 1, 1), (1, 1, 1), 0, ["Q"])
+        launcher = Launcher(binary, device, (1, 1, 1), (1, 1, 1), 0, ["Q"], tuple)
 
     def block(stream):
         with device.active():
-            launcher(stream, 400_000_000)
+            launcher.launch([400_000_000], stream)
 
     return block
 

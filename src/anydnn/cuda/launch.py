@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -27,7 +27,8 @@ class Launcher:
     """A kernel with its grid and its arguments. The caller makes the device current.
 
     `fields` gives each kernel parameter in turn: the `struct` codes of one that comes with each
-    launch, or the bytes of one that never changes. Those that change come first.
+    launch, or the bytes of one that never changes. Those that change come first, and `arguments`
+    works them out from a launch's key. They stay as they are while the key does.
     """
 
     def __init__(
@@ -38,7 +39,10 @@ class Launcher:
         block: tuple[int, ...],
         shared: int,
         fields: Sequence[str | bytes],
+        arguments: Callable[[Any], Iterable[float | bytes]],
     ) -> None:
+        self._arguments = arguments
+        self._key: object = None
         self._codes = struct.Struct("".join(f + "0q" for f in fields if isinstance(f, str)))
         blobs = [bytes(struct.calcsize(f)) if isinstance(f, str) else f for f in fields]
         blobs = [blob + bytes(-len(blob) % 8) for blob in blobs]
@@ -59,9 +63,15 @@ class Launcher:
             self._fixed = (function, *grid, *block, shared)
             self._table_address = ctypes.addressof(self._table)
 
-    def __call__(self, stream: int, *values: float) -> None:
+    def _pack(self, key: object) -> None:
+        self._key = None  # in case this is interrupted
+        self._codes.pack_into(self._values, 0, *self._arguments(key))
+        self._key = key
+
+    def launch(self, key: object, stream: int) -> None:
         with self._lock:  # the driver reads the values during the call
-            self._codes.pack_into(self._values, 0, *values)
+            if key != self._key:
+                self._pack(key)
             (status,) = driver.api().cuLaunchKernel(*self._fixed, stream, self._table_address, 0)
         if status:
             raise driver.failure("cuLaunchKernel", status)
@@ -90,9 +100,10 @@ class EarlyLauncher(Launcher):
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    def __call__(self, stream: int, *values: float | bytes) -> None:
+    def launch(self, key: object, stream: int) -> None:
         with self._lock:
-            self._codes.pack_into(self._values, 0, *values)
+            if key != self._key:
+                self._pack(key)
             config, function = self._config, self._fixed[0]
             config.hStream = stream
             (status,) = driver.api().cuLaunchKernelEx(config, function, self._table_address, 0)

@@ -3,7 +3,7 @@
 import ctypes
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from anydnn.problems.problem import Blend, Problem, Tensor
 
 BLOCK = 256
 _OLDEST = 75
+_NULL = -3
+"""The slot of the null pointer in a launch's key, which ends in it, alpha and beta."""
 _TYPES = {"float32": "float", "float64": "double", "int32": "int"}
 
 
@@ -69,7 +71,6 @@ def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
         raise UnsupportedError("needs compute capability 7.5 or later")
     places = {t.storage: (slot, 0) for slot, t in enumerate(problem.tensors.values())}
     workspace, size = len(places), 0
-    null = workspace + 1
     steps = []
     for launch in launches:
         addresses = []
@@ -77,16 +78,15 @@ def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
             if tensor is not None and tensor.storage not in places:
                 places[tensor.storage] = (workspace, size)
                 size += -(-tensor.storage.nbytes // ALIGNMENT) * ALIGNMENT
-            slot, start = (null, 0) if tensor is None else places[tensor.storage]
+            slot, start = (_NULL, 0) if tensor is None else places[tensor.storage]
             addresses.append((slot, 0 if tensor is None else start + tensor.offset))
-        steps.append((_launcher(launch, target), addresses))
-    spare = (0,) if size else (0, 0)
+        steps.append(_launcher(launch, addresses, target).launch)
 
     def run(pointers: Sequence[int], call: Call) -> None:
-        bases = (*pointers, *spare)
-        for launcher, addresses in steps:
-            values = [bases[slot] + offset for slot, offset in addresses]
-            launcher(call.stream, *values, call.alpha, call.beta)
+        stream, alpha, beta = call
+        key = (*pointers, 0, alpha, beta)
+        for step in steps:
+            step(key, stream)
 
     return Kernel(run, size)
 
@@ -108,23 +108,25 @@ def _spelt(argument: object) -> str:
     return str(argument).lower() if isinstance(argument, bool) else str(argument)
 
 
-def _launcher(launch: Launch, target: Target) -> Callable[..., None]:
+def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) -> Launcher:
     stem, name = launch.kernel.split(".")
     source = Path(__file__).with_name(f"{stem}.cu")
     binary = compile_kernel(source, instance(name, *launch.template), target.device.capability)
     pointers = ["Q" * (len(item) if isinstance(item, list) else 1) for item in launch.operands]
     fields: list[str | bytes] = [*pointers, "dd", *map(_encoded, launch.constants)]
     grid, block = ((*sizes, 1, 1)[:3] for sizes in (launch.grid, launch.block))
-    if not launch.maps:
-        return Launcher(binary, target.device, grid, block, launch.shared, fields)
     fields = [*[f"{tensor_maps.SIZE}s"] * len(launch.maps), *fields]
-    launcher = EarlyLauncher(binary, target.device, grid, block, launch.shared, fields)
     maps = [boxes.mapped().at for boxes in launch.maps if target.device.has_context]
 
-    def with_maps(stream: int, *values: float) -> None:
-        launcher(stream, *map(operator.call, maps, values), *values[len(maps) :])
+    def arguments(key: tuple[Any, ...]) -> list[float | bytes]:
+        values = [key[slot] + offset for slot, offset in addresses]
+        if maps:
+            values[: len(maps)] = map(operator.call, maps, values)
+        values += key[-2:]
+        return values
 
-    return with_maps
+    kind = EarlyLauncher if launch.maps else Launcher
+    return kind(binary, target.device, grid, block, launch.shared, fields, arguments)
 
 
 def _flat(operands: Iterable[Tensor | list[Tensor] | None]) -> list[Tensor | None]:
