@@ -1,4 +1,7 @@
-"""What a call costs the host, on a convolution so small that the GPU waits for Python."""
+"""What a call costs the host, on a convolution so small that the GPU waits for Python.
+
+Ours is untuned: tuning goes by the GPU's time, which does not count here.
+"""
 
 import subprocess
 import sys
@@ -22,6 +25,7 @@ TINY = replace(layer((1, 32, 8, 8), 32, 3), dtype=torch.float16)
 CALLS = 500
 
 
+@dnn.options(tune=False)
 def call(outcome: Outcome, compiled: bool) -> Timing:
     x, w, bias = arrays = TINY.arrays("cuda")
     error, _ = TINY.check(arrays)
@@ -57,6 +61,7 @@ def frontend(x: Tensor, w: Tensor, bias: Tensor, y: Tensor) -> Callable[[], obje
     return lambda: graph.execute(buffers, workspace, handle=handle)
 
 
+@dnn.options(tune=False)
 def call_planned(outcome: Outcome, compiled: bool) -> Timing:
     x, w, bias = arrays = TINY.arrays("cuda")
     expected = TINY.pytorch(*(array.double() for array in arrays))

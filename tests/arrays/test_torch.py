@@ -123,7 +123,7 @@ def test_a_plan_that_repeats_notices_every_change_to_its_tensors():
     def warmed():
         for _ in range(3):
             run(x, out=y)
-        assert run._last.marks
+        assert run._last.recognize([x, y])
         return run
 
     warmed()
@@ -135,9 +135,17 @@ def test_a_plan_that_repeats_notices_every_change_to_its_tensors():
         (lambda: x.detach().requires_grad_(), "requires a gradient"),
         (lambda: torch._neg_view(x), "lazily negated"),
         (lambda: x.to_sparse(), "plain strided"),
+        (lambda: None, "x is missing"),
     ]:
         with pytest.raises(dnn.Error, match=message):
             warmed()(change(), out=y)
+    torch.testing.assert_close(warmed()(other := torch.randn(4, 4).T, out=y), other.softmax(1))
+    with torch.no_grad():
+        x.requires_grad_()
+        warmed()
+    with pytest.raises(dnn.ArgumentError, match="requires a gradient"):
+        run(x, out=y)
+    x.requires_grad_(False)
     version = y._version
     warmed()
     assert y._version == version + 3

@@ -1,6 +1,6 @@
 """CuPy arrays."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,9 +17,6 @@ class CuPy(Library):
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         data = array.data
         return array, data.ptr, (self, array.shape, array.strides, array.dtype, data.device_id)
-
-    def marks(self, arrays: Sequence[Any]) -> object:
-        return [(a.data.ptr, a.shape, a.strides, a.dtype) for a in arrays]
 
     def describe(self, holder: Any) -> tuple[View, Device]:
         strides = element_strides(holder.shape, holder.strides, holder.dtype)

@@ -12,6 +12,7 @@ from anydnn.cuda.device import Device
 
 Allocator = Callable[[int], tuple[Any, int]]
 """From a stream to a new array and its address."""
+Recognizer = Callable[[Sequence[Any]], bool]
 
 
 class Library(ABC):
@@ -39,10 +40,10 @@ class Library(ABC):
         Every call runs this for every operand.
         """
 
-    def marks(self, arrays: Sequence[Any]) -> object:
-        """Something quicker than `read` that is equal only if `read` would be; None if nothing is.
+    def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
+        """A test, quicker than `read`, for other arrays that would read exactly as these do.
 
-        It is for a library whose arrays are their own holders. An address stands for its device.
+        It keeps none of them, and is for a library whose arrays are their own holders.
         """
         return None
 

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.array import Array
-from anydnn.arrays.library import Allocator, Library
+from anydnn.arrays.library import Allocator, Library, Recognizer
 from anydnn.arrays.view import View
 from anydnn.cuda.device import CPU, Device, gpu
 from anydnn.errors import ArgumentError, DTypeError, LibraryError, UnsupportedError
@@ -49,16 +49,19 @@ class Torch(Library):
             self._refuse_hollow(array, pointer)
         return array, pointer, key
 
-    def marks(self, arrays: Sequence[Any]) -> object:
-        if forward_ad._current_level >= 0:
-            return None
-        try:
-            return [
-                (a.data_ptr(), a.shape, a.stride(), a.dtype, a.is_neg(), a.requires_grad)
-                for a in arrays
-            ], torch.is_grad_enabled()
-        except RuntimeError:
-            return None
+    def recognizer(self, arrays: Sequence[Any]) -> Recognizer:
+        # What torch.compile guards with: types, flags, dtypes, devices, shapes and strides at once.
+        guards = torch._C._dynamo.guards.TensorGuards
+        are_like = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        address = torch.Tensor.data_ptr
+        pointers, is_plain = list(map(address, arrays)), not any(a.requires_grad for a in arrays)
+        return lambda others: (
+            len(others) == len(pointers)
+            and are_like(*others)
+            and list(map(address, others)) == pointers
+            and (is_plain or not torch.is_grad_enabled())
+            and forward_ad._current_level < 0
+        )
 
     def _refuse_hollow(self, array: Any, pointer: int) -> None:
         if pointer == array.storage_offset() * array.element_size():

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from anydnn import settings
+from anydnn.arrays.library import Recognizer
 from anydnn.arrays.operands import Reading, prefixed
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.planning.op import NAMED_ERRORS, UNBLENDED, Arguments, Op, of, plain
@@ -20,10 +21,9 @@ _VARIANTS = 32
 class _Repeat(NamedTuple):
     """The last call that had nothing but arrays by position and ``out``."""
 
-    types: tuple[type, ...]
     program: Program
-    marks: object
     pointers: list[int]
+    recognize: Recognizer | None = None
 
 
 class Plan(Generic[R]):
@@ -52,7 +52,7 @@ class Plan(Generic[R]):
         leading = [a == b for a, b in zip(op.positional, op.inputs, strict=False)]
         is_quick = op.is_plain and blend is Blend.NONE and "out" in op.array_names
         counts = range(1, [*leading, False].index(False) + 1) if is_quick else ()
-        self._last = _Repeat((), self._program, None, [])
+        self._last = _Repeat(self._program, [])
         self._absent = {count: (None,) * (len(op.inputs) - count) for count in counts}
 
     @property
@@ -77,10 +77,9 @@ class Plan(Generic[R]):
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> R:
         op, arrays = self._op, [*args, out]
-        types, program, marks, pointers = self._last
+        program, pointers, recognize = self._last
         try:
-            is_like = not kwargs and tuple(map(type, arrays)) == types
-            if is_like and program.library.marks(arrays) == marks:
+            if recognize and not kwargs and recognize(arrays):
                 program.run(arrays, pointers.copy(), 1.0, 0.0, None, True)
                 return out  # type: ignore[no-any-return]
             absent = None if kwargs else self._absent.get(len(args))
@@ -104,11 +103,9 @@ class Plan(Generic[R]):
     def _remember(self, arrays: list[Any], program: Program, pointers: list[int]) -> None:
         """Once the same addresses have come twice, note how to know them without a `Reading`."""
         if pointers != self._last.pointers:
-            self._last = _Repeat((), program, None, pointers.copy())
-        elif len(arrays) == len(pointers) and len({*program.operands.libraries}) == 1:
-            marks = program.library.marks(arrays)
-            if marks and all(pointers):
-                self._last = _Repeat(tuple(map(type, arrays)), program, marks, pointers.copy())
+            self._last = _Repeat(program, pointers.copy())
+        elif len(arrays) == len({*pointers}) and len({*program.operands.libraries}) == 1:
+            self._last = _Repeat(program, pointers.copy(), program.library.recognizer(arrays))
 
     def _bind(self, args: tuple[Any, ...], kwargs: Arguments, out: Any) -> Arguments:
         op = self._op
