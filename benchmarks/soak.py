@@ -5,10 +5,10 @@
 A case is a number, which settles the op, its arguments and their views, the options and the manner
 of the call. ``--first N --cases 1``, with the same ``--ops``, repeats case N.
 
-Four cases in a row differ only in their values. Each of three passes plans them anew. The first
-runs one, and compiles. The second runs another, and loads what other processes have tuned since.
-The third runs two side by side, so that threads share a plan. All code has been loaded by then, so
-memory has no reason to grow. The exit status is 0 if it did not, and all was right.
+Four cases in a row differ only in their values and lengths. Each of three passes plans them anew.
+The first runs one. The second runs the others side by side, so that threads share a plan. The third
+repeats two of those. Only then has all their code been loaded, so that memory has no reason to
+grow. The exit status is 0 if it did not, and all was right.
 """
 
 import argparse
@@ -47,9 +47,9 @@ _WEIGHTS = {"conv": 5, "conv_transpose": 2, "batch_norm": 2}
 _MOST_FAILURES = 50
 """In one process. After a fault on the device, every call fails."""
 _MIB = 1 << 20
-_PASSES = ((0,), (1,), (2, 3))
+_PASSES = ((0,), (1, 2, 3), (2, 3))
 """Which of four like cases each one runs."""
-_FIRST_PASS = 0.6
+_FIRST_PASS = 0.5
 """Its share of ``--seconds``. It has a quarter of the cases, but compiles."""
 _GRACE = 10
 """Seconds for the cases that are under way when the time is up."""
@@ -168,6 +168,7 @@ class Worker:
 
     def __init__(self, settings: argparse.Namespace) -> None:
         self.counts: Counter[str] = Counter()
+        self.repeats = 0
         self.passes: list[dict[int, Memory]] = [{} for _ in _PASSES]
         """The memory after each round, by the number of cases so far."""
         self._settings = settings
@@ -208,6 +209,7 @@ class Worker:
             _round, self._settings, [n for n in numbers if n % 4 in _PASSES[index]]
         ):
             self.counts += result[0]
+            self.repeats += result[0].total() if index == len(_PASSES) - 1 else 0
             self.passes[index][self.counts.total()] = result[1]
         return bool(result)
 
@@ -230,8 +232,8 @@ def is_level(histories: list[dict[int, Memory]], card_growth: int) -> bool:
     host, card = np.average(slopes, weights=spans), card_growth / sum(spans)
     verdict = not pool and max(host, card) <= LEVEL
     print(
-        f"Memory is {'level' if verdict else 'NOT level'}. The last pass left {pool:,} bytes in the "
-        f"pool, and added {host:,.0f} bytes a case on the host and {card:,.0f} on the card"
+        f"Memory is {'level' if verdict else 'NOT level'}. The last pass left {pool:,} bytes in "
+        f"the pool, and added {host:,.0f} bytes a case on the host and {card:,.0f} on the card"
     )
     return verdict
 
@@ -240,7 +242,9 @@ def _report(workers: list[Worker], cards: list[int], seconds: float) -> bool:
     """Print the totals, and the memory of the average process. True if all is well."""
     counts = sum((worker.counts for worker in workers), Counter())
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
-    print(f"{counts.total() - counts['lost process']:,} cases in {seconds:.0f} s: {outcomes}")
+    repeats = sum(worker.repeats for worker in workers)
+    cases = counts.total() - counts["lost process"] - repeats
+    print(f"{cases:,} cases in {seconds:.0f} s, {repeats:,} of them twice: {outcomes}")
     passes = [worker.passes for worker in workers if worker.passes[-1]]
     if not passes:
         return False

@@ -92,4 +92,4 @@ def test_a_fault_fails_the_run_and_the_results_are_printed(fault, outcome):
     planted = f"soak.run_case = lambda n, *_: {fault} if n == 65 else 'right'; soak._GRACE = 1"
     status, text = _soak("--cases", "128", "--device", "cpu", "--seconds", "8", planted=planted)
     assert status == 1
-    assert re.search(rf"cases in \d+ s: \d+ right, 1 {outcome}\n", text)
+    assert re.search(rf"cases in \d+ s, \d+ of them twice: \d+ right, 1 {outcome}\n", text)
