@@ -32,3 +32,14 @@ def test_running_out_of_memory_gives_the_size():
     assert "3,221,225,472 bytes (3.00 GiB) on cuda:0" in str(
         dnn.OutOfMemoryError(3 << 30, "cuda:0")
     )
+
+
+def test_running_out_of_memory_survives_the_pickling_of_dask(python):
+    pytest.importorskip("tblib")
+    code = """
+        import pickle, anydnn as dnn
+        from tblib import pickling_support
+        pickling_support.install()
+        print(pickle.loads(pickle.dumps(dnn.OutOfMemoryError(size=5, device="cpu"))).size)
+    """
+    assert python(code) == "5"

@@ -32,6 +32,10 @@ class OutOfMemoryError(Error, MemoryError):
         Where they were asked for.
     """
 
+    def __new__(cls, *args: object, **kwargs: object) -> "OutOfMemoryError":
+        # Dask unpickles errors through this, and Python refuses the one that it would inherit.
+        return Exception.__new__(cls, *args)
+
     def __init__(self, size: int, device: str) -> None:
         super().__init__(size, device)
         self.size = size
