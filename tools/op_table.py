@@ -22,14 +22,14 @@ from anydnn.cuda.device import CPU, Device
 from anydnn.engines.engine import Target
 from anydnn.planning import choice, op
 from anydnn.planning.trace import Trace
-from anydnn.planning.vjp import _trace as backward_trace
+from anydnn.planning.vjp import backward_trace
 from anydnn.problems.attention import Attention, AttentionBackward
 from anydnn.problems.problem import Blend
 from anydnn.problems.rnn import Rnn, RnnBackward
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "op-table.md"
-OPS = [name for name in dnn.__all__ if getattr(dnn, name) in op._OPS]
+OPS = [name for name in dnn.__all__ if getattr(dnn, name) in op.BY_FUNCTION]
 _NEED_A_GPU = {
     "attention": ((Attention, AttentionBackward), (dtypes.FLOAT16, dtypes.BFLOAT16)),
     "rnn": ((Rnn, RnnBackward), dtypes.FLOATS),

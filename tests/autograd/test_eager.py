@@ -20,7 +20,7 @@ def leaf(*shape, device="cpu"):
 
 
 def test_every_op_with_a_gradient_is_there_with_its_signature_and_docstring():
-    ops = [name for name in dnn.__all__ if getattr(dnn, name) in op._OPS]
+    ops = [name for name in dnn.__all__ if getattr(dnn, name) in op.BY_FUNCTION]
     assert ours.__all__ == list(CALLS) == [n for n in ops if n != "fill" and "backward" not in n]
     for name in CALLS:
         twin, function = getattr(ours, name), getattr(dnn, name)

@@ -7,7 +7,7 @@ import anydnn as dnn
 from anydnn.planning import op
 from tests.catalogue import images, sequences, tensors
 
-OPS = tuple(name for name in dnn.__all__ if getattr(dnn, name) in op._OPS)
+OPS = tuple(name for name in dnn.__all__ if getattr(dnn, name) in op.BY_FUNCTION)
 _RECIPES = vars(images) | vars(sequences) | vars(tensors)
 
 

@@ -176,7 +176,7 @@ class RNNWeights:
             checks.floats(**described)
         except (ArgumentError, DTypeError) as error:
             raise prefixed(error, "RNNWeights.from_state_dict: ") from None
-        return _over(network, concat([tensors[name].reshape(-1) for name in shapes], axis=0))
+        return weights_over(network, concat([tensors[name].reshape(-1) for name in shapes], axis=0))
 
     def with_flat(self, flat: object) -> "RNNWeights":
         """Weights of the same sizes over `flat`, which is not copied.
@@ -191,15 +191,15 @@ class RNNWeights:
             checks.shaped("flat", tensor, (self._network.size,), "a value for each weight")
         except (ArgumentError, DTypeError) as error:
             raise prefixed(error, "RNNWeights.with_flat: ") from None
-        return _over(self._network, flat)
+        return weights_over(self._network, flat)
 
     def to(self, device: object) -> "RNNWeights":
         """The weights on that device, with `flat` moved as by `to_device`."""
-        return _over(self._network, to_device(self._flat, device))
+        return weights_over(self._network, to_device(self._flat, device))
 
     def _unpacked(self, name: str) -> Unpacked:
         network = self._network
-        return Unpacked({name: self._flat}, network, lambda arrays: _over(network, *arrays))
+        return Unpacked({name: self._flat}, network, lambda arrays: weights_over(network, *arrays))
 
     def _gate(self, method: str, kind: str, layer: int, index: int) -> Any:
         network = self._network
@@ -220,7 +220,7 @@ class RNNWeights:
         return self._flat[block.start : block.stop].reshape(block.shape)
 
 
-def _over(network: Network, flat: object) -> RNNWeights:
+def weights_over(network: Network, flat: object) -> RNNWeights:
     weights = RNNWeights.__new__(RNNWeights)
     weights._network, weights._flat = network, flat
     return weights

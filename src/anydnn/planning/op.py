@@ -85,7 +85,7 @@ class Op:
         self.parameter_names = [name for name in declared if name not in apart]
         self._arrays = _getter(self.array_names)
         self._parameters = _getter(self.parameter_names)
-        _OPS[function] = self
+        BY_FUNCTION[function] = self
         return function
 
     def call(self, first: A, arguments: Arguments) -> A:
@@ -198,7 +198,7 @@ class Op:
         return Planned(Program(trace, operands, library, in_place), rule, wanted)
 
 
-_OPS: dict[object, Op] = {}
+BY_FUNCTION: dict[object, Op] = {}
 
 
 def op(**traits: Unpack[Traits]) -> Callable[[Callable[..., Rule | None]], Op]:
@@ -208,7 +208,7 @@ def op(**traits: Unpack[Traits]) -> Callable[[Callable[..., Rule | None]], Op]:
 
 def of(caller: str, function: object) -> Op:
     """The op behind a public function."""
-    found = _OPS.get(function) if isinstance(function, Hashable) else None
+    found = BY_FUNCTION.get(function) if isinstance(function, Hashable) else None
     if found is None:
         raise DTypeError(f"{caller}: f must be an anydnn op, such as anydnn.conv; got {function!r}")
     return found

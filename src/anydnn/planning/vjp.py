@@ -60,7 +60,7 @@ class Backward:
         self._family = planned.program.target.options.family
         if op.traits.get("one_family") and ":" in planned.program.engine:
             self._family = planned.program.engine.partition(":")[0]
-        self._borrowed = _borrowed.get(planned) or _borrowed.setdefault(planned, _probe(planned))
+        self._borrowed = _borrowed.get(planned) or _borrowed.setdefault(planned, probe(planned))
         self._kept = [
             LIBRARIES[type(holders[b.slot])].borrowed(holders[b.slot]) for b in self._borrowed
         ]
@@ -172,11 +172,11 @@ class Backward:
             checks.shaped(name, dy, y.shape, "the result's")
             if dy is not None and dy.dtype != y.dtype:
                 raise DTypeError(f"{name} must have dtype {y.dtype}, the result's; got {dy.dtype}")
-        trace = _trace(self._planned, tensors, dys, blend, self._family)
+        trace = backward_trace(self._planned, tensors, dys, blend, self._family)
         return Program(trace, replace(operands, tensors=tensors), forward.library)
 
 
-def _trace(
+def backward_trace(
     planned: Planned,
     tensors: Mapping[str, Tensor],
     dys: list[Tensor | None],
@@ -197,10 +197,10 @@ def _trace(
     return trace
 
 
-def _probe(planned: Planned) -> list[_Borrowed]:
+def probe(planned: Planned) -> list[_Borrowed]:
     """Trace the rule to see what it reads, so that nothing else is kept alive."""
     forward = planned.program
-    trace = _trace(planned, {}, [None] * len(forward.result_slots), Blend.NONE, None)
+    trace = backward_trace(planned, {}, [None] * len(forward.result_slots), Blend.NONE, None)
     used = {t.storage for problem, _ in trace.problems for t in problem.tensors.values()}
     named = [*forward.operands.tensors.items()]
     named += [(f"result {index}", tensor) for index, tensor in enumerate(forward.trace.made)]

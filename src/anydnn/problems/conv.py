@@ -210,6 +210,9 @@ class ConvBackwardFilter(Problem):
         return _pad_first(self)
 
 
+ConvPass = Conv | ConvBackwardData | ConvBackwardFilter
+
+
 def _pad_first(problem: Conv | ConvBackwardFilter) -> list[Problem] | None:
     geometry = problem.geometry
     if geometry.pads_evenly_with_zeros:

@@ -18,7 +18,7 @@ from anydnn.planning.op import Arguments, Op, Planned
 from anydnn.planning.operands import Operands
 from anydnn.planning.program import Program
 from anydnn.planning.trace import gradient_name
-from anydnn.planning.vjp import Backward, _probe, _trace
+from anydnn.planning.vjp import Backward, backward_trace, probe
 from anydnn.problems import problem
 from anydnn.problems.problem import Blend
 
@@ -40,7 +40,7 @@ class Adjoint:
             if library is not LIBRARY and not library.on_host:
                 raise DTypeError(f"{name} must be a PyTorch tensor, so that autograd can track it")
         self._op, self._planned, self._blend = op, planned, blend
-        found = _probe(planned) if planned.wrt else []
+        found = probe(planned) if planned.wrt else []
         self.borrowed = {slot: like for slot, _, like in found}
         self.reads_host = any(like.on_host for like in self.borrowed.values())
         self._absent = trace.absent
@@ -70,7 +70,8 @@ class Adjoint:
 
     def gradients(self) -> list[problem.Tensor]:
         """How what it returns lies in memory."""
-        results = _trace(self._planned, {}, [None] * len(self._dy_names), Blend.NONE, None).results
+        dys: list[problem.Tensor | None] = [None] * len(self._dy_names)
+        results = backward_trace(self._planned, {}, dys, Blend.NONE, None).results
         return [results[name] for name in self._gradients]
 
     def _plan(self, reading: Reading, kept: Sequence[Any]) -> tuple[Program, list[int]]:

@@ -23,7 +23,7 @@ from anydnn.arrays.host import HostData
 from anydnn.arrays.operands import Reading, prefixed
 from anydnn.errors import ArgumentError
 from anydnn.ops.random import Generator
-from anydnn.ops.rnn_weights import RNNWeights, _over
+from anydnn.ops.rnn_weights import RNNWeights, weights_over
 from anydnn.planning.bundles import unpack
 from anydnn.planning.op import NAMED_ERRORS, Arguments, Op, of
 from anydnn.planning.operands import Operands
@@ -77,7 +77,9 @@ def decoded(fields: dict[str, Any]) -> Any:
     if "tensor" in fields:
         shape, strides, dtype, device = fields["tensor"]
         return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
-    return _over(Network(*fields["network"]), fields["flat"]) if "network" in fields else fields
+    if "network" in fields:
+        return weights_over(Network(*fields["network"]), fields["flat"])
+    return fields
 
 
 class _Call:

@@ -13,7 +13,7 @@ from anydnn.compat.cupy_cudnn._network import check_size, network
 from anydnn.compat.cupy_cudnn._sequences import Packed, Padded
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.ops.rnn import rnn
-from anydnn.ops.rnn_weights import _over
+from anydnn.ops.rnn_weights import weights_over
 from anydnn.planning.vjp import Backward, vjp
 
 
@@ -66,7 +66,7 @@ def _forward(
     # The empty `cy` of a call without `cx` may come back as the next `cx`.
     has_cell = sizes.cell == "lstm" and cx is not None and array("cx", cx).shape != (0,)
     cx = contiguous("cx", cx) if has_cell else None
-    arguments = (sequences.padded("xs", xs), _over(sizes, w.reshape(-1)), hx, cx)
+    arguments = (sequences.padded("xs", xs), weights_over(sizes, w.reshape(-1)), hx, cx)
     if is_training:
         results, backward = vjp(rnn, *arguments, lengths=sequences.lengths, **_dropout(states))
         reserve = [Reserve(backward, sequences)]

@@ -1,4 +1,4 @@
-"""The ops that cuDNN runs near the hardware's limit, through its graph API."""
+"""The ops that cuDNN runs near the hardware's limit, and the products that go to cuBLAS."""
 
 from anydnn import cudnn
 

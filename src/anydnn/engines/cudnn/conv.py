@@ -12,14 +12,11 @@ from anydnn.arrays.view import Order, channels_last, packed_strides, row_major
 from anydnn.engines.cudnn import faults, graphs
 from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.errors import UnsupportedError
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.elementwise import Activation
 from anydnn.problems.problem import Tensor
 
-Pass = Conv | ConvBackwardData | ConvBackwardFilter
-
 _MOST_COMPILED = 4
-_FARTHEST = 1 << 20
 _ACTIVATIONS = {
     "relu": ("relu_fwd", None),
     "leaky_relu": ("relu_fwd", "relu_lower_clip_slope"),
@@ -35,7 +32,7 @@ they are fused only where 16-bit rounding hides that."""
 
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, tries_forms=True)
-def _convolution(problem: Pass, target: Target) -> Iterator[Candidate]:
+def _convolution(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     if not _fusion_costs(problem, target):
         yield from graphs.candidates(_graph(problem), problem.roles[0].dtype, target)
 
@@ -47,7 +44,7 @@ def _costly_fusion(problem: Conv, target: Target) -> Iterator[Candidate]:
             yield replace(candidate, rank=max(candidate.rank, Rank.SECOND))
 
 
-def _fusion_costs(problem: Pass, target: Target) -> bool:
+def _fusion_costs(problem: ConvPass, target: Target) -> bool:
     """Whether a bare convolution and a pass for the epilogue are the faster way.
 
     cuDNN's fused tensor-core engines want packs of channels. Any other result they first copy into
@@ -78,7 +75,7 @@ def _compiled(problem: Conv, target: Target) -> Iterator[Candidate]:
         yield replace(candidate, name=f"compiled_{candidate.name}")
 
 
-def _graph(problem: Pass, disguised: bool = False) -> cudnn.Graph:
+def _graph(problem: ConvPass, disguised: bool = False) -> cudnn.Graph:
     faults.refuse_known(problem)
     _refuse_geometry(problem)
     order_of = _memory_order(problem)
@@ -127,20 +124,18 @@ def _activate(
     return graph.pointwise(mode, z, dtype=None, **{attribute: activation.coef} if attribute else {})
 
 
-def _refuse_geometry(problem: Pass) -> None:
+def _refuse_geometry(problem: ConvPass) -> None:
     x, _, y = problem.roles
     window = problem.geometry.window
     if problem.geometry.padding_mode != "zeros":
         raise UnsupportedError("pads only with zeros")
     if window.outputs(x.shape[2:]) != y.shape[2:]:
         raise UnsupportedError("has no output padding as large as the stride")
-    if max(*window.stride, *map(max, window.padding)) >= _FARTHEST:
-        raise UnsupportedError("has given wrong gradients for strides and padding near 2**31")
     if max(x.span, y.span) >= 1 << 31 and x.shape[0] > 1:
         raise UnsupportedError("has few engines for 2**31 elements or more")
 
 
-def _memory_order(problem: Pass) -> Callable[[int], Order]:
+def _memory_order(problem: ConvPass) -> Callable[[int], Order]:
     tensors = problem.tensors.values()
     for order_of in (channels_last, row_major):
         if all(t.is_packed(order_of(t.ndim)) and t.alignment == ALIGNMENT for t in tensors):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from anydnn import cudnn
 from anydnn.errors import UnsupportedError
 from anydnn.problems.attention import Attention, AttentionBackward
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Problem
 
 
@@ -18,12 +18,12 @@ class Fault(NamedTuple):
     what: str
 
 
-def _is_16_bit_volume(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> bool:
+def _is_16_bit_volume(problem: ConvPass) -> bool:
     size = problem.geometry.window.size
     return len(size) == 3 and max(size) > 1 and problem.roles[0].dtype.itemsize == 2
 
 
-def _steps_far(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> bool:
+def _steps_far(problem: ConvPass) -> bool:
     """Whether a stride, dilation or padding might not fit 16 bits, or its bytes 31."""
     x, window = problem.roles[0], problem.geometry.window
     axes = zip(window.stride, window.dilation, map(max, window.padding), strict=True)

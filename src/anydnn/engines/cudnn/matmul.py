@@ -11,16 +11,14 @@ from anydnn import cudnn
 from anydnn.cuda.cublas import Matrix, Product
 from anydnn.engines.cudnn import graphs
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
 
 _WORKSPACES = {"cublas": 32 << 20, "cublas_bare": 0}
 
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST)
-def _product(
-    problem: Conv | ConvBackwardData | ConvBackwardFilter, target: Target
-) -> Iterator[Candidate]:
+def _product(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     x, _, y = problem.roles
     window = problem.geometry.window
     is_pointwise = max(*window.size, *window.stride, problem.geometry.groups) == 1

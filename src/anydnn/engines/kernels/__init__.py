@@ -1,7 +1,7 @@
 """Our own CUDA kernels, for the work on which cuDNN is slow or which it refuses.
 
 A ``.py`` file picks template arguments and a grid for the kernels in the ``.cu`` file beside it.
-Template arguments never depend on the size of an image, so new sizes compile nothing.
+Template arguments never hold the size of an image, so all sizes share a few variants.
 """
 
 import hashlib

@@ -5,13 +5,13 @@ from anydnn.engines.kernels.images import Cells, Slide
 from anydnn.engines.kernels.indexing import divisor, index_type
 from anydnn.engines.kernels.launches import Launch, assemble
 from anydnn.errors import UnsupportedError
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 
 _MOST_BLOCKS = 1 << 20
 
 
 @solves(Conv, ConvBackwardData, ConvBackwardFilter, name="direct", rank=Rank.LAST, blends=True)
-def _direct(problem: Conv | ConvBackwardData | ConvBackwardFilter, target: Target) -> Kernel:
+def _direct(problem: ConvPass, target: Target) -> Kernel:
     geometry, tensors = problem.geometry, list(problem.tensors.values())
     if problem.has_epilogue or geometry.padding_mode != "zeros":
         raise UnsupportedError("fuses nothing")

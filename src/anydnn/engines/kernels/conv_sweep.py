@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
-
-Pass = Conv | ConvBackwardData | ConvBackwardFilter
 
 
 class Axis(NamedTuple):
@@ -41,7 +39,7 @@ class Sweep:
     makes_filter: bool
 
     @classmethod
-    def of(cls, problem: Pass) -> "Sweep":
+    def of(cls, problem: ConvPass) -> "Sweep":
         (x, w, y), window = problem.roles, problem.geometry.window
         steps = zip(window.size, window.stride, window.dilation, window.before, strict=True)
         axes = {

@@ -8,14 +8,14 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
-from anydnn.engines.kernels.conv_sweep import Pass, Sweep, split
+from anydnn.engines.kernels.conv_sweep import Sweep, split
 from anydnn.engines.kernels.conv_tiling import NEAR, Tiling
 from anydnn.engines.kernels.elementwise import copying, kind
 from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
 from anydnn.engines.kernels.reduce import reduction
 from anydnn.errors import UnsupportedError
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
 
@@ -30,7 +30,7 @@ _MOST_TILES_PER_THREAD = 256
 
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST, blends=True)
-def _offer(problem: Pass, target: Target) -> Iterator[Candidate]:
+def _offer(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     sweep = Sweep.of(problem)
     if problem.geometry.padding_mode != "zeros":
         raise UnsupportedError("pads only with zeros")
@@ -86,7 +86,7 @@ def _is_coalesced(sweep: Sweep, image: Tensor) -> bool:
     return abs(image.strides[4]) <= _FEW
 
 
-def _build(problem: Pass, target: Target, tiling: Tiling) -> Kernel:
+def _build(problem: ConvPass, target: Target, tiling: Tiling) -> Kernel:
     if isinstance(problem, ConvBackwardFilter):
         return assemble(problem, target, *_filter_sums(tiling, target.device))
     return assemble(problem, target, *_conv(problem, tiling, target.device))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from anydnn.arrays.view import Shape
 from anydnn.engines.kernels.conv_sweep import Axis, Sweep
 from anydnn.engines.kernels.images import Cells
-from anydnn.engines.kernels.indexing import divisor, index_type, pack_width
+from anydnn.engines.kernels.indexing import divisor, index_type, width_along
 from anydnn.engines.kernels.launches import blocks, instance
 from anydnn.problems.problem import Tensor
 
@@ -48,7 +48,7 @@ class Tiling:
         tile = tuple(
             blocks(n, a.spread) * a.spread for n, a in zip(wanted, sweep.axes, strict=True)
         )
-        pack = math.gcd(_width([sweep.x], 4), tile[2] * x.stride // x.spread)
+        pack = math.gcd(width_along([sweep.x], 4), tile[2] * x.stride // x.spread)
         if x.dilation > NEAR:
             pack = math.gcd(pack, x.dilation)
         if sweep.is_depthwise and channels > 1:
@@ -91,8 +91,8 @@ class Tiling:
         source = _image([sweep.x], self.channels if sweep.is_depthwise else 1, self.columns)
         results = _results(sweep)
         if sweep.channels_last:
-            return source, _image(results, math.gcd(_width(results, 1), self.channels), 1)
-        return source, _image(results, 1, math.gcd(_width(results, 4), self.tile[2]))
+            return source, _image(results, math.gcd(width_along(results, 1), self.channels), 1)
+        return source, _image(results, 1, math.gcd(width_along(results, 4), self.tile[2]))
 
     def _index_type(self) -> str:
         """Offsets are also worked out for the padding, and for the overhang of the last tiles."""
@@ -110,14 +110,14 @@ class Tiling:
 
 def _channels(sweep: Sweep) -> int:
     if sweep.is_depthwise:
-        return math.gcd(_width([sweep.x], 1), 2) if sweep.channels_last else 1
+        return math.gcd(width_along([sweep.x], 1), 2) if sweep.channels_last else 1
     return max(n for n in range(1, 5) if sweep.outputs % n == 0 and n * sweep.spread <= _MOST_SUMS)
 
 
 def _tile(sweep: Sweep, channels: int) -> tuple[int, int]:
     """Its rows and columns."""
     is_busy = sweep.inputs * sweep.taps > 27
-    has_packs = _width([sweep.y], 4) > 1
+    has_packs = width_along([sweep.y], 4) > 1
     is_double = sweep.x.dtype.itemsize == 8
     if sweep.rank == 1:
         rows, columns = 1, 8
@@ -155,10 +155,6 @@ def _chunk(axis: Axis, most: int, pack: int = 1) -> int:
 
 def _results(sweep: Sweep) -> list[Tensor]:
     return [sweep.y, sweep.residual] if sweep.residual else [sweep.y]
-
-
-def _width(tensors: Sequence[Tensor], axis: int) -> int:
-    return pack_width(tensors, tensors[0].shape[axis], [t.strides[axis] for t in tensors])
 
 
 def _image(tensors: Sequence[Tensor], channels: int, columns: int) -> str:

@@ -85,3 +85,8 @@ def pack_width(
                 outer.append(stride)
         width = math.gcd(width, max(tensor.alignment // tensor.dtype.itemsize, 1), *outer)
     return width
+
+
+def width_along(tensors: Sequence[Tensor], axis: int) -> int:
+    """The `pack_width` along one axis that the tensors share."""
+    return pack_width(tensors, tensors[0].shape[axis], [t.strides[axis] for t in tensors])

@@ -1,10 +1,9 @@
 """The host's side of pool_tiles.cu."""
 
 import math
-from collections.abc import Sequence
 
 from anydnn.engines.kernels.images import Cells
-from anydnn.engines.kernels.indexing import index_type, pack_width
+from anydnn.engines.kernels.indexing import index_type, width_along
 from anydnn.engines.kernels.launches import Launch, blocks, instance
 from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool, ends
 from anydnn.problems.problem import Tensor
@@ -31,9 +30,9 @@ def launch(p: Pool) -> Launch:
     units = 5 - x.ndim
     pooled = [tensor for tensor in tensors if tensor is not x]
     channels_last = x.shape[1] > 1 and [a for a in out.order if x.shape[a] > 1][-1] == 1
-    channels = _width(tensors, 1) if channels_last else 1
+    channels = width_along(tensors, 1) if channels_last else 1
     run = _run(p, channels_last)
-    widths = (1, 1) if channels_last else (_width([x], -1), _width(pooled, -1))
+    widths = (1, 1) if channels_last else (width_along([x], -1), width_along(pooled, -1))
     places = map(math.gcd, widths, (run * window.stride[-1], run))
 
     counts = y.shape[2:] if out is y else tuple(map(blocks, x.shape[2:], window.stride))
@@ -76,11 +75,7 @@ def _run(p: Pool, channels_last: bool) -> int:
     if channels_last:
         return 2 if stride == 1 or records else 1
     # Their inputs are one pack: a gradient is several times slower if a warp's stores have gaps.
-    run = 1 << max(_width(ends(p)[:1], -1) // stride, 1).bit_length() - 1
+    run = 1 << max(width_along(ends(p)[:1], -1) // stride, 1).bit_length() - 1
     if isinstance(p, MaxPool | AvgPool):
         return min(max(run * (1 + records), 2), _LONGEST_RUN)
     return run
-
-
-def _width(tensors: Sequence[Tensor], axis: int) -> int:
-    return pack_width(tensors, tensors[0].shape[axis], [t.strides[axis] for t in tensors])

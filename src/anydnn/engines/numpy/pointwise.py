@@ -12,12 +12,12 @@ from anydnn.engines.numpy.activations import finish
 from anydnn.engines.numpy.conv_tiling import most_terms
 from anydnn.engines.numpy.gemm import is_blas_matrix, multiply
 from anydnn.engines.numpy.host import kernel
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardFilter, ConvPass
 from anydnn.problems.elementwise import IDENTITY
 from anydnn.problems.problem import Tensor
 
 
-def as_product(problem: Conv | ConvBackwardData | ConvBackwardFilter) -> Kernel | None:
+def as_product(problem: ConvPass) -> Kernel | None:
     """The kernel, if `problem` is such a convolution."""
     window = problem.geometry.window
     if problem.geometry.groups > 1 or max(window.size + window.stride) > 1:
