@@ -9,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import anydnn as dnn
+from anydnn import cudnn
+from anydnn.cuda.device import parse
 from tests import cases, libraries, samples
 
 # Shrinking would plan and compile hundreds of cases; a failure prints its own case instead.
@@ -67,6 +69,21 @@ def _seed():
 @pytest.fixture(scope="session")
 def gpu():
     return _present("cuda:0")
+
+
+@pytest.fixture
+def hopper(gpu):
+    if parse(gpu).capability != 90:
+        pytest.skip("needs compute capability 9.0")
+    return gpu
+
+
+@pytest.fixture
+def cudnn_library():
+    try:
+        return cudnn.library()
+    except dnn.LibraryError as error:
+        pytest.skip(f"needs cuDNN: {error}")
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda:0"])

@@ -1,9 +1,6 @@
 import numpy as np
 import pytest
 
-from anydnn import cudnn
-from anydnn.errors import LibraryError
-
 
 @pytest.fixture(scope="session")
 def cupy(gpu):
@@ -20,11 +17,3 @@ def dtype(request):
     if request.param != "float16" and request.node.callspec.params.get("xp") == "cupy":
         pytest.skip("a GPU compiles anew for each dtype, and the tests of the ops have them all")
     return np.dtype(request.param)
-
-
-@pytest.fixture
-def library():
-    try:
-        return cudnn.library()
-    except LibraryError as error:
-        pytest.skip(f"needs cuDNN: {error}")

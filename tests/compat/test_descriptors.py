@@ -11,7 +11,7 @@ from anydnn.compat import cupy_cudnn as cudnn
 from anydnn.cudnn import call
 from tests.samples import assert_close, random, values
 
-pytestmark = pytest.mark.usefixtures("library")
+pytestmark = pytest.mark.usefixtures("cudnn_library")
 NHWC = constants.CUDNN_TENSOR_NHWC
 FLOAT, DOUBLE, HALF = 0, 1, 2
 
@@ -92,11 +92,11 @@ def test_a_descriptor_is_destroyed_once_when_it_is_collected():
     assert destroyed == [7]
 
 
-def test_data_types_and_versions(library):
+def test_data_types_and_versions(cudnn_library):
     assert [cudnn.get_data_type(np.dtype(code)) for code in "fde"] == [FLOAT, DOUBLE, HALF]
     with pytest.raises(TypeError, match="got int32"):
         cudnn.get_data_type(np.int32)
-    assert constants.getVersion() == library.version
+    assert constants.getVersion() == cudnn_library.version
     assert constants.get_build_version() // 10000 == 9
 
 

@@ -150,7 +150,7 @@ def _described(xp, cell, dtype, dropout=None, input_mode=constants.CUDNN_LINEAR_
 
 
 @pytest.mark.parametrize("cell", ["tanh", "lstm", "gru"])
-def test_writing_every_gate_gives_the_packed_weights(library, xp, cell, dtype):
+def test_writing_every_gate_gives_the_packed_weights(cudnn_library, xp, cell, dtype):
     module, gates = _module(cell, 1), CELLS[cell][1]
     desc, *rest = _described(xp, cell, dtype)
     for name, parameter in module.named_parameters():

@@ -1,15 +1,11 @@
 import pytest
 
 from anydnn import cudnn
-from anydnn.errors import LibraryError
 
 
 @pytest.fixture(autouse=True)
-def library():
-    try:
-        return cudnn.library()
-    except LibraryError as error:
-        pytest.skip(f"needs cuDNN: {error}")
+def library(cudnn_library):
+    return cudnn_library
 
 
 @pytest.fixture

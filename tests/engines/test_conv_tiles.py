@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
-from anydnn import cudnn
 from anydnn.engines.kernels import conv_tiles, conv_tiling
 from tests import formulas
 from tests.cases import filters
@@ -126,10 +125,6 @@ def test_the_filter_gradient_of_a_large_image_is_accurate_and_repeats(gpu):
         ((1, 256, 10, 10), (2, 256, 3, 3), HALF, "cudnn"),
     ],
 )
-def test_untuned_they_take_few_channels_and_leave_many(x, w, dtype, engine):
-    try:
-        cudnn.library()
-    except dnn.LibraryError as error:
-        pytest.skip(f"needs cuDNN: {error}")
+def test_untuned_they_take_few_channels_and_leave_many(x, w, dtype, engine, cudnn_library):
     chosen = dnn.plan(dnn.conv, StandIn(x, dtype, h100()), StandIn(w, dtype, h100())).engine
     assert engine in (chosen, chosen.partition(":")[0])

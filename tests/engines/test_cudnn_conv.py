@@ -24,12 +24,8 @@ from tests.samples import DTYPES, assert_close, channels_last, fortran, on, rand
 
 
 @pytest.fixture
-def chosen(profile):
+def chosen(profile, cudnn_library):
     """The untuned choice for a convolution with an epilogue, on the H100."""
-    try:
-        cudnn.library()
-    except dnn.LibraryError as error:
-        pytest.skip(f"needs cuDNN: {error}")
 
     def run(x, kernel, dtype, order_of=channels_last_order, has_residual=True, step=1, **options):
         rank, channels = len(kernel), x[1]

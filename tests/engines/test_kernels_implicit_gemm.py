@@ -8,7 +8,7 @@ import pytest
 
 import anydnn as dnn
 from anydnn.arrays.view import channels_last as channels_last_order
-from anydnn.cuda.device import Device, parse
+from anydnn.cuda.device import Device
 from anydnn.engines.engine import Rank, Target
 from anydnn.engines.kernels.implicit_gemm_products import products
 from anydnn.planning.routes import Search
@@ -24,13 +24,6 @@ from tests.samples import DTYPES, assert_close, assert_equal, channels_last, on,
 
 FLOAT16, BFLOAT16 = DTYPES[:2]
 TILINGS = [f"kernels:implicit_gemm_{tile}" for tile in ("64x32", "64x64", "128x64", "128x128")]
-
-
-@pytest.fixture
-def hopper(gpu):
-    if parse(gpu).capability != 90:
-        pytest.skip("needs compute capability 9.0")
-    return gpu
 
 
 def _drawn(seed, transposed, dtype=FLOAT16):

@@ -7,20 +7,12 @@ import pytest
 
 import anydnn as dnn
 from anydnn.arrays import dtypes
-from anydnn.cuda.device import parse
 from anydnn.engines.engine import Target
 from anydnn.engines.kernels.recurrence import fits_cluster
 from anydnn.settings import Options
 from tests.ops.test_rnn import compare
 from tests.samples import assert_equal, on, random, values
 from tools import op_table
-
-
-@pytest.fixture
-def hopper(gpu):
-    if parse(gpu).capability != 90:
-        pytest.skip("needs compute capability 9.0")
-    return gpu
 
 
 @pytest.mark.parametrize(
