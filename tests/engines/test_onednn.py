@@ -177,6 +177,11 @@ def test_fused_activations_treat_nan_and_infinities_as_numpy_does(kind, form):
         assert kind != "relu" or not np.signbit(y[y == 0]).any()
 
 
+@pytest.mark.parametrize("kind", ["swish", "gelu", "gelu_tanh"])
+def test_slopes_far_from_zero(kind):
+    _assert_as_in_float64(dnn.activation, np.float32([-1e30, -2e19, 1, 2e19, 1e30]), kind=kind)
+
+
 def test_an_activation_that_loses_nan_is_found_out():
     """A leaky relu with no slope is oneDNN's plain relu."""
     x = np.float32([[np.nan] * 4, [-1] * 4])

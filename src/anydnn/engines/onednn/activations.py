@@ -10,6 +10,7 @@ import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.numpy import elementwise as numpy_elementwise
 from anydnn.engines.onednn import threads
 from anydnn.engines.onednn.api import Alg, Arg, Prop
 from anydnn.engines.onednn.pipeline import Pipeline, kernel, reshaped
@@ -103,5 +104,8 @@ def activate_backward(problem: ActivateBackward, target: Target) -> Kernel:
         operands = *[Layout.of(z)] * 3, activation.coef, 0, _forward(activation, z)
         primitive = Primitive("eltwise_backward", _ALGORITHMS[activation.kind], *operands)
         steps.run(primitive.optimized(), {Arg.SRC: z, Arg.DIFF_DST: dy}, {Arg.DIFF_SRC: dx})
+        if activation.kind == "gelu_tanh":  # its slope is NaN where the input's square overflows
+            exact = numpy_elementwise.backward(problem, target)
+            steps.unless(lambda dx: not np.isnan(dx.max()), [dx], exact)
 
     return kernel(problem, target, fill)

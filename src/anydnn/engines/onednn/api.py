@@ -13,7 +13,7 @@ SCRATCHPAD_MODE_USER = 1
 FPMATH_MODE_STRICT = 0
 RUNTIME_OMP = 2
 ARG_ATTR_MULTIPLE_POST_OP_BASE = 32768
-DATA_TYPES = {"float32": 3, "int32": 4, "uint8": 6}
+DATA_TYPES = {"float32": 3, "uint8": 6}
 
 
 class Status(IntEnum):
