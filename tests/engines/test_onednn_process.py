@@ -82,7 +82,13 @@ def test_the_doctor_reports_and_tests_it(python):
 
 @needs_it
 @pytest.mark.parametrize(
-    "setting", ["OMP_THREAD_LIMIT=2", "OMP_DYNAMIC=true", "ONEDNN_DEFAULT_FPMATH_MODE=bf16"]
+    "setting",
+    [
+        "OMP_THREAD_LIMIT=2",
+        "OMP_DYNAMIC=true",
+        "OMP_MAX_ACTIVE_LEVELS=0",
+        "ONEDNN_DEFAULT_FPMATH_MODE=bf16",
+    ],
 )
 def test_settings_in_the_environment_do_not_change_results(setting, python):
     """Given fewer threads than it asked for, oneDNN leaves a part of the result unwritten."""
@@ -118,3 +124,40 @@ for n in range(20):
     in_a_child(lambda: dnn.conv(x[:1, :, :4], w[: n + 8]).shape[1] - n)
 """
     assert python(PRELUDE + code, OMP_NUM_THREADS=1).split() == ["8"] * 20
+
+
+@needs_it
+def test_an_earlier_exit_handler_may_wait_for_a_daemon_threads_work(python):
+    before = """
+import atexit, queue, threading
+jobs = queue.Queue()
+atexit.register(lambda: (jobs.put(None), jobs.join()))
+"""
+    code = """
+def serve():
+    jobs.get()
+    print(works(), flush=True)
+    jobs.task_done()
+
+threading.Thread(target=serve, daemon=True).start()
+"""
+    assert python(before + PRELUDE + code) == "onednn"
+
+
+@needs_it
+def test_exit_waits_for_a_daemon_thread_to_leave(python):
+    code = """
+import threading, time
+from anydnn.engines.onednn import threads
+
+def linger():
+    with threads.exactly(1):
+        inside.set()
+        time.sleep(0.5)
+        print("left", flush=True)
+
+inside = threading.Event()
+threading.Thread(target=linger, daemon=True).start()
+inside.wait()
+"""
+    assert python(PRELUDE + code) == "left"

@@ -31,9 +31,9 @@ _own = _Own()
 
 def allowed() -> int:
     """For the calling thread, now."""
-    if _has_lost_threads:
-        return 1
     openmp = load().file
+    if _has_lost_threads or not openmp.omp_get_max_active_levels():
+        return 1
     return int(min(openmp.omp_get_max_threads(), openmp.omp_get_thread_limit()))
 
 
@@ -93,6 +93,19 @@ def _after_fork() -> None:
         openmp.omp_set_num_threads(1)
 
 
-atexit.register(_pause)
+class _Exit:
+    """Pauses when `atexit` drops it, after all handlers: one of those may wait for a thread."""
+
+    is_due = False  # `multiprocessing` drops the handlers at the start of a child, uncalled
+
+    def __call__(self) -> None:
+        self.is_due = True
+
+    def __del__(self) -> None:
+        if self.is_due:
+            _pause()
+
+
+atexit.register(_Exit())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_after_fork)
