@@ -27,7 +27,7 @@ def _prepare(arguments: Arguments) -> dict[str, HostData | None]:
         return {"rng": data}
 
     def draw() -> tuple[int, int]:
-        """The count goes into the seed: cuDNN's streams for neighbouring offsets overlap."""
+        """The count goes into the seed. Saved generators resume their masks by this rule."""
         seed, count = np.asarray(data.draw()).tolist()
         return (seed + count * _SPREAD) % 2**64, 0
 

@@ -29,6 +29,12 @@ class Geometry:
     padding_mode: str = "zeros"
 
     @property
+    def is_one_tap(self) -> bool:
+        """Whether cell i of the result is one matrix times cell i of the input."""
+        window = self.window
+        return max(*window.size, *window.stride, self.groups) == 1 and not any(window.before)
+
+    @property
     def pads_evenly_with_zeros(self) -> bool:
         return self.padding_mode == "zeros" and all(a == b for a, b in self.window.padding)
 

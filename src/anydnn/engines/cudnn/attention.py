@@ -43,8 +43,8 @@ def _refuse_sizes(problem: AttentionPass, target: Target) -> None:
         raise UnsupportedError(f"needs batch and heads up to {_GRID}, and under 2**31 elements")
     if problem.k.shape[2] < _FEWEST_KEYS:
         raise UnsupportedError(f"needs {_FEWEST_KEYS} keys or more")
-    if problem.rate.p == 1 or problem.scale <= 0:
-        raise UnsupportedError("needs dropout below 1 and a positive scale")
+    if problem.scale <= 0:
+        raise UnsupportedError("needs a positive scale")
     if is_backward and target.options.deterministic:
         raise UnsupportedError("sums the gradient of the queries in no fixed order")
 

@@ -48,33 +48,23 @@ class AttentionGraph:
         log_weight = self._apply("add", peak, self._apply("log", weight))
         if problem.statistics:
             self._write(log_weight, self._per_query(problem.statistics))
-        weights = self._apply("div", powers, weight, dtype=None if problem.key else self._dtype)
-        if problem.key:
-            weights = self._apply("mul", weights, self._kept(problem.key))
-            gain = self._scalar(problem.rate.gain)
-            weights = self._apply("mul", weights, gain, dtype=self._dtype)
+        weights = self._apply("div", powers, weight, dtype=self._dtype)
         self._write(self._matmul(weights, self._read(problem.v)), problem.y)
 
     def _backward(self, problem: AttentionBackward, scores: cudnn.Tensor) -> None:
         assert problem.statistics
         dy = self._read(problem.dy)
         sums = self._reduce("add", self._apply("mul", dy, self._read(problem.y)))
-        sums = self._apply("mul", sums, self._scalar(1 - problem.rate.p))
+        sums = self._apply("mul", sums, self._scalar(1.0))  # the pattern's place for dropout
         sums = self._write(sums, self._per_query(problem.sums))
         if faults.scores_padding(problem):
             keys = self._scalar(np.int32(problem.k.shape[2]))
             scores = self._keep(scores, "cmp_lt", self._index(scores, 3), keys)
         scores = self._apply("sub", scores, self._read(self._per_query(problem.statistics)))
-        dropped = weights = self._apply("exp", self._hide_future(scores))
+        weights = self._apply("exp", self._hide_future(scores))
         slopes = self._matmul(dy, self._read(problem.v.permute(_TRANSPOSE)))
-        if problem.key:
-            kept, gain = self._kept(problem.key), self._scalar(problem.rate.gain)
-            dropped = self._apply("mul", self._apply("mul", weights, kept), gain)
-            slopes = self._apply("mul", slopes, kept)
-        self._write_keys(dropped, dy, problem.dv or problem.v.like())
+        self._write_keys(weights, dy, problem.dv or problem.v.like())
         slopes = self._apply("mul", self._apply("sub", slopes, sums), weights)
-        if problem.key:
-            slopes = self._apply("mul", slopes, gain)
         slopes = self._apply("mul", slopes, self._scale)
         self._write_keys(slopes, self._q, problem.dk or problem.k.like())
         dq = self._matmul(slopes, self._transposed(self._k, "float32"))
@@ -92,20 +82,6 @@ class AttentionGraph:
         if not self._problem.causal:
             return scores
         return self._keep(scores, "cmp_ge", self._index(scores, 2), self._index(scores, 3))
-
-    def _kept(self, key: Tensor) -> cudnn.Tensor:
-        words = replace(key, dtype=np.dtype(np.int64)).unsqueeze(1, 3)
-        seed, offset = (self._read(words.slice(0, i, i + 1)) for i in range(2))
-        settings = cudnn.Descriptor(
-            "rng",
-            distribution=api.cudnnRngDistribution_t.CUDNN_RNG_DISTRIBUTION_BERNOULLI,
-            bernoulli_dist_probability=1 - self._problem.rate.p,
-        )
-        kept = self.graph.virtual(self._problem.scores_shape)
-        self.graph.operation(
-            "rng", ydesc=kept, seed=seed, offset_desc=offset, desc=settings.finalize()
-        )
-        return kept
 
     def _per_query(self, flat: Tensor) -> Tensor:
         shape = (*self._problem.q.shape[:3], 1)

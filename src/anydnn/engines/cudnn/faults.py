@@ -88,7 +88,13 @@ FAULTS = (
         "the gradient of attention with one row of mask, or one key head, for all",
     ),
     # Seen on 9.19: the masks of two seeds correlate by up to 3.5%, which is seven deviations.
-    Fault(_UNFIXED, (Attention,), lambda problem: bool(problem.rate), "dropout in attention"),
+    # The graphs have no nodes for it.
+    Fault(
+        _UNFIXED,
+        (Attention, AttentionBackward),
+        lambda problem: bool(problem.rate),
+        "dropout in attention",
+    ),
 )
 
 

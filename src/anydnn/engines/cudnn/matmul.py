@@ -20,10 +20,7 @@ _WORKSPACES = {"cublas": 32 << 20, "cublas_bare": 0}
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST)
 def _product(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     x, _, y = problem.roles
-    window = problem.geometry.window
-    is_pointwise = max(*window.size, *window.stride, problem.geometry.groups) == 1
-    is_pointwise = is_pointwise and not any(window.before)
-    if not is_pointwise or x.shape[2:] != y.shape[2:] or problem.has_epilogue:
+    if not problem.geometry.is_one_tap or x.shape[2:] != y.shape[2:] or problem.has_epilogue:
         return
     kind = x.dtype.name
     if graphs.has_tensor_cores(x.dtype, target):

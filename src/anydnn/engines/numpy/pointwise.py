@@ -19,11 +19,10 @@ from anydnn.problems.problem import Tensor
 
 def as_product(problem: ConvPass) -> Kernel | None:
     """The kernel, if `problem` is such a convolution."""
-    window = problem.geometry.window
-    if problem.geometry.groups > 1 or max(window.size + window.stride) > 1:
+    if not problem.geometry.is_one_tap:
         return None
     matrices = {name: m for name, t in problem.tensors.items() if (m := _matrix(t))}
-    if any(map(any, window.padding)) or len(matrices) < len(problem.tensors):
+    if any(map(any, problem.geometry.window.padding)) or len(matrices) < len(problem.tensors):
         return None
     first, second, *addends, result = matrices
     a, b, out = matrices[first], matrices[second], matrices[result]

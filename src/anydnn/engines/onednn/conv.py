@@ -14,11 +14,10 @@ from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.engines.onednn import matmul, threads
 from anydnn.engines.onednn.activations import finish
 from anydnn.engines.onednn.api import Alg, Arg, Prop
-from anydnn.engines.onednn.matmul import Pass
 from anydnn.engines.onednn.pipeline import Pipeline, admit, kernel, reshaped
 from anydnn.engines.onednn.primitives import Layout, Primitive
 from anydnn.errors import UnsupportedError
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
 
 _ORDERS = {"channels_last": channels_last, "channels_first": row_major}
@@ -36,7 +35,7 @@ _MOST_TERMS = 1 << 18
 
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST)
-def _conv(problem: Pass, target: Target) -> Iterator[Candidate]:
+def _conv(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     admit(problem)
     _, w, y = problem.roles
     if problem.geometry.padding_mode != "zeros":
@@ -52,7 +51,7 @@ def _conv(problem: Pass, target: Target) -> Iterator[Candidate]:
         yield Candidate(name, build, rank)
 
 
-def _is_faster_tiled(problem: Pass) -> bool:
+def _is_faster_tiled(problem: ConvPass) -> bool:
     """On single planes; and where the filters far outweigh the images, as it reorders none."""
     x, w, y = problem.roles
     if matmul.is_product(problem):
@@ -62,7 +61,7 @@ def _is_faster_tiled(problem: Pass) -> bool:
     return x.shape[1] * y.shape[1] <= 2 or (is_dense and has_few_cells and w.nbytes >= 1 << 20)
 
 
-def _terms(problem: Pass) -> int:
+def _terms(problem: ConvPass) -> int:
     """In each sum of the pass; for a filter's gradient, those from one image."""
     _, w, y = problem.roles
     if isinstance(problem, ConvBackwardFilter):
@@ -71,7 +70,7 @@ def _terms(problem: Pass) -> int:
     return channels * math.prod(w.shape[2:])
 
 
-def _preferred(problem: Pass) -> list[str]:
+def _preferred(problem: ConvPass) -> list[str]:
     window, is_filter = problem.geometry.window, isinstance(problem, ConvBackwardFilter)
     if is_filter and max(window.size) == 1 and max(window.stride) > 1:
         # From 3.2 to 3.13, a few channels that lie last give wrong gradients or corrupt the heap.
@@ -86,7 +85,7 @@ def _preferred(problem: Pass) -> list[str]:
     return names
 
 
-def _best_layout(problem: Pass) -> str:
+def _best_layout(problem: ConvPass) -> str:
     """As measured with AVX2."""
     x, _, y = problem.roles
     is_last = all(t.is_packed(channels_last(t.ndim)) for t in (x, y))
@@ -103,7 +102,7 @@ def _best_layout(problem: Pass) -> str:
     return "channels_last" if is_last else "blocked"
 
 
-def _fill(problem: Pass, name: str, steps: Pipeline) -> None:
+def _fill(problem: ConvPass, name: str, steps: Pipeline) -> None:
     """A few images at a time."""
     x, w, y = problem.roles
     batch = count = x.shape[0]
@@ -127,7 +126,7 @@ def _fill(problem: Pass, name: str, steps: Pipeline) -> None:
             steps.numpy(np.add, w, term, w)
 
 
-def _add(steps: Pipeline, problem: Pass, name: str) -> None:
+def _add(steps: Pipeline, problem: ConvPass, name: str) -> None:
     """The convolution, and a forward pass's bias."""
 
     def layout(image: Tensor) -> Layout:

@@ -6,26 +6,22 @@ from anydnn.arrays.view import row_major
 from anydnn.engines.onednn.api import Alg, Arg
 from anydnn.engines.onednn.pipeline import Pipeline, reshaped
 from anydnn.engines.onednn.primitives import Binary, Layout, Primitive
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter
+from anydnn.problems.conv import Conv, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
 
-Pass = Conv | ConvBackwardData | ConvBackwardFilter
+
+def is_product(problem: ConvPass) -> bool:
+    x, _, y = problem.roles
+    return problem.geometry.is_one_tap and x.shape[2:] == y.shape[2:]
 
 
-def is_product(problem: Pass) -> bool:
-    (x, _, y), geometry = problem.roles, problem.geometry
-    window = geometry.window
-    is_one_tap = max(window.size + window.stride) == 1 and not any(window.before)
-    return is_one_tap and geometry.groups == 1 and x.shape[2:] == y.shape[2:]
-
-
-def has_rows(problem: Pass) -> bool:
+def has_rows(problem: ConvPass) -> bool:
     """Whether the images are one matrix, with a row for each cell. If not, each image is one."""
     x, _, y = problem.roles
     return all(t.moveaxis(1, -1).reshape(_by_cell(t)) for t in (x, y))
 
 
-def add(steps: Pipeline, problem: Pass) -> None:
+def add(steps: Pipeline, problem: ConvPass) -> None:
     """The product, and a forward pass's bias."""
     is_whole = has_rows(problem)
 
