@@ -72,8 +72,7 @@ def _routes(trial: Trial, device: Device) -> list[str]:
     """Like a plan's `candidates`, which can take a minute as it builds them all."""
     arguments = mapped(lambda _, a: dnn.to_device(a, device), trial.arguments)
     trace = dnn.plan(trial.op, **arguments)._program.trace
-    mains = [problem for problem, is_main in trace.problems if is_main]
-    problems = [p for p in mains[:1] + trace.passed_over[:1] if adapters.without_empty(p) is None]
+    problems = [p for p in trace.contested if adapters.without_empty(p) is None]
     with device.active():
         return [route.name for p in problems for route in Search(p, trace.target).routes()]
 

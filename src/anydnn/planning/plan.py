@@ -97,7 +97,7 @@ class Plan(Generic[R]):
             program.run(reading.holders, reading.pointers, alpha, beta, None, out is not None)
         except NAMED_ERRORS as error:
             raise prefixed(error, f"{op.name}: ") from None
-        result: R = program.results(reading.holders, None) if out is None else out
+        result: R = program.results(reading.holders, out)
         return result
 
     def _remember(self, arrays: list[Any], program: Program, pointers: list[int]) -> None:

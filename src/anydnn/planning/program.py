@@ -98,11 +98,10 @@ class Program:
         return self._chosen[0]
 
     def candidates(self) -> list[str]:
-        """The routes for the first main problem, then those for what it took the place of."""
-        mains = [problem for problem, is_main in self.trace.problems if is_main]
-        problems = mains[:1] + self.trace.passed_over[:1]
         with self.device.active():
-            return [name for p in problems for name in choice.candidates(p, self.target)]
+            return [
+                name for p in self.trace.contested for name in choice.candidates(p, self.target)
+            ]
 
     def run(
         self,

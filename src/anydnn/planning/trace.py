@@ -55,6 +55,12 @@ class Trace:
         """Other statements of the main work, which forcing one of their engines would bring."""
         self._staged: dict[Storage, Copy] = {}
 
+    @property
+    def contested(self) -> list[Problem]:
+        """The first main problem and what it displaced. Their routes are the call's candidates."""
+        mains = [problem for problem, is_main in self.problems if is_main]
+        return mains[:1] + self.passed_over[:1]
+
     def wants(self, *names: str) -> bool:
         """Whether the gradient of any of these inputs is asked for; with no names, of any."""
         return any(name in self._wrt for name in names or self._wrt)
