@@ -16,7 +16,8 @@ import anydnn as dnn
 from tests.autograd import models
 from tests.autograd.calls import F, ours, torch
 
-from anydnn.torch import _calls, _internals  # isort: skip
+from anydnn.arrays import torch_private  # isort: skip
+from anydnn.torch import _calls  # isort: skip
 from anydnn.torch._backend import orders, policy  # isort: skip
 
 nn = torch.nn
@@ -47,7 +48,7 @@ def graphs(monkeypatch):
         seen.append(options)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(_internals, "inductor", inner)
+    monkeypatch.setattr(torch_private, "inductor", inner)
     monkeypatch.setattr(orders, "for_convolution", lambda *_: True)
     return seen
 

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import anydnn as dnn
 from anydnn.runtime.schedule import PATIENCE
@@ -132,3 +133,18 @@ def test_a_call_that_repeats_on_the_same_memory_becomes_a_graph(gpu):
     for _ in range(2 * PATIENCE):
         run(x, out=y)
     assert len(graphs) == 1
+
+
+def test_a_repeated_call_still_counts_its_write_and_follows_the_current_stream(gpu):
+    x, y = (torch.randn(2, 8, device=gpu) for _ in range(2))
+    run = dnn.plan(dnn.softmax, x, out=y)
+    for _ in range(3 * PATIENCE):
+        run(x, out=y)
+    assert run._last.repeat
+    version = y._version
+    torch.testing.assert_close(run(x.normal_(), out=y), x.softmax(-1))
+    assert y._version == version + 1
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(1 << 24)  # on any other stream the call would see the old values
+        torch.testing.assert_close(run(x.normal_(), out=y), x.softmax(-1))

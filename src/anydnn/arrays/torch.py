@@ -9,18 +9,18 @@ from torch.autograd import forward_ad
 
 from anydnn.arrays import dtypes, torch_streams, torch_versions
 from anydnn.arrays.library import Allocator, Library, Recognizer, Watch
+from anydnn.arrays.torch_private import base, guard, has_tangents, is_traced, raw_stream
 from anydnn.arrays.view import View
 from anydnn.cuda.device import CPU, Device, gpu
 from anydnn.errors import ArgumentError, DTypeError, LibraryError, UnsupportedError
 
 _LOW = 1 << 40
 """An address below this may be a mere offset, into a storage that is not there."""
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
 def refuse_tracers() -> None:
     """They would see a result being allocated, and not what fills it."""
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY):
+    if is_traced():
         raise UnsupportedError(
             "torch.jit.trace and make_fx would not record it; use torch.compile or torch.export"
         )
@@ -30,6 +30,7 @@ class Torch(Library):
     counts = True
     memory_errors = (torch.OutOfMemoryError, MemoryError)
     protected = torch_streams.recorded
+    count_write = staticmethod(torch_versions.count_write)  # type: ignore[assignment]
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if array.requires_grad and torch.is_grad_enabled():
@@ -37,7 +38,7 @@ class Torch(Library):
                 "requires a gradient, which this call would cut off. Use anydnn.torch for ops "
                 "under autograd, or detach() the tensor, or work under torch.no_grad()"
             )
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
+        if has_tangents() and forward_ad.unpack_dual(array).tangent is not None:
             raise ArgumentError("has a tangent, which this call would cut off; pass its primal")
         if array.is_neg():
             raise ArgumentError("is a lazily negated view; pass its resolve_neg()")
@@ -51,17 +52,14 @@ class Torch(Library):
         return array, pointer, key
 
     def recognizer(self, arrays: Sequence[Any]) -> Recognizer:
-        # What torch.compile guards with: types, flags, dtypes, devices, shapes and strides at once.
-        guards = torch._C._dynamo.guards.TensorGuards
-        are_like = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        address = torch.Tensor.data_ptr
+        are_like, address = guard(arrays), torch.Tensor.data_ptr
         pointers, is_plain = list(map(address, arrays)), not any(a.requires_grad for a in arrays)
         return lambda others: (
             len(others) == len(pointers)
             and are_like(*others)
             and list(map(address, others)) == pointers
             and (is_plain or not torch.is_grad_enabled())
-            and forward_ad._current_level < 0
+            and not has_tangents()
         )
 
     def _refuse_hollow(self, array: Any, pointer: int) -> None:
@@ -101,11 +99,7 @@ class Torch(Library):
 
     def stream(self, holder: Any, device: Device) -> int:
         refuse_tracers()  # here, because every call asks once
-        # What Triton and torch.compile call: a tenth of the cost of torch.cuda.current_stream.
-        return torch._C._cuda_getCurrentRawStream(device.index) if device.is_gpu else 0
-
-    def count_write(self, holder: Any) -> None:
-        torch_versions.count_write(holder)
+        return raw_stream(device.index) if device.is_gpu else 0
 
     def protect(self, holders: Sequence[Any], device: Device, stream: int) -> None:
         if stream:
@@ -123,7 +117,7 @@ class Torch(Library):
         return holder.as_strided(view.shape, view.strides, offset)
 
     def base(self, array: Any) -> Any | None:
-        return array._base
+        return base(array)
 
     def stays(self, arrays: Sequence[Any]) -> Callable[[], bool]:
         distinct = list({id(array): array for array in arrays}.values())

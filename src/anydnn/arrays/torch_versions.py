@@ -6,9 +6,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.autograd.graph import increment_version
 
 from anydnn.arrays.library import Watch
+from anydnn.arrays.torch_private import base, increment_versions, version
 
 _SMALL = 1 << 16
 """Up to this many bytes, a copy costs little more than the call that makes it."""
@@ -17,12 +17,12 @@ _SMALL = 1 << 16
 class _Counter:
     """A version counter, less anydnn's own writes, which may have gone to another slice."""
 
-    def __init__(self, base: Any) -> None:
-        self.base, self.own = base, 0
+    def __init__(self, whole: Any) -> None:
+        self.whole, self.own = whole, 0
 
     def others(self) -> int:
         with _lock:
-            return int(self.base._version) - self.own
+            return version(self.whole) - self.own
 
 
 _counters: WeakValueDictionary[int, _Counter] = WeakValueDictionary()
@@ -32,14 +32,15 @@ _lock = threading.RLock()
 
 def count_write(tensor: Any) -> None:
     """Autograd then notices if it had saved the old values."""
-    counter = None if tensor._base is None else _counters.get(id(tensor._base))
+    whole = base(tensor)
+    counter = None if whole is None else _counters.get(id(whole))
     if counter is None:
-        increment_version(tensor)
+        increment_versions((tensor,))
         return
     with _lock:
-        version = counter.base._version
-        increment_version(tensor)
-        counter.own += counter.base._version - version
+        before = version(counter.whole)
+        increment_versions((tensor,))
+        counter.own += version(counter.whole) - before
 
 
 def watch(tensor: Any) -> Watch:
@@ -49,12 +50,12 @@ def watch(tensor: Any) -> Watch:
     if alias.is_inference():
         return lambda: alias if alias.data_ptr() == pointer else None
     if alias.nbytes == alias.untyped_storage().nbytes() and 0 not in alias.stride():
-        version = alias._version
-        return lambda: alias if (alias._version, alias.data_ptr()) == (version, pointer) else None
+        then = version(alias), pointer
+        return lambda: alias if (version(alias), alias.data_ptr()) == then else None
     # A slice's counter also moves when another slice is written, so a small one is copied.
-    base = tensor if tensor._base is None else tensor._base
+    whole = tensor if base(tensor) is None else base(tensor)
     with _lock:
-        counter = _counters.setdefault(id(base), _Counter(base))
+        counter = _counters.setdefault(id(whole), _Counter(whole))
     count, old = counter.others(), _copied(alias) if alias.nbytes <= _SMALL else lambda: None
     return lambda: alias if (counter.others(), alias.data_ptr()) == (count, pointer) else old()
 

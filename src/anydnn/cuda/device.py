@@ -61,9 +61,12 @@ class Device:
             return False
         return True
 
+    def is_current(self) -> bool:
+        return int(driver.api().cuCtxGetCurrent()[1]) == self.context
+
     def enter(self) -> bool:
         """Make this the thread's device. True if it was not, and `leave` has to be called."""
-        if not self.has_context or int(driver.api().cuCtxGetCurrent()[1]) == self.context:
+        if not self.has_context or self.is_current():
             return False
         driver.call("cuCtxPushCurrent", self.context)
         return True

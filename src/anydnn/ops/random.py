@@ -1,9 +1,11 @@
 """Generators, and the key from which one call makes all its random numbers."""
 
+import importlib
 import os
 import sys
 import threading
-from functools import partial
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,8 +24,12 @@ _lock = threading.Lock()  # one for all generators, which leaves each of them pl
 
 def autograd_pass() -> int:
     """The number of the backward pass that PyTorch is running in this thread, or -1."""
-    torch = sys.modules.get("torch._C")
-    return int(torch._current_graph_task_id()) if torch else -1
+    return int(_torch_private().backward_pass()) if "torch._C" in sys.modules else -1
+
+
+@cache
+def _torch_private() -> ModuleType:
+    return importlib.import_module("anydnn.arrays.torch_private")
 
 
 class Generator:

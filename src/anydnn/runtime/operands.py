@@ -86,6 +86,8 @@ class WriteGuard:
             self.slots.append(slot)
             if type(operands.libraries[slot]).will_write is not Library.will_write:
                 self._outputs.append((slot, operands.libraries[slot].will_write))
+        self.asks_libraries = bool(self._outputs)
+        """Whether `check` can refuse addresses that it has passed before."""
         self._extents = [
             (*tensor.extent, slot)
             for slot, tensor in enumerate(self._tensors)

@@ -156,6 +156,29 @@ class Program:
                 device.leave()
         return stream
 
+    def repeater(self, pointers: list[int]) -> Callable[[list[Any]], bool] | None:
+        """A shorter `run` for the addresses of an unblended call that now has a CUDA graph.
+
+        It is for the default stream, and does nothing but return False where `run` is needed.
+        """
+        graph = self.schedule.replays.graphs.get((*pointers, 1.0, 0.0))
+        if not (graph and self._writes):
+            return None
+        if self._checks or self._on_other_streams or self.guard.asks_libraries:
+            return None
+        device, lead = self.device, self._lead
+        stream_of, is_current = self.library.stream, device.is_current
+        are_protected, announce = self.library.protected.issuperset, self._writes.announce
+
+        def repeat(holders: list[Any]) -> bool:
+            if stream_of(holders[lead], device) or not (are_protected(pointers) and is_current()):
+                return False
+            announce(holders, pointers)
+            graph.launch(0)
+            return True
+
+        return repeat
+
     def results(self, holders: list[Any], out: Any) -> Any:
         """What the user gets, once `run` has returned."""
         if out is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.torch import _LOW
-from anydnn.torch._internals import guard, has_tangents
+from anydnn.arrays.torch_private import guard, has_tangents
 
 Recognizer = Callable[[Sequence[Any]], list[int] | None]
 """Gives the addresses of tensors that are like the known ones, in ``requires_grad`` too. With

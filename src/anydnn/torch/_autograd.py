@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from anydnn.arrays.operands import prefixed
+from anydnn.arrays.torch_private import bare_apply, is_under_functorch
 from anydnn.errors import ArgumentError, UnsupportedError
 from anydnn.graph.bundles import unpack
 from anydnn.graph.op import NAMED_ERRORS, Arguments, Op
-from anydnn.torch._internals import bare_apply, is_under_functorch
 
 Recorded = tuple[Any, Sequence[Tensor | None], Callable[..., Sequence[Tensor]]]
 """A result, the tensors to save, and a function that holds none of them.

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anydnn.arrays.torch_private import hint
 from anydnn.graph.op import Arguments, Op
 from anydnn.settings import Options
 from anydnn.torch import _calls, _shapes, _symbolic
 from anydnn.torch._autograd import Recorded, record, seed
 from anydnn.torch._calls import Call
-from anydnn.torch._internals import hint
 from anydnn.torch._order import in_order
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from anydnn.arrays.operands import prefixed
 from anydnn.arrays.torch import refuse_tracers
+from anydnn.arrays.torch_private import is_any_autocast_enabled
 from anydnn.graph.op import NAMED_ERRORS, Arguments, F, of
 from anydnn.ops.rnn_weights import RNNWeights
 from anydnn.problems.network import Network
 from anydnn.torch import _autocast, _calls, _compiled, _eager, _recompute
 from anydnn.torch._autograd import tracked
-from anydnn.torch._internals import is_any_autocast_enabled
 
 _NETWORK = tuple(field.name for field in fields(Network))
 _LITERALS = (type(None), bool, int, float, str, torch.dtype)

@@ -3,8 +3,8 @@
 import torch
 
 from anydnn import settings
+from anydnn.arrays.torch_private import allows_tf32
 from anydnn.settings import Options
-from anydnn.torch._internals import allows_tf32
 
 
 def options(kind: str) -> Options:

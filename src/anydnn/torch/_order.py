@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from anydnn.arrays import dtypes
+from anydnn.arrays.torch_private import hint
 from anydnn.arrays.view import Order, View, channels_last
-from anydnn.torch._internals import hint
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

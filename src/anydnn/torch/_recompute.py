@@ -20,10 +20,10 @@ import torch
 from numpy.typing import NDArray
 
 from anydnn import settings
+from anydnn.arrays.torch_private import checkpointed, is_forward_mode_enabled, saved_tensors_hooks
 from anydnn.errors import ArgumentError
 from anydnn.graph.op import Arguments, Op
 from anydnn.ops.random import Generator, autograd_pass
-from anydnn.torch._internals import checkpointed, is_forward_mode_enabled, saved_tensors_hooks
 
 
 @dataclass

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anydnn.arrays.torch_private import hint
 from anydnn.arrays.view import Shape
 from anydnn.graph.op import Arguments, Op, plain
 from anydnn.problems import checks
 from anydnn.problems.layout import Layout
 from anydnn.problems.window import Window
-from anydnn.torch._internals import hint
 
 Sizes = Sequence[Any]
 Rule = Callable[[Any, Shape], Sizes]

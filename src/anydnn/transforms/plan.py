@@ -27,6 +27,7 @@ class _Repeat(NamedTuple):
     program: Program
     pointers: list[int]
     recognize: Recognizer | None = None
+    repeat: Callable[[list[Any]], bool] | None = None
 
 
 class Plan(Generic[R]):
@@ -86,10 +87,13 @@ class Plan(Generic[R]):
         if scope := current.get():
             return self._traced(scope, args, kwargs, out)
         op, arrays = self._op, [*args, out]
-        program, pointers, recognize = self._last
+        program, pointers, recognize, repeat = self._last
         try:
             if recognize and not kwargs and recognize(arrays):
-                program.run(arrays, pointers.copy(), 1.0, 0.0, None, True)
+                if not (repeat and repeat(arrays)):
+                    program.run(arrays, pointers.copy(), 1.0, 0.0, None, True)
+                    if not repeat and (repeat := program.repeater(pointers)):
+                        self._last = _Repeat(program, pointers, recognize, repeat)
                 return out  # type: ignore[no-any-return]
             absent = None if kwargs else self._absent.get(len(args))
             if absent is None:

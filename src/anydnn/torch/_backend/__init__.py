@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from anydnn.arrays import torch_private
 from anydnn.errors import ArgumentError
-from anydnn.torch import _flags, _internals
+from anydnn.torch import _flags
 from anydnn.torch._backend.policy import Setup
 from anydnn.torch._backend.rewrite import rewrite
 
@@ -39,16 +40,16 @@ def backend(
         that anydnn can run.
     """
     given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    inductors = _internals.inductor_options(mode) | given
+    inductors = torch_private.inductor_options(mode) | given
     take = inductors.pop(_TAKE, "faster")
     if take not in ("faster", "all"):
         raise ArgumentError(f"options[{_TAKE!r}] must be 'faster' or 'all'; got {take!r}")
     original, flags = fx.GraphModule(graph, copy.deepcopy(graph.graph)), _settings()
     setup = Setup(
-        *(_internals.is_on(name, inductors) for name in ("triton.cudagraphs", "freezing"))
+        *(torch_private.is_on(name, inductors) for name in ("triton.cudagraphs", "freezing"))
     )
     took = rewrite(graph, _flags.options("conv"), take == "all", setup)
-    compiled: Callable[..., Any] = _internals.inductor(graph, inputs, inductors)
+    compiled: Callable[..., Any] = torch_private.inductor(graph, inputs, inductors)
     if not took:
         return compiled
     variants = {flags: compiled}
@@ -63,13 +64,13 @@ def backend(
     return run
 
 
-backend.reset = _internals.drop_cuda_graphs  # type: ignore[attr-defined]
+backend.reset = torch_private.drop_cuda_graphs  # type: ignore[attr-defined]
 
 
 def _settings() -> tuple[bool, bool]:
-    return _internals.allows_tf32("conv"), torch.backends.cudnn.deterministic
+    return torch_private.allows_tf32("conv"), torch.backends.cudnn.deterministic
 
 
 # PyTorch registers an entry point when it has loaded it, and refuses a name that is taken.
 if not entry_points(group="torch_dynamo_backends", name=_NAME):
-    _internals.register_backend(_NAME, backend)
+    torch_private.register_backend(_NAME, backend)

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, fx
 
 import anydnn
+from anydnn.arrays.torch_private import example, has_hints, is_plain
 from anydnn.graph.op import Arguments, of
 from anydnn.torch._backend import patterns
 from anydnn.torch._backend.effects import Effects
 from anydnn.torch._backend.patterns import Unmatched
-from anydnn.torch._internals import example, has_hints, is_plain
 from anydnn.torch._order import view_of
 
 

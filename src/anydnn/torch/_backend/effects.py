@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from anydnn.torch import _internals
-from anydnn.torch._internals import example
+from anydnn.arrays import torch_private
+from anydnn.arrays.torch_private import example
 
 _HOMES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "math")
 _ASSIGNMENTS = {
@@ -37,7 +37,7 @@ def is_known(node: fx.Node) -> bool:
         return node.op in ("call_method", "placeholder", "get_attr")
     home = getattr(node.target, "__module__", None)
     is_own = home in _HOMES or node.target is getattr or name_of(node).startswith("max_pool")
-    return is_own and not _internals.is_operator(node.target)
+    return is_own and not torch_private.is_operator(node.target)
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -47,7 +47,7 @@ def tensors(value: Any) -> list[Tensor]:
 
 
 def storages(*nodes: fx.Node) -> set[Hashable]:
-    return {_internals.storage(tensor) for node in nodes for tensor in tensors(example(node))}
+    return {torch_private.storage(tensor) for node in nodes for tensor in tensors(example(node))}
 
 
 def _nodes(value: Any) -> list[fx.Node]:

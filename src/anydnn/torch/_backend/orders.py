@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from anydnn.arrays import dtypes
+from anydnn.arrays.torch_private import example, has_hints, is_plain, set_example
 from anydnn.arrays.view import View
 from anydnn.cuda.device import parse
 from anydnn.engines.engine import Target
@@ -18,7 +19,6 @@ from anydnn.select.orders import for_convolution
 from anydnn.settings import Options
 from anydnn.torch._backend.chains import Chain
 from anydnn.torch._backend.effects import Effects, is_known, name_of, storages
-from anydnn.torch._internals import example, has_hints, is_plain, set_example
 from anydnn.torch._order import in_order, view_of
 
 _SEE_STRIDES = {"view", "view_as", "view_as_complex", "stride", "is_contiguous", "dim_order"}

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from anydnn.arrays.torch_private import example
 from anydnn.graph.op import Arguments
-from anydnn.torch._internals import example
 
 
 class Unmatched(Exception):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from anydnn.arrays.torch_private import example, set_example, without_data
 from anydnn.errors import LibraryError
 from anydnn.graph.op import NAMED_ERRORS, Arguments
 from anydnn.settings import Options
 from anydnn.torch._backend import chains, layer, orders, policy
 from anydnn.torch._backend.chains import Chain
 from anydnn.torch._backend.effects import Effects, name_of, storages
-from anydnn.torch._internals import example, set_example, without_data
 from anydnn.torch._order import view_of
 
 log = logging.getLogger("anydnn.torch")

@@ -1,9 +1,10 @@
-"""Every private interface of PyTorch that this package leans on."""
+"""Every private interface of PyTorch that anydnn leans on."""
 
 import importlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import reduce
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -19,7 +20,7 @@ TESTED = ("2.11", "2.13")
 
 def _missing(what: str) -> LibraryError:
     return LibraryError(
-        f"anydnn.torch needs {what}, which PyTorch {torch.__version__} lacks; it has been tested "
+        f"anydnn needs {what}, which PyTorch {torch.__version__} lacks; it has been tested "
         f"with PyTorch {' and '.join(TESTED)}"
     )
 
@@ -38,15 +39,31 @@ def _imported(module: str, path: str) -> Any:
         raise _missing(module) from None
 
 
-# Autograd
+def _function(path: str) -> Any:
+    """One of ``torch._C``. If it is missing, only the features that call it fail."""
+    try:
+        return _part(torch._C, path)
+    except LibraryError:
+        return lambda *_: _part(torch._C, path)
 
-is_any_autocast_enabled: Callable[[], bool] = _part(torch, "_C._is_any_autocast_enabled")
-is_under_functorch: Callable[[], bool] = _part(torch, "_C._are_functorch_transforms_active")
-is_forward_mode_enabled: Callable[[], bool] = _part(torch, "_C._is_fwd_grad_enabled")
+
+# Tensors
+
+raw_stream: Callable[[int], int] = _function("_cuda_getCurrentRawStream")
+"""What Triton and ``torch.compile`` call: a tenth of the cost of ``torch.cuda.current_stream``."""
+increment_versions: Callable[[Sequence[Tensor]], None] = _function("_increment_version")
+_is_jit_tracing, _dispatch_mode = _function("_is_tracing"), _function("_get_dispatch_mode")
+_PROXY = _part(torch._C, "_TorchDispatchModeKey.PROXY")
 _part(forward_ad, "_current_level")
-saved_tensors_hooks: Callable[[bool], object] = _part(
-    torch, "_C._autograd._top_saved_tensors_default_hooks"
-)
+_part(Tensor, "_base")
+_part(Tensor, "_version")
+base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def is_traced() -> bool:
+    """Whether ``torch.jit.trace`` or ``make_fx`` is recording."""
+    return bool(_is_jit_tracing() or _dispatch_mode(_PROXY))
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -58,6 +75,17 @@ def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def has_tangents() -> bool:
     """Whether any tensor may be a dual number of forward mode."""
     return bool(forward_ad._current_level >= 0)
+
+
+# Autograd
+
+is_any_autocast_enabled: Callable[[], bool] = _function("_is_any_autocast_enabled")
+is_under_functorch: Callable[[], bool] = _function("_are_functorch_transforms_active")
+is_forward_mode_enabled: Callable[[], bool] = _function("_is_fwd_grad_enabled")
+backward_pass: Callable[[], int] = _function("_current_graph_task_id")
+saved_tensors_hooks: Callable[[bool], object] = _function(
+    "_autograd._top_saved_tensors_default_hooks"
+)
 
 
 def bare_apply(function: type) -> Callable[..., Any]:
