@@ -1,7 +1,9 @@
 """Matrix products, through cuBLASLt. The caller makes the device current."""
 
 import ctypes
+import threading
 import weakref
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,7 +14,8 @@ from anydnn.errors import CudaError, UnsupportedError
 _NOT_SUPPORTED = 15
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
-_TRANSPOSE_A, _TRANSPOSE_B = 3, 4
+_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
+_RELU, _BIAS = 2, 4
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_A = 1, 3, 5
 _IN_COMPUTE_TYPE = 2
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
@@ -41,6 +44,16 @@ class Matrix(NamedTuple):
         return (rows == 1 or down == 1) and (columns == 1 or across >= rows)
 
 
+class Epilogue(NamedTuple):
+    """What follows the product, before it is rounded."""
+
+    residual: Matrix | None = None
+    """It is read in the place of the result's old values, and is column-major as that is."""
+    bias_alignment: int = 0
+    """If there is a bias: a packed column, in the result's dtype."""
+    relu: bool = False
+
+
 class _Heuristic(ctypes.Structure):
     _fields_ = (
         ("algorithm", c_uint64 * 8),
@@ -52,7 +65,7 @@ class _Heuristic(ctypes.Structure):
 
 
 class Product:
-    """``c = alpha * a @ b + beta * c``, by cuBLAS's first choice within `workspace_limit`.
+    """``c = epilogue(alpha * a @ b + beta * c)``, by cuBLAS's first choice in `workspace_limit`.
 
     `c` is column-major, and is not read if `beta` is 0. It may be float32 where the others have 16
     bits. Either way it is rounded only once. Each operand is a batch of `items` matrices.
@@ -63,6 +76,7 @@ class Product:
         a: Matrix,
         b: Matrix,
         c: Matrix,
+        epilogue: Epilogue,
         items: int,
         tf32: bool,
         device: Device,
@@ -77,8 +91,12 @@ class Product:
         )
         for attribute, matrix in ((_TRANSPOSE_A, a), (_TRANSPOSE_B, b)):
             _set("MatmulDesc", self._operation, attribute, c_int(not matrix.is_column_major))
-        self._layouts = []
-        for matrix in (a, b, c):
+        if steps := _BIAS * bool(epilogue.bias_alignment) | _RELU * epilogue.relu:
+            _set("MatmulDesc", self._operation, _EPILOGUE, c_uint32(steps))
+        self._bias, self._lock = 0, threading.Lock()
+        self._point_to(epilogue.bias_alignment)  # the choice goes by this address's alignment
+        self._layouts, matrices = [], (a, b, epilogue.residual or c, c)
+        for matrix in matrices:
             stored = matrix if matrix.is_column_major else matrix.transposed
             (rows, columns), (_, across) = stored.shape, stored.strides
             sizes = c_uint64(rows), c_uint64(columns), c_int64(across if columns > 1 else rows)
@@ -91,10 +109,10 @@ class Product:
         _set("MatmulPreference", preference, _MAX_WORKSPACE, c_uint64(workspace_limit))
         if c.dtype in ("float16", "bfloat16"):  # or else it may add up rounded parts of a sum
             _set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(_IN_COMPUTE_TYPE))
-        for index, matrix in enumerate((a, b, c, c)):
+        for index, matrix in enumerate(matrices):
             _set("MatmulPreference", preference, _ALIGNMENT_A + index, c_uint32(matrix.alignment))
         choice, count = _Heuristic(), c_int()
-        problem = (self._handle, self._operation, *self._layouts, self._layouts[2])
+        problem = (self._handle, self._operation, *self._layouts)
         _call("MatmulAlgoGetHeuristic", *problem, preference, 1, byref(choice), byref(count))
         if not count.value:
             raise UnsupportedError("cuBLAS has no algorithm for this product")
@@ -102,14 +120,28 @@ class Product:
         self.workspace_size: int = choice.workspace_size
 
     def launch(
-        self, a: int, b: int, c: int, workspace: int, stream: int, alpha: float, beta: float
+        self,
+        pointers: Sequence[int],
+        bias: int,
+        workspace: int,
+        stream: int,
+        alpha: float,
+        beta: float,
     ) -> None:
-        a_layout, b_layout, c_layout = self._layouts
+        """`pointers` are those of a, b, the residual or else c, and c."""
+        a, b, old, c = zip(map(c_void_p, pointers), self._layouts, strict=True)
         scale, keep = byref(self._scalar(alpha)), byref(self._scalar(beta))
-        inputs = (scale, c_void_p(a), a_layout, c_void_p(b), b_layout, keep)
-        result = (c_void_p(c), c_layout) * 2
+        operands = (self._handle, self._operation, scale, *a, *b, keep, *old, *c)
         scratch = (c_void_p(workspace), c_size_t(self.workspace_size), c_void_p(stream))
-        _call("Matmul", self._handle, self._operation, *inputs, *result, self._algorithm, *scratch)
+        with self._lock:  # the descriptor holds the bias's address
+            if bias != self._bias:
+                self._point_to(bias)
+            _call("Matmul", *operands, self._algorithm, *scratch)
+
+    def _point_to(self, bias: int) -> None:
+        self._bias = -1  # in case this is interrupted
+        _set("MatmulDesc", self._operation, _BIAS_POINTER, c_void_p(bias))
+        self._bias = bias
 
     def _create(self, kind: str, *arguments: object) -> c_void_p:
         created = c_void_p()

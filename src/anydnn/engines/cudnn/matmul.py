@@ -16,13 +16,13 @@ from typing import NamedTuple
 from anydnn import cudnn
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import merge_axes
-from anydnn.cuda.cublas import MOST_ITEMS, Matrix, Product
+from anydnn.cuda.cublas import MOST_ITEMS, Epilogue, Matrix, Product
 from anydnn.engines.cudnn import graphs
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.errors import CudaError, UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.matmul import Matmul
-from anydnn.problems.problem import Blend, Tensor
+from anydnn.problems.problem import Blend, Problem, Tensor
 
 _WORKSPACES = {"cublas": 32 << 20, "cublas_bare": 0}
 _FEW_LAUNCHES, _MOST_LAUNCHES = 16, 1 << 16
@@ -41,29 +41,47 @@ class _Batch(NamedTuple):
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST, blends=True, mixes=True)
 def _product(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     x, _, y = problem.roles
-    if not problem.geometry.is_one_tap or x.shape[2:] != y.shape[2:] or problem.has_epilogue:
+    if not problem.geometry.is_one_tap or x.shape[2:] != y.shape[2:]:
         return
-    source, other, out = problem.tensors.values()
+    source, other, *_, out = problem.tensors.values()
     has_tensor_cores = graphs.has_tensor_cores(source.dtype, target)
     tf32 = has_tensor_cores and source.dtype.itemsize > 2
     is_wanted = out.blend or out.widens or (tf32 and isinstance(problem, ConvBackwardFilter))
     lacks_hardware = source.dtype == dtypes.BFLOAT16 and not target.device.multiplies_bfloat16
-    if (has_tensor_cores and not is_wanted) or lacks_hardware:
-        return
     a, b, c = map(_matrix, (source, other, out))
-    if not (a and b and c and target.device.has_context):
+    if lacks_hardware or not (a and b and c and target.device.has_context):
         return
     if isinstance(problem, Conv):
         b = b.transposed
     elif isinstance(problem, ConvBackwardFilter):
         a = a.transposed
-    yield from _candidates(a, b, c, [_Batch(1, (0, 0, 0))], out.blend, tf32, target, Rank.FIRST)
+    epilogue = _epilogue(problem, c) if problem.has_epilogue else Epilogue()
+    rank = (
+        Rank.SECOND if problem.has_epilogue or (has_tensor_cores and not is_wanted) else Rank.FIRST
+    )
+    yield from _candidates(problem, (a, b, c), epilogue, [_Batch(1, (0, 0, 0))], tf32, target, rank)
+
+
+def _epilogue(problem: ConvPass, c: Matrix) -> Epilogue:
+    """For the transposed product, which has a row for each channel."""
+    assert isinstance(problem, Conv | ConvBackwardData)
+    (out,), bias = problem.written.values(), problem.bias
+    if problem.activation.kind not in ("identity", "relu") or out.blend or out.widens:
+        raise UnsupportedError("cuBLAS fuses only a bias, a residual and relu")
+    added = problem.residual if isinstance(problem, Conv) else None
+    residual = _matrix(added) if added else None
+    images = [c, residual] if added else [c]
+    is_packed = not bias or bias.strides[1] == 1
+    if not (is_packed and all(m and m.transposed.is_column_major for m in images)):
+        raise UnsupportedError("cuBLAS fuses only with channels-last images and a packed bias")
+    alignment = bias.alignment if bias else 0
+    return Epilogue(residual.transposed if residual else None, alignment, bool(problem.activation))
 
 
 @offers(Matmul, rank=Rank.FIRST, blends=True, mixes=True)
 def _batched(problem: Matmul, target: Target) -> Iterator[Candidate]:
     """cuBLAS walks the longest batch axis, and each place on the others takes a launch."""
-    y, dtype = problem.y, problem.a.dtype
+    dtype = problem.a.dtype
     if not target.device.has_context:
         raise UnsupportedError("cuBLAS plans only on a real GPU")
     if dtype == dtypes.BFLOAT16 and not target.device.multiplies_bfloat16:
@@ -72,7 +90,7 @@ def _batched(problem: Matmul, target: Target) -> Iterator[Candidate]:
     tf32 = dtype.itemsize > 2 and graphs.has_tensor_cores(dtype, target)
     # With several axes, packed copies go first if that makes them one.
     rank = Rank.FIRST if is_one_axis else Rank.USUAL
-    yield from _candidates(*matrices, batches, y.blend, tf32, target, rank)
+    yield from _candidates(problem, matrices, Epilogue(), batches, tf32, target, rank)
 
 
 def _stacks(problem: Matmul) -> tuple[tuple[Matrix, Matrix, Matrix], list[_Batch], bool]:
@@ -121,36 +139,41 @@ def _as_matrix(view: Tensor) -> Matrix | None:
 
 
 def _candidates(
-    a: Matrix,
-    b: Matrix,
-    c: Matrix,
+    problem: Problem,
+    matrices: tuple[Matrix, Matrix, Matrix],
+    epilogue: Epilogue,
     batches: list[_Batch],
-    blend: Blend,
     tf32: bool,
     target: Target,
     rank: Rank,
 ) -> Iterator[Candidate]:
-    first, second = 0, 1
-    if not c.is_column_major:
+    """`matrices` are the problem's first two tensors and its last."""
+    (a, b, c), first, second = matrices, 0, 1
+    if not c.is_column_major or epilogue != Epilogue():
         a, b, c, first, second = b.transposed, a.transposed, c.transposed, 1, 0
-    scales, adds = bool(blend & Blend.SCALE), bool(blend & Blend.ADD)
+    slots = {name: slot for slot, name in enumerate(problem.tensors)}
+    (out,), last, bias = problem.written.values(), len(slots) - 1, slots.get("bias")
+    old, unblended = slots.get("residual", last), float("residual" in slots)
+    scales, adds = bool(out.blend & Blend.SCALE), bool(out.blend & Blend.ADD)
 
     def build(limit: int) -> Kernel:
         cudnn.library()
         try:
-            counts = {batch.items for batch in batches}
-            products = {n: Product(a, b, c, n, tf32, target.device, limit) for n in counts}
+            products = {
+                n: Product(a, b, c, epilogue, n, tf32, target.device, limit)
+                for n in {batch.items for batch in batches}
+            }
         except CudaError as error:
             raise UnsupportedError(str(error)) from error
         size = max(one.workspace_size for one in products.values())
         steps = [(products[n].launch, at[first], at[second], at[2]) for n, at in batches]
 
         def launch(pointers: Sequence[int], call: Call) -> None:
-            left, right, out = pointers[first], pointers[second], pointers[2]
-            workspace = pointers[3] if size else 0
-            alpha, beta = call.alpha if scales else 1.0, call.beta if adds else 0.0
+            left, right, result = pointers[first], pointers[second], pointers[last]
+            others = pointers[bias] if bias else 0, pointers[-1] if size else 0, call.stream
+            alpha, beta = call.alpha if scales else 1.0, call.beta if adds else unblended
             for step, i, j, k in steps:
-                step(left + i, right + j, out + k, workspace, call.stream, alpha, beta)
+                step((left + i, right + j, pointers[old] + k, result + k), *others, alpha, beta)
 
         return Kernel(launch, size)
 
