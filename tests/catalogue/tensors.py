@@ -46,6 +46,7 @@ def dropout(d):
 
 @record(
     sample=lambda a: call(a.rows, a.rows),
+    kernels=lambda a: [call(a.rows, a.rows, a.array(32), activation="gelu")],
     scaled=lambda a: {"x": a.rows, "w": a.floats(64, 256)},
     peer=same("nn.functional.linear", ROWS, (2, 4), (2,)),
     odd=lambda a: [call(a.floats(67, 1032), a.floats(72, 1032), a.floats(72), activation="gelu")],

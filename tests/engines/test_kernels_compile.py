@@ -18,6 +18,7 @@ from anydnn.engines.kernels import launches
 from anydnn.nn import update
 from anydnn.problems.update import Method
 from anydnn.select import adapters
+from anydnn.select.joins import joined
 from anydnn.select.routes import Search
 from tests import catalogue
 from tests.catalogue.operands import Small
@@ -39,7 +40,7 @@ def _calls(device):
 
 
 def _searches(trace):
-    for stated, *_ in trace.tasks:
+    for stated, *_ in joined(trace.tasks):
         for form in adapters.forms(stated, trace.target.device):
             yield from (Search(problem, trace.target) for problem in form.problems)
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import Order
-from anydnn.problems.elementwise import Fill
+from anydnn.problems.elementwise import Apply, Fill
 from anydnn.problems.expression import Call, Expression, Input, Primitive, X, steps
 from anydnn.problems.problem import Problem, Tensor
 
@@ -119,3 +119,27 @@ class Reduce(Problem):
 
     def when_empty(self) -> list[Problem]:
         return [Fill(self.y, self.factor * _OF_NOTHING.get(self.fold, 0.0))]
+
+
+@dataclass(frozen=True)
+class ApplyAndSum(Problem):
+    """An `Apply` that writes `terms`, and then a `Reduce` that sums them into `y`.
+
+    A gradient and that of the bias before it are made so, in one pass over memory.
+    """
+
+    expression: Expression
+    inputs: tuple[Tensor, ...]
+    terms: Tensor
+    y: Tensor
+    factor: float
+
+    outputs = ("terms", "y")
+
+    @property
+    def parts(self) -> tuple[Apply, Reduce]:
+        total = Reduce(self.terms, self.y, factor=self.factor)
+        return Apply.of(self.expression, self.inputs, self.terms), total
+
+    def unfused(self) -> list[Problem]:
+        return list(self.parts)

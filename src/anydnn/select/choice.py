@@ -17,6 +17,7 @@ from anydnn.problems.problem import Problem
 from anydnn.runtime.schedule import Step
 from anydnn.runtime.work import Task
 from anydnn.select import adapters, tuning
+from anydnn.select.joins import joined
 from anydnn.select.routes import Route, Search
 
 _BUILDERS = 8
@@ -82,7 +83,7 @@ def steps(tasks: Iterable[Task], device: Device, shortage: int | None = None) ->
     """
     names, found = [], []
     with device.active():
-        for problem, options, is_main, scalars in tasks:
+        for problem, options, is_main, scalars in joined(tasks) if device.is_gpu else tasks:
             if shortage is not None and not options.deterministic:
                 own = options.workspace_limit
                 limit = shortage if own is None else min(own, shortage)

@@ -19,6 +19,22 @@ enum class Kind {
 inline double logistic(double x) { return 1 / (1 + exp(-x)); }
 inline float logistic(float x) { return quick_reciprocal(1 + expf(-x)); }
 
+inline double normal_density(double x) { return 0.3989422804014327 * exp(-0.5 * x * x); }
+inline float normal_density(float x) { return 0.39894228f * exp2f(-0.72134752f * x * x); }
+
+inline double normal_cdf(double x) { return 0.5 * erfc(x * -0.7071067811865476); }
+
+// With erfc, a pass over 16-bit data would be bound by arithmetic. This is a minimax fit to the
+// ratio of the tail to the density. It is off by 3e-7 of itself up to 2, and 2e-6 beyond.
+inline float normal_cdf(float x) {
+  constexpr float kFit[] = {0.0912994949, -0.400987531, 0.527443932, -0.142050108,
+                            0.325041758,  0.250016666,  0.302677723, 0.299872222};
+  float t = quick_reciprocal(1 + 0.3f * fabsf(x)), ratio = kFit[0];
+  for (int i = 1; i < sizeof(kFit) / sizeof(float); ++i) ratio = ratio * t + kFit[i];
+  float tail = ratio * t * normal_density(x);
+  return x < 0 ? tail : 1 - tail;
+}
+
 template <Kind kind>
 struct Activation {
   Real coef;
@@ -83,15 +99,5 @@ struct Activation {
   static A gated_slope(A gate, A scaled_slope) {
     A s = logistic(gate);
     return s * (1 + clamped(scaled_slope) * (1 - s));
-  }
-
-  template <class A>
-  static A normal_cdf(A x) {
-    return A(0.5) * erfc(x * A(-0.7071067811865476));
-  }
-
-  template <class A>
-  static A normal_density(A x) {
-    return A(0.3989422804014327) * exp(A(-0.5) * x * x);
   }
 };

@@ -1,4 +1,4 @@
-"""Reductions, on reduce.cu."""
+"""Reductions, on reduce.cu and apply_and_sum.cu."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,13 +6,13 @@ from functools import partial
 
 from anydnn.arrays.dtypes import DType
 from anydnn.cuda.device import Device
-from anydnn.engines.engine import Candidate, Kernel, Target, offers
+from anydnn.engines.engine import Candidate, Kernel, Target, offers, solves
 from anydnn.engines.kernels.expression import copies, functor
 from anydnn.engines.kernels.inputs import sources, with_immediates
 from anydnn.engines.kernels.launches import Launch, assemble
 from anydnn.engines.kernels.teams import Teams
 from anydnn.problems.problem import Problem, Tensor
-from anydnn.problems.reduce import Fold, Reduce
+from anydnn.problems.reduce import ApplyAndSum, Fold, Reduce
 
 _BLOCKS_PER_MULTIPROCESSOR = 4
 _PACKS_PER_LANE = 16
@@ -29,13 +29,9 @@ def summing(
 def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candidate]:
     """Candidates for `problem`, which amounts to `work` on views of its tensors."""
     device, y, wide = target.device, work.y, work.arithmetic
-    teams = _teams(work, device)
-    parts = min(
-        _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors // teams.blocks,
-        teams.reduced.size // (teams.lanes * _PACKS_PER_LANE),
-    )
+    parts = _parts(_teams(work, device), device, _PACKS_PER_LANE)
     if parts > 1:
-        partials = Tensor.empty((parts, *y.shape), wide, (0, *(axis + 1 for axis in y.order)))
+        partials = _partials(y, parts, wide)
         # The parts of a mean get its factor at once, as their sums may not fit without it.
         early, late = (work.factor, 1.0) if work.fold is Fold.SUM else (1.0, work.factor)
         first = replace(work, y=partials.select(0, 0), factor=early)
@@ -46,6 +42,17 @@ def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candida
         )
         yield Candidate("two_pass", partial(_assemble, problem, target, *launches))
     yield Candidate("one_pass", partial(_assemble, problem, target, reduction(work, wide, device)))
+
+
+def _parts(teams: Teams, device: Device, packs_per_lane: int) -> int:
+    return min(
+        _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors // teams.blocks,
+        teams.reduced.size // (teams.lanes * packs_per_lane),
+    )
+
+
+def _partials(y: Tensor, parts: int, wide: DType) -> Tensor:
+    return Tensor.empty((parts, *y.shape), wide, (0, *(axis + 1 for axis in y.order)))
 
 
 def _assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
@@ -85,3 +92,29 @@ def reduction(
 @offers(Reduce, blends=True, mixes=True)
 def _reduce(problem: Reduce, target: Target) -> Iterator[Candidate]:
     return reducing(problem, target, problem)
+
+
+@solves(ApplyAndSum, name="two_pass", blends=True, mixes=True)
+def _apply_and_sum(problem: ApplyAndSum, target: Target) -> Kernel:
+    _, total = problem.parts
+    terms, device, wide = problem.terms, target.device, total.arithmetic
+    inputs = [x.broadcast(terms.shape) for x in problem.inputs]
+    most = copies([problem.expression], len(inputs))
+    first = _partials(problem.y, 1, wide).select(0, 0)
+    teams = Teams.of([*inputs, terms], total.axes, device, [first], True, most, terms.order)
+    parts = max(_parts(teams, device, _PACKS_PER_LANE // 4), 1)
+    partials = _partials(problem.y, parts, wide)
+    term, constants = functor(problem.expression)
+    strides = (teams.kept if teams.across else teams.reduced).inner_strides
+    unroll = min(2, most // teams.width)
+    pack_stride = teams.kept.inner_strides[-1] // teams.width
+    launch = Launch(
+        "reduction/apply_and_sum.apply_and_sum",
+        (term, wide, unroll, sources(inputs, strides), terms.dtype, *teams.template),
+        (inputs, terms, partials),
+        (constants, problem.factor, *teams.walks, partials.strides[0], pack_stride),
+        (teams.blocks, parts),
+        teams.block,
+    )
+    rest = reduction(Reduce(partials, problem.y.unsqueeze(0)), wide, device)
+    return _assemble(problem, target, launch, rest)
