@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -31,10 +32,16 @@ _WITHOUT_GPU = re.compile(
 )
 _WITH_GPU = re.compile(r"cuda|-gpu\b|cudnn_is_shared")  # only PyTorch's GPU build has a cuDNN
 
+_MANY_MODULES = 200
+_FROZEN_MODULES = pytest.StashKey[int]()
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: does the same with a GPU and without one")
     config.addinivalue_line("markers", "brief_without(*dtypes): left out where they would compile")
+    # For the processes that start from here: their idle threads would spin on each other's cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -46,6 +53,17 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]
+
+
+def pytest_runtest_setup(item):
+    """Hides libraries from the garbage collector, once they are imported.
+
+    A full collection, which a capture may ask for, would spend most of a second on their objects.
+    """
+    if len(sys.modules) > item.config.stash.get(_FROZEN_MODULES, 0) + _MANY_MODULES:
+        item.config.stash[_FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_itemcollected(item):

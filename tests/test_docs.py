@@ -66,7 +66,6 @@ def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request
         _need(compiler.version, cudnn.library)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning threads starve the other workers
     code = f"exec(compile({script!r}, {str(page)!r}, 'exec')); print('done')"
     if "mpi4py" in imported:
         assert on_two_ranks("-c", code).count("done") == 2

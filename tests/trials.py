@@ -147,7 +147,8 @@ class Trial:
     def _forward(self, arguments):
         first = next(iter(arrays(arguments)))
         if self.manner == "capture" and first in arguments.keys() - {"out"}:
-            step = dnn.capture(lambda a: self.op(**arguments | {first: a}), arguments[first])
+            op = self.op  # capture searches all that a closure reaches, and `self` reaches far
+            step = dnn.capture(lambda a: op(**arguments | {first: a}), arguments[first])
             return _named(step(arguments[first]))
         run = dnn.plan(self.op, **arguments) if self.manner == "plan" else self.op
         if run is not self.op and self._outs and not self._blend[1] and self._updates_nothing:
