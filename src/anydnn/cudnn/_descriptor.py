@@ -114,6 +114,11 @@ def _attributes(kind: str) -> dict[str, _Attribute]:
     return members(_Attribute, f"CUDNN_ATTR_{_PREFIXES.get(kind, kind).upper()}_")
 
 
+@functools.cache
+def _by_value(enum: type[IntEnum]) -> dict[int, Any]:
+    return {member.value: member for member in enum}
+
+
 class Descriptor(Owner):
     """A ``cudnnBackendDescriptor_t``, freed by `close`, by ``with`` or by the collector.
 
@@ -180,7 +185,7 @@ class Descriptor(Owner):
         count = self._read(name, code, array) if array else 0
         values = [array.value.decode()] if item_type is str else array[:count]
         if issubclass(item_type, IntEnum):
-            known = {member.value: member for member in item_type}
+            known = _by_value(item_type)
             return [known.get(value, value) for value in values]
         if item_type in (ctypes.c_int32, ctypes.c_float, ctypes.c_void_p):
             return [stored(value) for value in values]

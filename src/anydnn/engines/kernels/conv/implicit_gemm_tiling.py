@@ -1,7 +1,7 @@
 """How implicit_gemm.cu cuts a product into tiles."""
 
-import math
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from anydnn.arrays.view import Shape
@@ -23,10 +23,11 @@ class Tiling(NamedTuple):
     """Whether a block ends after one tile. It then leaves room for the next launch to start."""
 
     def box(self, product: Product) -> Shape:
-        return _box(product.y.shape[1:], product.stride, self.rows)
+        return _cover(product.y.shape[1:], product.stride, self.rows)[1]
 
     def tiles(self, product: Product) -> int:
-        return math.prod(map(blocks, product.y.shape, (self.columns, *self.box(product))))
+        boxes, _ = _cover(product.y.shape[1:], product.stride, self.rows)
+        return boxes * blocks(product.y.shape[0], self.columns)
 
     def parts(self, product: Product, device: Device) -> int:
         """How many blocks share one tile. Clusters cannot fill every multiprocessor."""
@@ -69,10 +70,13 @@ def tilings(product: Product, device: Device) -> list[Tiling]:
 
 
 @lru_cache(1 << 12)
-def _box(shape: Shape, stride: Shape, cells: int) -> Shape:
-    """The box of at most `cells` of which the fewest cover `shape`, with the longest runs."""
+def _cover(shape: Shape, stride: Shape, cells: int) -> tuple[int, Shape]:
+    """The fewest boxes of at most `cells` that cover `shape`, and the one with the longest runs."""
     if not shape:
-        return ()
-    longest = min(shape[0], cells, _LONGEST_BOX // (*stride, 1)[0])
-    boxes = [(n, *_box(shape[1:], stride[1:], cells // n)) for n in range(longest, 0, -1)]
-    return min(boxes, key=lambda box: math.prod(map(blocks, shape, box)))
+        return 1, ()
+    found, n = [], min(shape[0], cells, _LONGEST_BOX // (*stride, 1)[0])
+    while n:
+        count, box = _cover(shape[1:], stride[1:], cells // n)
+        found.append((count * blocks(shape[0], n), (n, *box)))
+        n = cells // (cells // n + 1)  # the next that leaves more for the other axes
+    return min(found, key=itemgetter(0))
