@@ -27,6 +27,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The workers and the tests' own processes share the cores, so their idle threads must not spin.
+_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
+if dnn.devices() == ["cpu"]:
+    # XLA and Inductor take far longer to optimise the machine code around our ops than it runs.
+    _ENVIRONMENT |= {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_VEC_ISA_OK": "0",
+    }
+for _name, _value in _ENVIRONMENT.items():
+    os.environ.setdefault(_name, _value)
+
 _WITHOUT_GPU = re.compile(
     r"[\[-](cpu|numpy)\b|test_(numpy|onednn\w*|kernels_compile|generate_bindings|loader|disk)\.py"
 )
@@ -39,9 +51,16 @@ _FROZEN_MODULES = pytest.StashKey[int]()
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: does the same with a GPU and without one")
     config.addinivalue_line("markers", "brief_without(*dtypes): left out where they would compile")
-    # For the processes that start from here: their idle threads would spin on each other's cores.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing makes a million objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -64,6 +83,10 @@ def pytest_runtest_setup(item):
         item.config.stash[_FROZEN_MODULES] = len(sys.modules)
         gc.collect()
         gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # so that pytest's last collection reports the errors of all finalizers
 
 
 def pytest_itemcollected(item):
