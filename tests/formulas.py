@@ -129,8 +129,8 @@ def adjoint(formula, name):
     return reference
 
 
-def dense(x, w, bias=None, *, activation=None, coef=None):
-    return _epilogue(F.linear(x, w), bias, None, activation, coef)
+def dense(x, w, bias=None, *, residual=None, activation=None, coef=None):
+    return _epilogue(F.linear(x, w), bias, residual, activation, coef)
 
 
 def _pooled(pool, x, value, window, stride, padding, dilation):

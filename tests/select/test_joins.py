@@ -6,6 +6,7 @@ import pytest
 import anydnn as dnn
 from anydnn.problems.reduce import ApplyAndSum
 from tests import formulas
+from tests.captures import prepared
 from tests.cases import filters
 from tests.reference import check
 from tests.samples import assert_close, random
@@ -16,8 +17,7 @@ def _doubled_and_summed(x, axis):
 
 
 def _joins(step):
-    ((prepared, _),) = step._kinds.values()
-    return sum(isinstance(s.problem, ApplyAndSum) for s in prepared.replay.schedule.steps)
+    return sum(isinstance(s.problem, ApplyAndSum) for s in prepared(step).replay.schedule.steps)
 
 
 @pytest.mark.parametrize("outputs", [7, 520])
@@ -40,13 +40,13 @@ def test_terms_that_are_written_in_place(axis, gpu):
 def test_a_sum_that_overflows_on_its_way(gpu):
     x = np.repeat(np.float32([2.0**126, -(2.0**126), 0]), 16)[:, None] * np.ones(4096, np.float32)
     x[-1, :2] = 2.0**120, np.nan
-    array = dnn.to_device(x, gpu)
 
-    def summed():
+    def summed(array):
         terms = array * 1.5
-        total = terms.sum(0)
-        return total, dnn.argmax(terms, axis=0)
+        return terms.sum(0), terms.max(0)
 
     step = dnn.capture(summed)
-    np.testing.assert_array_equal(dnn.to_numpy(step()[0]), 1.5 * x.astype(float).sum(0))
+    np.testing.assert_array_equal(
+        dnn.to_numpy(step(dnn.to_device(x, gpu))[0]), 1.5 * x.astype(float).sum(0)
+    )
     assert _joins(step) == 1

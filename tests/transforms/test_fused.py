@@ -166,3 +166,57 @@ def test_a_folded_norm_follows_writes_by_another_library(name, is_lent_first):
         scale *= 2
         assert_near(step(x), model(x), 1e-5)
     assert not np.allclose(values(step(x)), before, rtol=1e-3)
+
+
+def _same_when_captured(function, *arrays):
+    step = dnn.capture(function)
+    assert_close(step(*arrays), values(function(*arrays)))
+    return step
+
+
+def test_a_gradient_is_added_to_another_by_the_product_that_makes_it(device):
+    def loss(x, w, v):
+        x = dnn.softmax(x, axis=-1)
+        return (dnn.dense(x, w) * dnn.dense(x, v)).sum()
+
+    step = _same_when_captured(dnn.grad(loss), *on(device, random((9, 16)), *random((2, 8, 16))))
+    adjoints = [p for p in problems(step) if type(p).__name__ == "ConvBackwardData"]
+    assert [bool(p.dx.blend) for p in adjoints] == [False, True]
+
+
+def test_a_gradient_that_its_product_reads_is_not_added_to_in_place(device):
+    def loss(x, w):
+        x = dnn.softmax(x, axis=-1)
+        return dnn.log_softmax(x + dnn.dense(x, w), axis=-1).max()
+
+    _same_when_captured(dnn.grad(loss), *on(device, random((9, 16)), random((16, 16))))
+
+
+def test_the_parts_of_a_concat_are_made_in_place(device):
+    def joined(x, w):
+        return dnn.softmax(dnn.concat([dnn.softmax(x), dnn.dense(x, w)], axis=-1), axis=-1)
+
+    step = _same_when_captured(joined, *on(device, random((9, 16)), random((8, 16))))
+    assert [p for p in problems(step) if type(p).__name__ == "Copy" and not p.y.is_packed()] == []
+
+
+def test_a_part_of_a_concat_outlives_a_write_to_the_whole(device):
+    def joined(x):
+        part = dnn.softmax(x)
+        whole = dnn.concat([part, x], axis=-1)
+        dnn.log_softmax(dnn.concat([x, x], axis=-1), out=whole)
+        return dnn.softmax(whole).max() + dnn.log_softmax(part)
+
+    _same_when_captured(joined, on(device, random((9, 16))))
+
+
+def test_the_gradients_of_slices_of_a_projection_are_written_in_place(device):
+    def loss(image, filters, w):
+        tokens = dnn.conv(image, filters).reshape(2, 16, -1).transpose(0, 2, 1)
+        q, k, v = dnn.dense(tokens, w).reshape(2, 9, 3, 2, 8).transpose(2, 0, 3, 1, 4)
+        return dnn.attention(q, k, v).max()
+
+    arrays = on(device, random((2, 16, 3, 3), np.float16), random((16, 16, 1, 1), np.float16) / 4)
+    step = dnn.capture(dnn.grad(loss, 2), *arrays, on(device, random((48, 16), np.float16) / 4))
+    (backward,) = (p for p in problems(step) if type(p).__name__ == "AttentionBackward")
+    assert backward.dq.storage is backward.dk.storage is backward.dv.storage

@@ -15,7 +15,7 @@ _NOT_SUPPORTED = 15
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
-_RELU, _BIAS = 2, 4
+_ADDS_BIAS = 4
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_A = 1, 3, 5
 _IN_COMPUTE_TYPE = 2
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
@@ -45,13 +45,12 @@ class Matrix(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What follows the product, before it is rounded."""
+    """What is added to the product."""
 
     residual: Matrix | None = None
     """It is read in the place of the result's old values, and is column-major as that is."""
     bias_alignment: int = 0
     """If there is a bias: a packed column, in the result's dtype."""
-    relu: bool = False
 
 
 class _Heuristic(ctypes.Structure):
@@ -65,10 +64,11 @@ class _Heuristic(ctypes.Structure):
 
 
 class Product:
-    """``c = epilogue(alpha * a @ b + beta * c)``, by cuBLAS's first choice in `workspace_limit`.
+    """``c = alpha * a @ b + beta * c + bias``, by cuBLAS's first choice within `workspace_limit`.
 
     `c` is column-major, and is not read if `beta` is 0. It may be float32 where the others have 16
-    bits. Either way it is rounded only once. Each operand is a batch of `items` matrices.
+    bits. Without an `epilogue` it is rounded only once.
+    Each operand is a batch of `items` matrices.
     """
 
     def __init__(
@@ -91,8 +91,8 @@ class Product:
         )
         for attribute, matrix in ((_TRANSPOSE_A, a), (_TRANSPOSE_B, b)):
             _set("MatmulDesc", self._operation, attribute, c_int(not matrix.is_column_major))
-        if steps := _BIAS * bool(epilogue.bias_alignment) | _RELU * epilogue.relu:
-            _set("MatmulDesc", self._operation, _EPILOGUE, c_uint32(steps))
+        if epilogue.bias_alignment:
+            _set("MatmulDesc", self._operation, _EPILOGUE, c_uint32(_ADDS_BIAS))
         self._bias, self._lock = 0, threading.Lock()
         self._point_to(epilogue.bias_alignment)  # the choice goes by this address's alignment
         self._layouts, matrices = [], (a, b, epilogue.residual or c, c)

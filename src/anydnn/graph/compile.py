@@ -8,7 +8,7 @@ from anydnn.arrays.host import HostData, LiveData
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import row_major
 from anydnn.cuda.device import Device
-from anydnn.graph import epilogues, simplify
+from anydnn.graph import epilogues, placement, simplify
 from anydnn.graph.fuse import fuse
 from anydnn.graph.lower import Lowering, image_order
 from anydnn.graph.nodes import Call, Graph, Pullback, Value
@@ -68,7 +68,9 @@ def compiled(
     simplify.prune(tasks)
     simplify.drop_copies(tasks)
     fuse(tasks, numbers)
+    placement.accumulate(tasks)
     simplify.drop_copies(tasks)
+    placement.write_parts(tasks, is_read_in_place=device.is_gpu)
     simplify.prune(tasks)
 
     steady = {t.storage for v, t in reached.items() if v in graph.watched and not tasks.writers(t)}

@@ -7,7 +7,7 @@ from operator import add
 from typing import Any
 
 from anydnn.arrays.indexing import Steps, follow
-from anydnn.arrays.view import Order, Shape
+from anydnn.arrays.view import Order, Shape, channels_last, row_major
 from anydnn.graph.bundles import Bundle
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
@@ -58,6 +58,18 @@ def _covers(y: Tensor, places: Sequence[Steps]) -> bool:
     return not any(share_memory(a, b) for a, b in combinations(spots, 2))
 
 
+def _order_for(term: Tensor, steps: Steps, shape: Shape, usual: Order) -> Order:
+    """The memory order for `shape` in which the view that `steps` lead to has the term's rows."""
+    if all(step[0] == "slice" for step in steps):
+        return term.order
+    inner = [axis for axis in term.order if term.shape[axis] > 1][-1:]
+    for order in (usual, row_major(len(shape)), channels_last(len(shape))):
+        view = follow(Tensor.empty(shape, term.dtype, order), steps)
+        if view and all(abs(view.strides[axis]) == 1 for axis in inner):
+            return order
+    return usual
+
+
 @op()
 def _gather(t: Trace, x: Tensor, *, steps: Steps) -> None:
     view = reached(t, x, steps[:-1])
@@ -81,8 +93,7 @@ def _accumulate(
     whole = [term for term, steps in pairs if not steps]
     parts = [(term, steps) for term, steps in pairs if steps]
     first = whole[0] if whole else parts[0][0]
-    is_alike = all(step[0] == "slice" for step in parts[0][1]) if parts else True
-    y = t.result(shape, first.dtype, first.order if whole or is_alike else order)
+    y = t.result(shape, first.dtype, first.order if whole else _order_for(*parts[0], shape, order))
     is_tiled = not whole and _covers(y, places)
     if not is_tiled:
         t.assist(_sum(whole, y) if whole else Fill(y))

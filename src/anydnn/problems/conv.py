@@ -132,6 +132,8 @@ def _before_epilogue(y: Tensor) -> Tensor:
 
 
 class _Pass(Problem):
+    geometry: Geometry
+
     @property
     def roles(self) -> Roles:
         raise NotImplementedError
@@ -140,6 +142,12 @@ class _Pass(Problem):
     def products(self) -> int:
         _, w, y = self.roles
         return y.size * math.prod(w.shape[1:])
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is one matrix product, with a row for each cell."""
+        x, _, y = self.roles
+        return self.geometry.is_one_tap and x.shape[2:] == y.shape[2:]
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,18 @@ from anydnn.problems.conv import ConvPass
 from anydnn.problems.elementwise import Copy, Fill, Upload
 from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.reduce import Reduce
-from anydnn.select import conv_forms
+from anydnn.select import channels, conv_forms
 from anydnn.select.form import Form
 
 _INDEX_LIMIT = 1 << 31
-_WIDENED_LIMIT = 1 << 28
-"""The elements of a float32 copy, where the batch can be cut."""
+_COPY_LIMIT = 1 << 28
+"""The elements of a float32 or padded copy, where the batch can be cut."""
 
 
 def forms(problem: Problem, device: Device) -> Iterator[Form]:
-    """The problem as it stands, then its adapted forms, those that add the least work first."""
+    """The problem as it stands and its adapted forms, those that take the least time first."""
+    if isinstance(problem, ConvPass) and (faster := _aligned(problem, device)):
+        yield from map(faster.then, forms(faster.main, device))
     yield Form.of("", problem, [problem])
     if isinstance(problem, Copy | Upload):  # the other forms are made of copies
         return
@@ -45,10 +47,18 @@ def without_empty(problem: Problem) -> list[Problem] | None:
     return (problem.when_empty() or zeros) if written else []
 
 
+def _aligned(problem: ConvPass, device: Device) -> Form | None:
+    if not device.is_gpu or _needs_float32(problem, device) or not channels.padding_pays(problem):
+        return None
+    if pieces := _split(problem, _COPY_LIMIT):
+        return Form.of("+split", problem, pieces)
+    return Form.of("+padded", problem, channels.padded(problem))
+
+
 def _restated(problem: Problem, device: Device) -> Form | None:
     """In simpler problems, which may be restated in their turn."""
     widens = _needs_float32(problem, device)
-    if pieces := _split(problem, _WIDENED_LIMIT if widens else _INDEX_LIMIT):
+    if pieces := _split(problem, _COPY_LIMIT if widens else _INDEX_LIMIT):
         return Form.of("+split", problem, pieces)
     if isinstance(problem, ConvPass) and (form := conv_forms.within_limits(problem, device)):
         return form

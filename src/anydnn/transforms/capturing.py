@@ -96,7 +96,8 @@ class Capturing(Scope):
         self._traced.clear()
         self.graph.nodes.clear()
         # A cycle may hold such an array. A full collection is slow, and needed only if it has aged.
-        gc.collect(1 if _old_collections() == self._collections else 2)
+        if chains:
+            gc.collect(1 if _old_collections() == self._collections else 2)
         found = {}
         for value, chain in chains.items():
             alive = [keeper for reference in chain if (keeper := reference()) is not None]

@@ -12,6 +12,8 @@ _MOST_OBJECTS, _LONGEST = 20_000, 1024
 """A longer list is a dataset, which a captured function cannot walk through anyway."""
 _LIBRARIES = ("anydnn", "numpy", "torch", "cupy", "jax", "builtins")
 _DEFINED = (FunctionType, ModuleType, type)
+_INERT = {type(None), bool, int, float, str, bytes}
+_CONTAINERS = {tuple, list, dict, type, FunctionType}
 _CONTENTS = ("cell_contents",)
 _ABSENT = (LookupError, ValueError, AttributeError)
 
@@ -56,14 +58,13 @@ def reachable(roots: Iterable[object]) -> Iterator[tuple[Any, Path]]:
     pending: list[tuple[Any, Path, frozenset[str]]] = [(root, (), frozenset()) for root in roots]
     seen: set[object] = set()
     for item, path, names in pending:
-        if (
-            is_known_array(item)
-            or _package(type(item)) == "anydnn"
-            or hasattr(type(item), "_layers")
-        ):
+        if type(item) in _INERT:
+            continue
+        is_array = type(item) not in _CONTAINERS and is_known_array(item)
+        if is_array or _package(type(item)) == "anydnn" or hasattr(type(item), "_layers"):
             yield item, path
         key = (id(item), names) if isinstance(item, ModuleType) else id(item)
-        if key not in seen and len(pending) < _MOST_OBJECTS and not is_known_array(item):
+        if key not in seen and len(pending) < _MOST_OBJECTS and not is_array:
             seen.add(key)
             names = _names(item.__code__) if isinstance(item, FunctionType) else names
             pending += [(part, path, names) for part in _fixed_parts(item)]

@@ -51,6 +51,11 @@ def _banned_by_pytorch(problem: ConvPass, device: Device) -> set[int]:
         banned.add(23)  # wrong values in NVIDIA's own tests
     if isinstance(problem, Conv) and cudnn.version() in range(92301, 92400):
         banned.add(5)  # results that change from run to run
-    if device.capability == 120 and cublas.version() < 130601:
-        banned |= {58, 63}  # they call a kernel of cuBLAS that leaves its arrays
+    if cublas_strays(device):
+        banned |= {58, 63}  # they call cuBLAS
     return banned
+
+
+def cublas_strays(device: Device) -> bool:
+    """Whether a tensor-core kernel of cuBLAS is known to leave its arrays on this GPU."""
+    return device.capability == 120 and cublas.version() < 130601

@@ -9,7 +9,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import Order, channels_last, packed_strides, row_major
 from anydnn.engines import limits
-from anydnn.engines.cudnn import bans, faults, graphs
+from anydnn.engines.cudnn import bans, faults, graphs, matmul
 from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
@@ -18,13 +18,13 @@ from anydnn.problems.problem import Tensor
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, tries_forms=True)
 def _convolution(problem: ConvPass, target: Target) -> Iterator[Candidate]:
-    if not _fusion_costs(problem, target):
+    if not _is_slow(problem, target):
         yield from _candidates(problem, target)
 
 
-@offers(Conv, rank=Rank.SECOND, tries_forms=True)
-def _costly_fusion(problem: Conv, target: Target) -> Iterator[Candidate]:
-    if _fusion_costs(problem, target):
+@offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.SECOND, tries_forms=True)
+def _slow_convolution(problem: ConvPass, target: Target) -> Iterator[Candidate]:
+    if _is_slow(problem, target):
         for candidate in _candidates(problem, target):
             yield replace(candidate, rank=max(candidate.rank, Rank.SECOND))
 
@@ -39,22 +39,29 @@ def _candidates(problem: ConvPass, target: Target) -> Iterator[Candidate]:
             yield candidate
 
 
+def _is_slow(problem: ConvPass, target: Target) -> bool:
+    return _fusion_costs(problem, target) or matmul.beats_cudnn(problem, target)
+
+
 def _fusion_costs(problem: ConvPass, target: Target) -> bool:
     """Whether a bare convolution and a pass for the epilogue are the faster way.
 
     cuDNN's fused tensor-core engines want packs of channels. Any other result they first copy into
-    that form, as if it held a residual, which takes longer than the pass that fusing saves. And
-    its depthwise engines do not fuse at all, which leaves one that is ten times slower.
+    that form, as if it held a residual, which takes longer than the pass that fusing saves. A
+    bare matrix product needs no copy of any operand. And its depthwise engines do not fuse at all,
+    which leaves one that is ten times slower.
     """
     if not isinstance(problem, Conv) or not problem.has_epilogue:
         return False
     if problem.w.shape[1] == 1 < problem.geometry.groups:
         return True
-    if problem.residual:
-        return False
-    y = problem.y
-    has_packs = y.strides[1] == 1 and y.shape[1] * y.dtype.itemsize % ALIGNMENT == 0
-    return graphs.has_tensor_cores(y.dtype, target) and not has_packs
+    x, _, y = problem.roles
+    images = [x, y] if problem.is_product else [] if problem.residual else [y]
+    return graphs.has_tensor_cores(y.dtype, target) and not all(map(_has_packs, images))
+
+
+def _has_packs(image: Tensor) -> bool:
+    return image.strides[1] == 1 and image.shape[1] * image.dtype.itemsize % ALIGNMENT == 0
 
 
 def _graph(problem: ConvPass) -> cudnn.Graph:

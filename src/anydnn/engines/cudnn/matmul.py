@@ -1,7 +1,7 @@
 """Matrix products on the cuBLAS that cuDNN brings: batches, and convolutions such as `dense`.
 
-Without tensor cores, cuDNN's engines are several times slower on those convolutions. In TF32 its
-first choice for a dense layer's filter gradient is hundreds of times slower. And only cuBLAS
+Without tensor cores, cuDNN's engines are several times slower on those convolutions. With them, its
+choice for a dense layer's filter gradient is 2 to hundreds of times slower. And only cuBLAS
 applies alpha and beta to a 16-bit product before it rounds it, or writes it in float32.
 """
 
@@ -17,7 +17,7 @@ from anydnn import cudnn
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import merge_axes
 from anydnn.cuda.cublas import MOST_ITEMS, Epilogue, Matrix, Product
-from anydnn.engines.cudnn import graphs
+from anydnn.engines.cudnn import bans, graphs
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.errors import CudaError, UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
@@ -40,42 +40,60 @@ class _Batch(NamedTuple):
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST, blends=True, mixes=True)
 def _product(problem: ConvPass, target: Target) -> Iterator[Candidate]:
-    x, _, y = problem.roles
-    if not problem.geometry.is_one_tap or x.shape[2:] != y.shape[2:]:
+    matrices = _matrices(problem, target)
+    if matrices is None:
         return
+    epilogue = _epilogue(problem, matrices[2])
+    if epilogue is None:
+        raise UnsupportedError("cuBLAS fuses only a bias and a residual, and not in float16")
+    dtype, (out,) = problem.roles[0].op_dtype, problem.written.values()
+    tf32 = dtype.itemsize > 2 and graphs.has_tensor_cores(dtype, target)
+    rank = Rank.USUAL if beats_cudnn(problem, target) else Rank.SECOND
+    rank = Rank.FIRST if out.blend or out.widens else rank
+    yield from _candidates(problem, matrices, epilogue, [_Batch(1, (0, 0, 0))], tf32, target, rank)
+
+
+def beats_cudnn(problem: ConvPass, target: Target) -> bool:
+    """Whether the problem is better left to cuBLAS, if need be with a pass for its epilogue."""
+    matrices, y = _matrices(problem, target), problem.roles[2]
+    if matrices is None or not graphs.has_tensor_cores(y.dtype, target):
+        return matrices is not None
+    if isinstance(problem, Conv) and y.dtype.itemsize == 2 and math.prod(y.shape[2:]) > 1:
+        return False  # on images cuDNN's own kernels are level, or faster
+    return _epilogue(problem, matrices[2]) is not None and not bans.cublas_strays(target.device)
+
+
+def _matrices(problem: ConvPass, target: Target) -> tuple[Matrix, Matrix, Matrix] | None:
+    """The two factors and their product, if the problem is one that cuBLAS can take."""
     source, other, *_, out = problem.tensors.values()
-    has_tensor_cores = graphs.has_tensor_cores(source.dtype, target)
-    tf32 = has_tensor_cores and source.dtype.itemsize > 2
-    is_wanted = out.blend or out.widens or (tf32 and isinstance(problem, ConvBackwardFilter))
     lacks_hardware = source.dtype == dtypes.BFLOAT16 and not target.device.multiplies_bfloat16
+    if not (problem.is_product and target.device.has_context) or lacks_hardware:
+        return None
     a, b, c = map(_matrix, (source, other, out))
-    if lacks_hardware or not (a and b and c and target.device.has_context):
-        return
-    if isinstance(problem, Conv):
-        b = b.transposed
-    elif isinstance(problem, ConvBackwardFilter):
-        a = a.transposed
-    epilogue = _epilogue(problem, c) if problem.has_epilogue else Epilogue()
-    rank = (
-        Rank.SECOND if problem.has_epilogue or (has_tensor_cores and not is_wanted) else Rank.FIRST
-    )
-    yield from _candidates(problem, (a, b, c), epilogue, [_Batch(1, (0, 0, 0))], tf32, target, rank)
+    if not (a and b and c):
+        return None
+    if isinstance(problem, ConvBackwardFilter):
+        return a.transposed, b, c
+    return a, b.transposed if isinstance(problem, Conv) else b, c
 
 
-def _epilogue(problem: ConvPass, c: Matrix) -> Epilogue:
-    """For the transposed product, which has a row for each channel."""
-    assert isinstance(problem, Conv | ConvBackwardData)
+def _epilogue(problem: ConvPass, c: Matrix) -> Epilogue | None:
+    """For the transposed product, which has a row for each channel.
+
+    Some of cuBLAS's kernels make 0 of NaN in relu. Some round before they add the bias, which in
+    float16 can overflow.
+    """
+    if isinstance(problem, ConvBackwardFilter) or not problem.has_epilogue:
+        return Epilogue()
     (out,), bias = problem.written.values(), problem.bias
-    if problem.activation.kind not in ("identity", "relu") or out.blend or out.widens:
-        raise UnsupportedError("cuBLAS fuses only a bias, a residual and relu")
+    if problem.activation or out.blend or out.op_dtype == dtypes.FLOAT16 or out.widens:
+        return None
     added = problem.residual if isinstance(problem, Conv) else None
     residual = _matrix(added) if added else None
-    images = [c, residual] if added else [c]
-    is_packed = not bias or bias.strides[1] == 1
-    if not (is_packed and all(m and m.transposed.is_column_major for m in images)):
-        raise UnsupportedError("cuBLAS fuses only with channels-last images and a packed bias")
-    alignment = bias.alignment if bias else 0
-    return Epilogue(residual.transposed if residual else None, alignment, bool(problem.activation))
+    has_rows = all(m and m.transposed.is_column_major for m in ([c, residual] if added else [c]))
+    if not has_rows or (bias and bias.strides[1] != 1):
+        return None
+    return Epilogue(residual.transposed if residual else None, bias.alignment if bias else 0)
 
 
 @offers(Matmul, rank=Rank.FIRST, blends=True, mixes=True)

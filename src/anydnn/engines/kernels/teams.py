@@ -8,6 +8,10 @@ from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, blocks
 from anydnn.problems.problem import Tensor
 
+_SHORTEST_RUN = 8
+"""The packs of a cache line."""
+_FEW_PACKS = 1 << 17
+
 
 @dataclass(frozen=True)
 class Teams:
@@ -48,6 +52,8 @@ class Teams:
             wanted = 8 * BLOCK * device.multiprocessors // kept.size
             lanes = min(power_of_two(min(wanted, reduced.size // 4)), BLOCK // 32)
             lanes = max(lanes, min(BLOCK // power_of_two(kept.size), power_of_two(reduced.size)))
+            while _wants_lanes(kept, reduced, lanes):
+                lanes *= 2
         else:
             reduced = reduced.in_packs(width)
             lanes = min(power_of_two(max(reduced.size // 4, min(reduced.size, 8))), BLOCK)
@@ -72,6 +78,15 @@ class Teams:
     @property
     def blocks(self) -> int:
         return blocks(self.kept.size, self.threads // self.lanes)
+
+
+def _wants_lanes(kept: Walk, reduced: Walk, lanes: int) -> bool:
+    """Whether many threads have no item, or the work is so little that its latency counts."""
+    items = BLOCK // lanes
+    if items <= _SHORTEST_RUN or lanes >= reduced.size // 4:
+        return False
+    idle = -kept.size % items
+    return (8 * idle > kept.size and 2 * idle >= items) or kept.size * reduced.size < _FEW_PACKS
 
 
 def power_of_two(n: int) -> int:

@@ -60,18 +60,15 @@ def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
     if used < 0.25 or not (_is_coalesced(sweep, x) and _is_coalesced(sweep, y)):
         return False
     fewer, more = sorted((sweep.inputs, sweep.outputs))
-    if sweep.is_depthwise and sweep.makes_filter and sweep.channels_last and is_half:
-        # cuDNN has kernels of its own for the layers that networks usually have.
-        is_usual = sweep.rank == 2 and y.shape[1] % 32 == 0 and sweep.taps in (9, 25, 49)
-        is_dilated = any(axis.dilation > 1 for axis in sweep.axes)
-        return not is_usual or is_dilated or (sweep.taps, sweep.step) == (9, 1)
     if more <= _FEW:
         return True
     has_tensor_cores = is_half or (target.options.tf32 and x.dtype == dtypes.FLOAT32)
     if more <= _SEVERAL:
         return not has_tensor_cores or (used > 0.8 and not sweep.channels_last)
-    if fewer > _FEW or sweep.step > 2 or sweep.taps == 1:
+    if fewer > _FEW or sweep.step > 2:
         return False
+    if sweep.taps == 1:  # only where it takes no longer than writing the result
+        return sweep.inputs == fewer and not sweep.makes_filter
     if sweep.inputs == more:  # a thread waits for them one by one
         hides_latency = tiling.count >= max(_THREADS, 4 * more) * target.device.multiprocessors
         if abs(x.strides[4]) > 1 or not (hides_latency or sweep.makes_filter):

@@ -1,6 +1,7 @@
 """16-bit convolutions with many channels, `dense` among them, on implicit_gemm.cu."""
 
 import math
+import operator
 import struct
 from collections.abc import Iterator
 from functools import partial
@@ -24,6 +25,7 @@ _TINY = 1.5
 """Below this the host's launch takes longer than the work, and ours is the cheaper one."""
 _SLOW_TO_FUSE = ("elu", "softplus")
 """These take too many instructions for the few warps that apply an epilogue."""
+_LONG_SUM, _FEW_ROWS = 1000, 16
 _WIDEST_BAND = 16
 _HEADER_BYTES, _MOST_STAGES = 2048, 16
 _ALL_SHARED, _HALF_SHARED = 227 << 10, 113 << 10
@@ -44,23 +46,33 @@ def _implicit_gemm(problem: Pass, target: Target) -> Iterator[Candidate]:
 
 
 def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
-    """First where cuDNN is bound by latency, takes a second pass, is slow to add a residual, or
-    would need the problem restated.
+    """First where cuDNN is bound by latency, takes a second pass, is slow to add a residual or to
+    take patches that do not overlap, or would need the problem restated.
 
     On other large problems the two are level, and cuDNN compiles nothing.
     """
     product = found[0]
     inputs, *taps, outputs = product.w.shape
     best = tilings(product, device)[0]
+    is_pointwise = max(taps) == 1 and len(found) == 1
+    is_unfused = problem.activation.kind not in ("identity", "relu", *_SLOW_TO_FUSE)
+    if is_pointwise and is_unfused and outputs >= DEPTH:
+        return Rank.FIRST
     if min(inputs, outputs) <= DEPTH // 2:
         is_tiny = len(found) == 1 and best.time(product, device) < _TINY
         return Rank.FIRST if is_tiny and min(inputs, outputs) >= DEPTH // 4 else Rank.LAST
     if limits.CUDNN.breach(problem.geometry.window, problem.roles[0].shape[2:]):
         return Rank.FIRST
-    is_pointwise = max(taps) == 1 and len(found) == 1
     is_short = best.time(product, device) < (_SHORT_POINTWISE if is_pointwise else _SHORT)
     has_whole_steps = inputs % DEPTH == 0
+    # cuBLAS fuses a bias and a residual too, and is quicker over a long sum for many rows.
+    is_long = is_pointwise and inputs >= _LONG_SUM and math.prod(product.y.shape[1:]) > _FEW_ROWS
+    is_tiling = max(product.stride) > 1 and all(map(operator.le, taps, product.stride))
     if problem.activation.kind in _SLOW_TO_FUSE:
+        wins = False
+    elif is_tiling:
+        wins = True
+    elif is_long and not problem.activation:
         wins = False
     elif is_short and Tiling(64, 64, True).tiles(product) <= device.multiprocessors:
         wins = len(found) == 1 and (has_whole_steps or is_pointwise)
@@ -69,7 +81,6 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
     elif isinstance(problem, ConvBackwardData):
         wins = problem.has_epilogue
     else:
-        is_unfused = problem.activation.kind not in ("identity", "relu")
         is_quick = bool(problem.residual) or (is_short and best.has_one_tile)
         wins = is_unfused or (is_pointwise and is_quick)
     return Rank.FIRST if wins else Rank.SECOND

@@ -1,0 +1,109 @@
+"""Passes that have a task write where its result is wanted, which saves a pass over memory."""
+
+import math
+from dataclasses import replace
+
+from anydnn.arrays.operands import ALIGNMENT
+from anydnn.graph.tasks import Tasks
+from anydnn.problems.conv import ConvBackwardData
+from anydnn.problems.elementwise import Apply, Copy
+from anydnn.problems.expression import Input, X
+from anydnn.problems.problem import Blend, Problem, Tensor
+from anydnn.runtime.footprints import Place, place, share_memory
+
+_SUMS = ((X + Input(1),), (Input(1) + X,))
+
+
+def accumulate(tasks: Tasks) -> None:
+    """Where a matrix product's gradient is added to another, the product adds it."""
+    for index in tasks.indices():
+        work = tasks[index].problem
+        if not (isinstance(work, Apply) and work.expressions in _SUMS and len(work.inputs) == 2):
+            continue
+        total, term = sorted(work.inputs, key=lambda x: max(tasks.writers(x), default=-1))
+        if not _adds_itself(tasks, index, term, total):
+            continue
+        (first,), (y,) = tasks.writers(term), work.ys
+        product = tasks[first].problem.moved({term.storage: total})
+        product = product.replacing({"dx": replace(product.tensors["dx"], blend=Blend.ADD)})
+        tasks.put(first, tasks[first]._replace(problem=product, scalars=(1.0, 1.0)))
+        copy = tasks[index]._replace(problem=Copy(total, y), is_main=False)
+        tasks.put(index, None if y.storage is total.storage else copy)
+
+
+def _adds_itself(tasks: Tasks, index: int, term: Tensor, total: Tensor) -> bool:
+    (y,) = tasks[index].problem.written.values()
+    if not (term == total == y and tasks.is_private(term) and tasks.is_whole(total)):
+        return False
+    first, *readers = tasks.users(term)
+    product = tasks[first].problem
+    if not isinstance(product, ConvBackwardData) or product.has_epilogue or product.dx.blend:
+        return False
+    is_spent = tasks.users(total)[-1] == index and tasks.are_unused([total], first - 1, index)
+    is_all = product.dx.nbytes == term.nbytes
+    return product.is_product and readers == [index] and is_spent and is_all
+
+
+def write_parts(tasks: Tasks, is_read_in_place: bool) -> None:
+    """A temporary that is copied into a part of another, as `concat` does, is made there.
+
+    `is_read_in_place` says that other readers than matrix products take it with gaps at no cost.
+    """
+    for index in tasks.indices():
+        copy = tasks[index].problem
+        if not (isinstance(copy, Copy) and _has_aligned_rows(copy.x, copy.y)):
+            continue
+        x, y = copy.x, copy.y
+        if not (tasks.is_private(x) and tasks.is_temporary(y) and _is_free(tasks, index, x, y)):
+            continue
+        users = {user: tasks[user] for user in tasks.users(x) if user != index}
+        _, *readers = users.values()
+        if any(task.problem.products or not is_read_in_place for task in readers):
+            continue
+        moved = {user: _moved(task.problem, x, y) for user, task in users.items()}
+        if all(moved.values()):
+            tasks.put(index, None)
+            for user, problem in moved.items():
+                assert problem
+                tasks.put(user, users[user]._replace(problem=problem))
+
+
+def _has_aligned_rows(x: Tensor, y: Tensor) -> bool:
+    """Whether `y` is `x` with gaps, which leave whole packs."""
+    if (x.shape, x.dtype, x.widens) != (y.shape, y.dtype, y.widens) or y.blend or x.size < 2:
+        return False
+    *outer, inner = (axis for axis in x.order if x.shape[axis] > 1)
+    steps = [y.byte_strides[axis] for axis in outer]
+    is_aligned = math.gcd(y.alignment, x.shape[inner] * x.dtype.itemsize, *steps) == ALIGNMENT
+    return is_aligned and y.strides[inner] == 1 and steps == sorted(map(abs, steps), reverse=True)
+
+
+def _is_free(tasks: Tasks, index: int, x: Tensor, y: Tensor) -> bool:
+    """Whether `y` may get its values when `x` does, and keeps them for as long as `x` is read."""
+    first, last, own = tasks.users(x)[0], tasks.users(x)[-1], _place(y)
+    for user in tasks.users(y):
+        problem = tasks[user].problem
+        if first <= user <= last and user != index:
+            met = (problem.tensors if user < index else problem.written).values()
+            if any(t.storage is y.storage and t.size and share_memory(_place(t), own) for t in met):
+                return False
+    return first < index and x.storage is not y.storage
+
+
+def _place(tensor: Tensor) -> Place:
+    return place(tensor, (1 << 32) + tensor.offset)
+
+
+def _moved(problem: Problem, x: Tensor, y: Tensor) -> Problem | None:
+    """With the matching view of `y` for each of all of `x`, if there is one."""
+    views = {}
+    for name, view in problem.tensors.items():
+        if view.storage is x.storage:
+            order, is_all = view.order, view.dtype == x.dtype and view.size == x.size
+            shape = view.permute(order).shape
+            found = y.permute(x.order).reshape(shape) if is_all and view.is_packed() else None
+            if found is None:
+                return None
+            strides = tuple(found.strides[order.index(axis)] for axis in range(view.ndim))
+            views[name] = replace(view, strides=strides, storage=y.storage, offset=y.offset)
+    return problem.replacing(views)

@@ -1,0 +1,55 @@
+"""A 16-bit matrix product with odd sizes, as one whose channels are padded with zeros.
+
+The fast kernels move 16 bytes at a time. The others take four times as long over the arithmetic,
+and three times as long over the memory.
+"""
+
+from anydnn.arrays.operands import ALIGNMENT
+from anydnn.arrays.view import Shape, channels_last
+from anydnn.problems.conv import ConvPass
+from anydnn.problems.elementwise import Copy, Fill
+from anydnn.problems.problem import Problem, Tensor
+
+_PACK = ALIGNMENT // 2
+_PRODUCTS_PER_BYTE, _SLOW_PRODUCTS_PER_BYTE, _SLOW_MEMORY = 90, 20, 3
+_LAUNCHES = 24 << 20
+"""Times here are the bytes that the GPU could move meanwhile, as measured on Hopper."""
+
+
+def padding_pays(problem: ConvPass) -> bool:
+    x, _, y = problem.roles
+    if not (problem.is_product and y.op_dtype.itemsize == 2 and x.strides[1] == y.strides[1] == 1):
+        return False
+    tensors, stand_ins = problem.tensors, _stand_ins(problem)
+    moved = sum(t.nbytes for t in tensors.values())
+    odd = max(problem.products // _SLOW_PRODUCTS_PER_BYTE, _SLOW_MEMORY * moved)
+    wide = problem.replacing(stand_ins)
+    even = max(wide.products // _PRODUCTS_PER_BYTE, sum(t.nbytes for t in wide.tensors.values()))
+    copies = sum(t.nbytes + tensors[name].nbytes for name, t in stand_ins.items())
+    return bool(stand_ins) and even + copies + _LAUNCHES < odd
+
+
+def padded(problem: ConvPass) -> list[Problem]:
+    before: list[Problem] = []
+    after: list[Problem] = []
+    stand_ins = _stand_ins(problem)
+    for name, wide in stand_ins.items():
+        own = problem.tensors[name]
+        rows, columns = own.shape[:2]
+        inside = wide.slice(0, 0, rows).slice(1, 0, columns)
+        if name in problem.written:
+            after.append(Copy(inside, own))
+        else:
+            borders = wide.slice(0, rows, None), wide.slice(1, columns, None)
+            before += [Copy(own, inside), *(Fill(border) for border in borders if border.size)]
+    return [*before, problem.replacing(stand_ins), *after]
+
+
+def _stand_ins(problem: ConvPass) -> dict[str, Tensor]:
+    found = {}
+    for name, tensor in problem.tensors.items():
+        axes = (0, 1) if name in ("w", "dw") else (1,)
+        shape: Shape = tuple(n + -n % _PACK * (a in axes) for a, n in enumerate(tensor.shape))
+        if shape != tensor.shape:
+            found[name] = tensor.staging(shape, channels_last(tensor.ndim))
+    return found
