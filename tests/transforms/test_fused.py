@@ -210,13 +210,14 @@ def test_a_part_of_a_concat_outlives_a_write_to_the_whole(device):
     _same_when_captured(joined, on(device, random((9, 16))))
 
 
-def test_the_gradients_of_slices_of_a_projection_are_written_in_place(device):
+def test_the_gradients_of_slices_of_a_projection_are_written_in_place(gpu):
     def loss(image, filters, w):
         tokens = dnn.conv(image, filters).reshape(2, 16, -1).transpose(0, 2, 1)
         q, k, v = dnn.dense(tokens, w).reshape(2, 9, 3, 2, 8).transpose(2, 0, 3, 1, 4)
-        return dnn.attention(q, k, v).max()
+        return dnn.attention(q, k, v).sum()
 
-    arrays = on(device, random((2, 16, 3, 3), np.float16), random((16, 16, 1, 1), np.float16) / 4)
-    step = dnn.capture(dnn.grad(loss, 2), *arrays, on(device, random((48, 16), np.float16) / 4))
+    shapes = (2, 16, 5, 5), (16, 16, 3, 3), (48, 16)
+    arrays = on(gpu, *(random(shape, np.float16) / 4 for shape in shapes))
+    step = _same_when_captured(dnn.grad(loss, 2), *arrays)
     (backward,) = (p for p in problems(step) if type(p).__name__ == "AttentionBackward")
     assert backward.dq.storage is backward.dk.storage is backward.dv.storage
