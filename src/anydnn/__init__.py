@@ -2,10 +2,14 @@
 
 The names in ``__all__`` are public, as are `anydnn.nn`, `anydnn.torch`, `anydnn.jax`,
 `anydnn.dask`, `anydnn.cudnn` and `anydnn.compat`. The other modules are not.
+
+Each name is imported when it is first used, so that a program waits only for what it calls.
 """
 
-from anydnn.arrays.array import Array
-from anydnn.cuda.device import devices
+from typing import TYPE_CHECKING
+
+from anydnn import lazy
+from anydnn.engines.onednn import threads as _threads  # noqa: F401  it has to see every fork
 from anydnn.errors import (
     ArgumentError,
     CudaError,
@@ -16,59 +20,108 @@ from anydnn.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from anydnn.ops import operators as _operators  # noqa: F401  it gives Array its arithmetic
-from anydnn.ops.activation import activation
-from anydnn.ops.argmax import argmax
-from anydnn.ops.arithmetic import (
-    add,
-    clip,
-    divide,
-    maximum,
-    minimum,
-    multiply,
-    pow,
-    subtract,
-    where,
-)
-from anydnn.ops.attention import attention
-from anydnn.ops.broadcast import broadcast_to
-from anydnn.ops.concat import concat
-from anydnn.ops.conv import conv, conv_backward_bias, conv_backward_data, conv_backward_filter
-from anydnn.ops.conv_transpose import (
-    conv_transpose,
-    conv_transpose_backward_data,
-    conv_transpose_backward_filter,
-)
-from anydnn.ops.creation import ones_like, zeros_like
-from anydnn.ops.ctc import ctc_loss
-from anydnn.ops.dense import dense
-from anydnn.ops.dropout import dropout
-from anydnn.ops.elementary import abs, cos, exp, log, negative, sin, sqrt
-from anydnn.ops.embedding import embedding
-from anydnn.ops.fill import fill
-from anydnn.ops.local_response import local_response_norm
-from anydnn.ops.loss import cross_entropy, mse_loss
-from anydnn.ops.matmul import matmul
-from anydnn.ops.norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-from anydnn.ops.pad import pad
-from anydnn.ops.pool import avg_pool, max_pool
-from anydnn.ops.random import Generator
-from anydnn.ops.reduce import reduce
-from anydnn.ops.resize import resize
-from anydnn.ops.rnn import rnn
-from anydnn.ops.rnn_weights import RNNWeights
-from anydnn.ops.sampling import affine_grid, grid_sample
-from anydnn.ops.softmax import log_softmax, softmax
-from anydnn.ops.take import put, take
-from anydnn.ops.transfer import to_device, to_numpy
-from anydnn.ops.transform import transform
-from anydnn.runtime import cache
-from anydnn.settings import configure, options
-from anydnn.transforms.backward import Backward
-from anydnn.transforms.capture import capture
-from anydnn.transforms.grad import grad, stop_gradient, value_and_grad
-from anydnn.transforms.plan import Plan, plan
-from anydnn.transforms.vjp import vjp
+
+if TYPE_CHECKING:
+    from anydnn.arrays.array import Array
+    from anydnn.cuda.device import devices
+    from anydnn.ops.activation import activation
+    from anydnn.ops.argmax import argmax
+    from anydnn.ops.arithmetic import (
+        add,
+        clip,
+        divide,
+        maximum,
+        minimum,
+        multiply,
+        pow,
+        subtract,
+        where,
+    )
+    from anydnn.ops.attention import attention
+    from anydnn.ops.broadcast import broadcast_to
+    from anydnn.ops.concat import concat
+    from anydnn.ops.conv import conv, conv_backward_bias, conv_backward_data, conv_backward_filter
+    from anydnn.ops.conv_transpose import (
+        conv_transpose,
+        conv_transpose_backward_data,
+        conv_transpose_backward_filter,
+    )
+    from anydnn.ops.creation import ones_like, zeros_like
+    from anydnn.ops.ctc import ctc_loss
+    from anydnn.ops.dense import dense
+    from anydnn.ops.dropout import dropout
+    from anydnn.ops.elementary import abs, cos, exp, log, negative, sin, sqrt
+    from anydnn.ops.embedding import embedding
+    from anydnn.ops.fill import fill
+    from anydnn.ops.local_response import local_response_norm
+    from anydnn.ops.loss import cross_entropy, mse_loss
+    from anydnn.ops.matmul import matmul
+    from anydnn.ops.norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+    from anydnn.ops.pad import pad
+    from anydnn.ops.pool import avg_pool, max_pool
+    from anydnn.ops.random import Generator
+    from anydnn.ops.reduce import reduce
+    from anydnn.ops.resize import resize
+    from anydnn.ops.rnn import rnn
+    from anydnn.ops.rnn_weights import RNNWeights
+    from anydnn.ops.sampling import affine_grid, grid_sample
+    from anydnn.ops.softmax import log_softmax, softmax
+    from anydnn.ops.take import put, take
+    from anydnn.ops.transfer import to_device, to_numpy
+    from anydnn.ops.transform import transform
+    from anydnn.runtime import cache
+    from anydnn.settings import configure, options
+    from anydnn.transforms.backward import Backward
+    from anydnn.transforms.capture import capture
+    from anydnn.transforms.grad import grad, stop_gradient, value_and_grad
+    from anydnn.transforms.plan import Plan, plan
+    from anydnn.transforms.vjp import vjp
+else:
+    _HOMES = {
+        "arrays.array": "Array",
+        "cuda.device": "devices",
+        "ops.activation": "activation",
+        "ops.argmax": "argmax",
+        "ops.arithmetic": "add clip divide maximum minimum multiply pow subtract where",
+        "ops.attention": "attention",
+        "ops.broadcast": "broadcast_to",
+        "ops.concat": "concat",
+        "ops.conv": "conv conv_backward_bias conv_backward_data conv_backward_filter",
+        "ops.conv_transpose": (
+            "conv_transpose conv_transpose_backward_data conv_transpose_backward_filter"
+        ),
+        "ops.creation": "ones_like zeros_like",
+        "ops.ctc": "ctc_loss",
+        "ops.dense": "dense",
+        "ops.dropout": "dropout",
+        "ops.elementary": "abs cos exp log negative sin sqrt",
+        "ops.embedding": "embedding",
+        "ops.fill": "fill",
+        "ops.local_response": "local_response_norm",
+        "ops.loss": "cross_entropy mse_loss",
+        "ops.matmul": "matmul",
+        "ops.norm": "batch_norm group_norm instance_norm layer_norm rms_norm",
+        "ops.pad": "pad",
+        "ops.pool": "avg_pool max_pool",
+        "ops.random": "Generator",
+        "ops.reduce": "reduce",
+        "ops.resize": "resize",
+        "ops.rnn": "rnn",
+        "ops.rnn_weights": "RNNWeights",
+        "ops.sampling": "affine_grid grid_sample",
+        "ops.softmax": "log_softmax softmax",
+        "ops.take": "put take",
+        "ops.transfer": "to_device to_numpy",
+        "ops.transform": "transform",
+        "runtime.cache": "cache",
+        "settings": "configure options",
+        "transforms.backward": "Backward",
+        "transforms.capture": "capture",
+        "transforms.grad": "grad stop_gradient value_and_grad",
+        "transforms.plan": "Plan plan",
+        "transforms.vjp": "vjp",
+    }
+    __getattr__, __dir__ = lazy.exports(globals(), _HOMES)
 
 __version__ = "0.1.0"
 

@@ -31,7 +31,7 @@ def load(key: str) -> bytes | None:
     """The data stored under `key`, if it is there and whole."""
     path = _path(key)
     with suppress(OSError):
-        if _is_private(path.parent):
+        if path.exists() and _is_private(path.parent):
             content = path.read_bytes()
             if content[:32] == _digest(key, content[32:]):
                 return content[32:]

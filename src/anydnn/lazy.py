@@ -1,6 +1,9 @@
-"""An attribute that is computed when it is first read."""
+"""Attributes that are computed, or imported, when they are first read."""
 
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -20,3 +23,36 @@ class lazy(Generic[T]):
             return self  # type: ignore[return-value]
         found: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return found
+
+
+def exports(
+    scope: dict[str, Any], homes: Mapping[str, str]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The ``__getattr__`` and ``__dir__`` of the package whose globals are `scope`.
+
+    `homes` has each of its modules, with the names to take from it between spaces. A module's own
+    name stands for the module.
+    """
+    package = scope["__name__"]
+    by_name = {name: home for home, names in homes.items() for name in names.split()}
+
+    def find(name: str) -> Any:
+        if name not in by_name:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module = import_module(f"{package}.{by_name[name]}")
+        is_module = by_name[name].endswith(name) and not hasattr(module, name)
+        return scope.setdefault(name, module if is_module else getattr(module, name))
+
+    def listed() -> list[str]:
+        modules = [name for name, value in scope.items() if isinstance(value, ModuleType)]
+        return sorted({*scope["__all__"], *modules})
+
+    return find, listed
+
+
+def import_all(name: str) -> ModuleType:
+    """Import a module, or a package with all that is in it, in the order of their names."""
+    module = import_module(name)
+    for inner in pkgutil.iter_modules(getattr(module, "__path__", []), f"{name}."):
+        import_all(inner.name)
+    return module

@@ -10,7 +10,7 @@ from anydnn.cuda.device import CPU, parse
 from anydnn.engines.engine import ENGINES, Candidate, Kernel, Rank
 from anydnn.problems.conv import Conv
 from anydnn.problems.problem import Storage, Tensor
-from anydnn.select import tuning
+from anydnn.select import tuning, winners
 from anydnn.select.bench import Bench
 from tests.samples import DTYPES, Placed, assert_close, assert_equal, flipped, on, random, sliced
 
@@ -100,8 +100,17 @@ def test_a_winner_that_is_lost_gives_way_to_the_usual_choice(fate, cache_folder,
     elif fate == "cleared":
         dnn.cache.clear(disk=True)
     else:
-        monkeypatch.setattr(tuning, "recall", lambda search: "numpy:unheard-of")
+        monkeypatch.setattr(winners, "recall", lambda search: "numpy:unheard-of")
     assert _engine("cpu") == usual
+
+
+@pytest.mark.usefixtures("races")
+def test_a_winner_holds_only_for_the_versions_that_it_was_timed_with(monkeypatch):
+    usual, winner = _engine("cpu"), _engine("cpu", tune=True)
+    with monkeypatch.context() as other:
+        other.setattr(engines, "version", lambda family: "newer")
+        assert _engine("cpu") == usual != winner == _engine("cpu", tune=True)
+    assert _engine("cpu") == winner
 
 
 def test_the_median_decides_not_a_lucky_or_a_first_run():

@@ -1,7 +1,9 @@
 """Python's operators and NumPy's methods, for anydnn's own arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from functools import cache
+from importlib import import_module
+from typing import Any, Self
 
 from anydnn.arrays import indexing
 from anydnn.arrays.dtypes import DType
@@ -9,22 +11,27 @@ from anydnn.arrays.view import View
 from anydnn.errors import DTypeError
 
 
+@cache
+def operator_ops() -> Any:
+    """They lie above the arrays, and a program that uses no operator does not wait for them."""
+    return import_module("anydnn.ops.operators")
+
+
 def _binary(name: str, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        return Operators._ops.binary(name, *((other, self) if is_reflected else (self, other)))
+        return operator_ops().binary(name, *((other, self) if is_reflected else (self, other)))
 
     return method
 
 
 def _in_place(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: Operators._ops.binary(name, self, other, out=self)
+    return lambda self, other: operator_ops().binary(name, self, other, out=self)
 
 
 class Operators:
-    """Each is a view or an op. The ops lie above the arrays, so they set `_ops` themselves."""
+    """Each is a view or an op."""
 
     __slots__ = ()
-    _ops: ClassVar[Any]
     _view: View
 
     __array_priority__ = 50
@@ -89,53 +96,53 @@ class Operators:
         return self.transpose()
 
     def __neg__(self) -> Self:
-        negated: Self = Operators._ops.unary("-", self)
+        negated: Self = operator_ops().unary("-", self)
         return negated
 
     def __pos__(self) -> Self:
         return self.astype(self.dtype)
 
     def __invert__(self) -> Self:
-        inverted: Self = Operators._ops.invert(self)
+        inverted: Self = operator_ops().invert(self)
         return inverted
 
     def __abs__(self) -> Self:
-        magnitude: Self = Operators._ops.unary("abs", self)
+        magnitude: Self = operator_ops().unary("abs", self)
         return magnitude
 
     def __setitem__(self: Any, key: Any, value: Any) -> None:
-        Operators._ops.assign(self[key], value)
+        operator_ops().assign(self[key], value)
 
     def __bool__(self) -> bool:
-        return bool(Operators._ops.item(self, "bool"))
+        return bool(operator_ops().item(self, "bool"))
 
     def __float__(self) -> float:
-        return float(Operators._ops.item(self, "float"))
+        return float(operator_ops().item(self, "float"))
 
     def __int__(self) -> int:
-        return int(Operators._ops.item(self, "int"))
+        return int(operator_ops().item(self, "int"))
 
     def astype(self, dtype: Any) -> Self:
         """A copy in another dtype. Integers are rounded towards zero, and have no gradient."""
-        converted: Self = Operators._ops.astype(self, dtype)
+        converted: Self = operator_ops().astype(self, dtype)
         return converted
 
     def sum(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Self:
         """Over these axes, or over all. That of integers or bool is int64."""
-        total: Self = Operators._ops.reduced(self, "sum", axis, keepdims)
+        total: Self = operator_ops().reduced(self, "sum", axis, keepdims)
         return total
 
     def mean(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Self:
         """As `sum`, divided by the number of terms. That of integers or bool is float64."""
-        mean: Self = Operators._ops.reduced(self, "mean", axis, keepdims)
+        mean: Self = operator_ops().reduced(self, "mean", axis, keepdims)
         return mean
 
     def max(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Self:
         """As `sum`, for the largest element, in its own dtype. It is NaN if any is."""
-        largest: Self = Operators._ops.reduced(self, "max", axis, keepdims)
+        largest: Self = operator_ops().reduced(self, "max", axis, keepdims)
         return largest
 
     def min(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Self:
         """As `max`, for the smallest."""
-        smallest: Self = Operators._ops.reduced(self, "min", axis, keepdims)
+        smallest: Self = operator_ops().reduced(self, "min", axis, keepdims)
         return smallest

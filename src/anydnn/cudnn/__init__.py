@@ -6,19 +6,16 @@ lists, times and runs the classic algorithms, and `Graph` builds, plans and runs
 Importing the package loads no library.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
-from anydnn.cudnn import api
-from anydnn.cudnn._descriptor import Descriptor
-from anydnn.cudnn._graph import Graph
-from anydnn.cudnn._handles import handle
-from anydnn.cudnn._loader import Library, library, version
-from anydnn.cudnn._plan import Config, Plan
-from anydnn.cudnn._tensor import Tensor, data_type
+from anydnn import lazy
 
 if TYPE_CHECKING:
+    from anydnn.cudnn import api
     from anydnn.cudnn._convolution import Algorithm, Convolution, Pass, TransposedConvolution
+    from anydnn.cudnn._descriptor import Descriptor
+    from anydnn.cudnn._graph import Graph
+    from anydnn.cudnn._handles import handle
     from anydnn.cudnn._invoke import call
     from anydnn.cudnn._kinds import (
         ActivationDescriptor,
@@ -35,20 +32,30 @@ if TYPE_CHECKING:
         SpatialTransformerDescriptor,
         TensorDescriptor,
     )
+    from anydnn.cudnn._loader import Library, library, version
     from anydnn.cudnn._log import set_log_level
+    from anydnn.cudnn._plan import Config, Plan
+    from anydnn.cudnn._tensor import Tensor, data_type
 else:
-
-    def __getattr__(name):
-        """Import the classic API on first use: the ops seldom need it."""
-        if name in __all__:
-            for module in ("_invoke", "_kinds", "_convolution", "_log"):
-                if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-                    return globals().setdefault(name, found)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__():
-        return __all__
-
+    _HOMES = {
+        "api": "api",
+        "_convolution": "Algorithm Convolution Pass TransposedConvolution",
+        "_descriptor": "Descriptor",
+        "_graph": "Graph",
+        "_handles": "handle",
+        "_invoke": "call",
+        "_kinds": (
+            "ActivationDescriptor ConvolutionDescriptor CTCLossDescriptor DropoutDescriptor "
+            "FilterDescriptor LRNDescriptor OpTensorDescriptor PoolingDescriptor "
+            "ReduceTensorDescriptor RNNDataDescriptor RNNDescriptor SpatialTransformerDescriptor "
+            "TensorDescriptor"
+        ),
+        "_loader": "Library library version",
+        "_log": "set_log_level",
+        "_plan": "Config Plan",
+        "_tensor": "Tensor data_type",
+    }
+    __getattr__, __dir__ = lazy.exports(globals(), _HOMES)
 
 __all__ = [
     "ActivationDescriptor",

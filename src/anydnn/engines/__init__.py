@@ -3,15 +3,39 @@
 A family's ``__init__`` has `version()`, which names the code whose speed tuning measures.
 """
 
-import importlib
-import pkgutil
 from functools import cache
+from importlib import import_module
 from types import ModuleType
 
+from anydnn import lazy
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import ENGINES, Engine, Target
-from anydnn.engines.onednn import threads  # noqa: F401  it has to see every fork, even an early one
 from anydnn.problems.problem import Problem
+
+_HOMES = {
+    "argmax": {"cudnn": "", "kernels": "reduction"},
+    "attention": {"cudnn": "attention", "kernels": "attention"},
+    "conv": {"cudnn": "conv matmul", "kernels": "conv"},
+    "ctc": {"cudnn": "", "kernels": "reduction"},
+    "dropout": {"cudnn": "", "kernels": "pointwise"},
+    "elementwise": {"cudnn": "", "kernels": "pointwise"},
+    "embedding": {"cudnn": "", "kernels": "gather"},
+    "local_response": {"cudnn": "", "kernels": "norm"},
+    "loss": {"cudnn": "", "kernels": "reduction"},
+    "matmul": {"cudnn": "matmul", "kernels": "matmul"},
+    "norm": {"cudnn": "", "kernels": "norm"},
+    "pad": {"cudnn": "", "kernels": "gather"},
+    "pool": {"cudnn": "", "kernels": "pool"},
+    "reduce": {"cudnn": "", "kernels": "reduction"},
+    "resize": {"cudnn": "", "kernels": "gather"},
+    "sampling": {"cudnn": "", "kernels": "gather"},
+    "softmax": {"cudnn": "", "kernels": "reduction"},
+    "take": {"cudnn": "", "kernels": "gather"},
+    "unfold": {"cudnn": "", "kernels": "conv"},
+    "update": {"cudnn": "", "kernels": "pointwise"},
+}
+"""For a file of problems, the files and folders of a family that have engines for them. A first
+call imports only those, and the whole family where nothing is said here."""
 
 
 def families(device: Device) -> tuple[str, ...]:
@@ -19,17 +43,23 @@ def families(device: Device) -> tuple[str, ...]:
     return ("cudnn", "kernels") if device.is_gpu else ("onednn", "numpy")
 
 
-@cache
 def load(family: str) -> ModuleType:
-    """Import the family's files, which register its engines."""
-    package = importlib.import_module(f"{__name__}.{family}")
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
-    return package
+    """Import all the family's files, which register its engines."""
+    return _imported(family)
+
+
+def version(family: str) -> str:
+    found: str = import_module(f"{__name__}.{family}").version()
+    return found
 
 
 def registered(family: str, kind: type[Problem]) -> list[Engine]:
-    load(family)
+    homes = _HOMES.get(kind.__module__.removeprefix("anydnn.problems."), {})
+    if family in homes:
+        for name in homes[family].split():
+            _imported(f"{family}.{name}")
+    else:
+        load(family)
     return [engine for engine in ENGINES[kind] if engine.family == family]
 
 
@@ -41,3 +71,8 @@ def allowed(kind: type[Problem], target: Target) -> list[Engine]:
         if target.options.family in (None, family)
         for engine in registered(family, kind)
     ]
+
+
+@cache
+def _imported(name: str) -> ModuleType:
+    return lazy.import_all(f"{__name__}.{name}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from anydnn.arrays.indexing import Steps, follow, shape_after
 from anydnn.arrays.library import Library
 from anydnn.arrays.operands import LIBRARIES, Opened, is_array
-from anydnn.arrays.operators import Operators
+from anydnn.arrays.operators import Operators, operator_ops
 from anydnn.arrays.transfer import to_numpy
 from anydnn.arrays.view import View, packed_strides
 from anydnn.cuda.device import Device
@@ -118,9 +119,9 @@ class Traced(Operators):
         is_operator = method == "__call__" and keywords.keys() <= {"out"}
         if is_operator and not isinstance(inputs[0], Traced) and (out is None or out is inputs[0]):
             if name in _SYMBOLS:
-                return Operators._ops.binary(_SYMBOLS[name], *inputs, out=out)
+                return operator_ops().binary(_SYMBOLS[name], *inputs, out=out)
             if name in _MIRRORED:
-                return Operators._ops.binary(_MIRRORED[name], *reversed(inputs))
+                return operator_ops().binary(_MIRRORED[name], *reversed(inputs))
         return _foreign_call(f"numpy.{name}", getattr(ufunc, method), inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -135,7 +136,7 @@ class Traced(Operators):
         """For an operator, PyTorch takes a `TypeError` as its cue to leave the work to us."""
         name = function.__name__
         if name in _TORCH_IN_PLACE and len(args) == 2 and not kwargs:
-            return Operators._ops.binary(_TORCH_IN_PLACE[name], *args, out=args[0])
+            return operator_ops().binary(_TORCH_IN_PLACE[name], *args, out=args[0])
         return _foreign_call(f"torch.{name}", function, args, kwargs or {})
 
     def _stepped(self, steps: Steps) -> "Traced":
@@ -220,8 +221,8 @@ class Traced(Operators):
             return self._operand().array
         name = use.rpartition(".")[2]
         name = _OUR_NAMES.get(name, name)
-        names = {op.name for op in BY_FUNCTION.values()}
-        instead = f"anydnn.{name}" if name in names else "anydnn's functions and the operators"
+        is_op = getattr(import_module("anydnn"), name, None) in BY_FUNCTION
+        instead = f"anydnn.{name}" if is_op else "anydnn's functions and the operators"
         if name in ("sum", "mean", "max", "min", "reshape", "transpose"):
             instead = f"the value's own {name}()"
         elif name in ("tanh", "sigmoid", "relu", "gelu"):

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import astuple
+from functools import cache
 from typing import Any
 
 import anydnn
+from anydnn import lazy
 from anydnn.arrays import dtypes
 from anydnn.errors import UnsupportedError
-from anydnn.graph.op import BY_FUNCTION, plain
+from anydnn.graph.op import BY_FUNCTION, Op, plain
 from anydnn.jax._call import Call, Operand, Pass
 from anydnn.problems import expression
 from anydnn.problems.activation import Activation
@@ -34,7 +36,7 @@ def read(text: str) -> tuple[Pass, list[Any], int]:
     _, name, fields, dys, wiring, scratch_size = json.loads(text, object_hook=_decoded)
     parameters, operands, bundles, alpha, options, wrt = fields
     call = Call(
-        next(op for op in BY_FUNCTION.values() if op.name == name),
+        _ops()[name],
         {key: plain(value) for key, value in parameters.items()},
         tuple(Operand(*plain(operand)) for operand in operands),
         bundles,
@@ -43,6 +45,13 @@ def read(text: str) -> tuple[Pass, list[Any], int]:
         tuple(wrt),
     )
     return Pass(call, tuple(dys)), wiring, scratch_size
+
+
+@cache
+def _ops() -> dict[str, Op]:
+    """By name. An exported program may call one that this process has not imported."""
+    lazy.import_all("anydnn.ops")
+    return {op.name: op for op in BY_FUNCTION.values()}
 
 
 def _encoded(value: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The ops behind an array's operators. Unlike the functions, they take arrays of mixed dtypes."""
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import is_array
-from anydnn.arrays.operators import Operators
 from anydnn.arrays.transfer import to_numpy
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.lines import users_line
@@ -202,6 +200,3 @@ def _rounded(x: Any, dtype: dtypes.DType) -> Any:
     """A number as an element would hold it, so that 0.1 equals a float16 0.1."""
     with np.errstate(over="ignore"):
         return float(dtype.type(as_float("a number", x))) if is_number(x) else x
-
-
-Operators._ops = sys.modules[__name__]

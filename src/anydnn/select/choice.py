@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress
@@ -16,7 +15,7 @@ from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Problem
 from anydnn.runtime.schedule import Step
 from anydnn.runtime.work import Task
-from anydnn.select import adapters, tuning
+from anydnn.select import adapters, winners
 from anydnn.select.joins import joined
 from anydnn.select.routes import Route, Search
 
@@ -64,7 +63,7 @@ def choose(problem: Problem, target: Target, prefer: str | None = None) -> Choic
     elif prefer:
         routes = chain(search.named(prefer), routes)
     elif not options.deterministic:
-        remembered = tuning.recall(search)
+        remembered = winners.recall(search)
         choice = next(_viable(search, search.named(remembered)), None) if remembered else None
         if choice:
             return choice
@@ -112,6 +111,8 @@ def candidates(problem: Problem, target: Target) -> list[str]:
 
 
 def _tuned(search: Search) -> Choice | None:
+    from anydnn.select import tuning  # with its bench, it would lengthen every first call
+
     rivals = _rivals(search)
     if len(rivals) < 2 or search.target.device.profile:
         return None
@@ -152,9 +153,12 @@ def _rivals(search: Search) -> dict[str, list[Step]]:
 
     rivals = dict(_viable(search, search.routes(Rank.FIRST, Rank.USUAL)))
     slow = list(search.routes(Rank.SECOND))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _BUILDERS)) as pool:
-        kernels = list(pool.map(build, slow))
-    rivals |= dict(_viable(search, compress(slow, kernels)))
+    if slow:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _BUILDERS)) as pool:
+            kernels = list(pool.map(build, slow))
+        rivals |= dict(_viable(search, compress(slow, kernels)))
     if search.target.device.is_gpu or not rivals:
         return rivals
     # Each CPU family has a pool of threads, which spin after a call and slow the other's.

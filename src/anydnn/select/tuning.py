@@ -1,13 +1,13 @@
-"""Timing the routes for a problem, and remembering on disk the fastest one that is right."""
+"""Timing the routes for a problem, to find the fastest one that is right."""
 
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from anydnn import disk, engines
 from anydnn.runtime import cache
 from anydnn.runtime.schedule import Step
+from anydnn.select import winners
 from anydnn.select.bench import Bench
 from anydnn.select.referee import Assist, Referee
 from anydnn.select.routes import Search
@@ -15,12 +15,6 @@ from anydnn.settings import Options
 
 _ROUNDS = ((1, 2.0), (2, 1.15), (8, 1.0))
 """Each stage's rounds, and how far behind the leader a route may be to go on."""
-
-
-def recall(search: Search) -> str | None:
-    """The name of the route that won when this problem was tuned."""
-    entry = disk.load(_key(search))
-    return entry.decode() if entry else None
 
 
 def run(
@@ -56,17 +50,9 @@ def run(
     except MemoryError:
         return None
     if is_complete:  # a shortage of memory says nothing about the next process
-        disk.store(_key(search), winner.encode())
+        winners.remember(search, winner)
         cache._forget(lambda key: any(type(part) is Options and not part.tune for part in key))
     return winner
-
-
-def _key(search: Search) -> str:
-    device, options = search.target
-    families = dict.fromkeys(engine.family for engine in search.engines)
-    versions = [(family, engines.load(family).version()) for family in families]
-    conditions = (device.model, device.multiprocessors, options.tf32, options.workspace_limit)
-    return repr(("checked tuning", search.problem, conditions, versions))
 
 
 def _race(names: list[str], measure: Callable[[str], float]) -> str:

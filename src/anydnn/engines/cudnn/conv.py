@@ -64,7 +64,7 @@ def _has_packs(image: Tensor) -> bool:
     return image.strides[1] == 1 and image.shape[1] * image.dtype.itemsize % ALIGNMENT == 0
 
 
-def _graph(problem: ConvPass) -> cudnn.Graph:
+def _graph(problem: ConvPass) -> "cudnn.Graph":
     faults.refuse_known(problem)
     _refuse_geometry(problem)
     fuses = isinstance(problem, Conv) and problem.activation.kind in ("identity", "relu")

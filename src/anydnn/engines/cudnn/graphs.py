@@ -1,5 +1,7 @@
 """From a cuDNN graph to candidates, keeping only the engines whose arithmetic the options allow."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice

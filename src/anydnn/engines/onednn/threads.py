@@ -6,7 +6,6 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 from weakref import WeakSet
@@ -64,6 +63,8 @@ def exactly(count: int) -> Iterator[None]:
 
 def apart(function: Callable[[], T]) -> T:
     """Call it in a new thread that has this one's count. The caller is inside `exactly`."""
+    from concurrent.futures import Future  # it brings `logging`, and this file is always imported
+
     openmp, outcome = load().file, Future[T]()
     count = openmp.omp_get_max_threads()
 
