@@ -71,3 +71,15 @@ def test_a_convolution_on_our_own_kernel_needs_no_cudnn_and_no_other_op(python):
         print([name for name in unwanted.split() if "anydnn." + name in sys.modules])
     """
     assert python(code).split() == ["None", "kernels", "[]"]
+
+
+def test_ml_dtypes_waits_for_the_first_bfloat16(python):
+    code = """
+        import sys, numpy as np, anydnn as dnn
+        x = np.ones((2, 3), np.float32)
+        dnn.grad(lambda x: (dnn.dense(x, x) * 2).sum())(x)
+        dnn.softmax(x.astype(np.float16))
+        print("ml_dtypes" in sys.modules)
+        print(dnn.softmax(dnn.transform(x, dtype="bfloat16")).dtype)
+    """
+    assert python(code).split() == ["False", "bfloat16"]

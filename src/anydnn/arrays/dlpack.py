@@ -96,11 +96,11 @@ def export(
     NumPy makes the capsule, because a deleter written in Python would crash when it is called
     during shutdown. It never reads the memory; the dtype and the device are then corrected.
     """
-    bits = np.dtype(f"u{view.dtype.itemsize}") if view.dtype == dtypes.BFLOAT16 else view.dtype
+    bits = np.dtype(f"u{view.dtype.itemsize}") if dtypes.is_bfloat16(view.dtype) else view.dtype
     stand_in = View(view.shape, view.strides, bits).at(pointer, owner)
     capsule = stand_in.__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
-    if view.dtype == dtypes.BFLOAT16:
+    if dtypes.is_bfloat16(view.dtype):
         tensor.code = _CODES["bfloat"]
     if device.is_gpu:
         tensor.data, tensor.device_type, tensor.device_id = pointer, CUDA, device.index

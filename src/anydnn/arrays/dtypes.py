@@ -1,8 +1,14 @@
-"""Element types. Inside anydnn they are NumPy's, whatever the array's library."""
+"""Element types. Inside anydnn they are NumPy's, whatever the array's library.
 
-from typing import Any
+bfloat16 comes from ml_dtypes, whose import can take longer than all the rest of a first call. So
+it waits until `BFLOAT16` is read or that name is parsed, and `is_bfloat16` does without it.
+"""
 
-import ml_dtypes
+import sys
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
 
 from anydnn.errors import DTypeError
@@ -10,17 +16,50 @@ from anydnn.errors import DTypeError
 DType = np.dtype[Any]
 
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
-FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+
+if TYPE_CHECKING:
+    BFLOAT16: DType
+else:
+
+    def __getattr__(name):
+        if name != "BFLOAT16":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return bfloat16()
+
+
+class _Floats:
+    def __contains__(self, dtype: Any) -> bool:
+        return dtype in (FLOAT32, FLOAT16, FLOAT64) or is_bfloat16(dtype)
+
+    def __iter__(self) -> Iterator[DType]:
+        return iter((FLOAT16, bfloat16(), FLOAT32, FLOAT64))
+
+
+FLOATS = _Floats()
+
+
+@cache
+def bfloat16() -> DType:
+    """From its first call on, NumPy also knows the name."""
+    import ml_dtypes
+
+    found: DType = np.dtype(ml_dtypes.bfloat16)
+    return found
+
+
+def is_bfloat16(dtype: Any) -> bool:
+    return "ml_dtypes" in sys.modules and bool(dtype == bfloat16())
 
 
 def parse(dtype: Any) -> DType:
     """A dtype from its name, or from any library's object for it."""
     name = str(dtype)
+    if name in ("bfloat16", "torch.bfloat16"):
+        return bfloat16()
     try:
         return np.dtype(name.removeprefix("torch.") if name.startswith("torch.") else dtype)
     except (TypeError, ValueError):

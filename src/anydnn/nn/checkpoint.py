@@ -251,6 +251,7 @@ def _destination(path: str | os.PathLike[str]) -> tuple[Path, os.stat_result | N
 
 
 def _read(path: Path) -> tuple[Tensors, dict[str, str]]:
+    import ml_dtypes  # noqa: F401  safetensors asks NumPy for bfloat16 by its name
     import safetensors
 
     if path.exists() and not (path.is_file() or path.is_dir()):

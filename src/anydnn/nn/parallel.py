@@ -175,7 +175,7 @@ def _is_near(own: np.ndarray, first: np.ndarray) -> bool:
     """Ranks on different kinds of device round their updates differently, and that adds up."""
     if np.array_equal(own, first):
         return True
-    share = 2**-7 if own.dtype == dtypes.BFLOAT16 else 1e-3  # a last bit or more
+    share = 2**-7 if dtypes.is_bfloat16(own.dtype) else 1e-3  # a last bit or more
     own, first = (a.astype(dtypes.accumulator(a.dtype), copy=False) for a in (own, first))
     largest = np.abs(first).max(initial=0, where=np.isfinite(first))
     return np.allclose(own, first, rtol=0, atol=share * largest + 1e-6, equal_nan=True)

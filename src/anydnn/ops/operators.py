@@ -76,7 +76,7 @@ def binary(symbol: str, a: Any, b: Any, out: Any = None) -> Any:
         return mask if out is None else transform(mask, out=out)
     floats = {kind for x in (a, b) if not is_number(x) and (kind := _dtype(x)) in dtypes.FLOATS}
     dtype = max(floats, key=lambda kind: kind.itemsize, default=dtypes.FLOAT64)
-    if floats == {dtypes.FLOAT16, dtypes.BFLOAT16}:
+    if len(floats) > 1 and dtype.itemsize == 2:  # float16 and bfloat16
         dtype = dtypes.FLOAT32
     whole = None if floats or symbol in ("/", "**") else _whole_dtype(symbol, a, b)
     is_exact = whole is not None and whole.kind != "b" and symbol in integers.SYMBOLS

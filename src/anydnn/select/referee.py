@@ -14,7 +14,7 @@ from anydnn.problems.rnn import Rnn, RnnBackward
 from anydnn.runtime.schedule import Step
 from anydnn.select.bench import Bench
 
-_TOLERANCES = dict(zip(dtypes.FLOATS, (2.0**-9, 2.0**-6, 2.0**-16, 2.0**-45), strict=True))
+_TOLERANCES = {"float16": 2.0**-9, "bfloat16": 2.0**-6, "float32": 2.0**-16, "float64": 2.0**-45}
 """The manual's, as parts of the largest value."""
 _CALM = 2.0**-6
 """Larger weights would make a recurrence chaotic, so that the last bits decide its result."""
@@ -74,4 +74,4 @@ def _tolerance(problem: Problem, tf32: bool) -> float:
     kinds = {tensor.op_dtype for tensor in problem.tensors.values()}
     if tf32 and dtypes.FLOAT32 in kinds:
         kinds.add(dtypes.FLOAT16)
-    return 2 * max(_TOLERANCES.get(kind, 0.0) for kind in kinds)
+    return 2 * max(_TOLERANCES.get(kind.name, 0.0) for kind in kinds)

@@ -66,7 +66,7 @@ def beats_cudnn(problem: ConvPass, target: Target) -> bool:
 def _matrices(problem: ConvPass, target: Target) -> tuple[Matrix, Matrix, Matrix] | None:
     """The two factors and their product, if the problem is one that cuBLAS can take."""
     source, other, *_, out = problem.tensors.values()
-    lacks_hardware = source.dtype == dtypes.BFLOAT16 and not target.device.multiplies_bfloat16
+    lacks_hardware = dtypes.is_bfloat16(source.dtype) and not target.device.multiplies_bfloat16
     if not (problem.is_product and target.device.has_context) or lacks_hardware:
         return None
     a, b, c = map(_matrix, (source, other, out))
@@ -102,7 +102,7 @@ def _batched(problem: Matmul, target: Target) -> Iterator[Candidate]:
     dtype = problem.a.dtype
     if not target.device.has_context:
         raise UnsupportedError("cuBLAS plans only on a real GPU")
-    if dtype == dtypes.BFLOAT16 and not target.device.multiplies_bfloat16:
+    if dtypes.is_bfloat16(dtype) and not target.device.multiplies_bfloat16:
         raise UnsupportedError("cuBLAS needs compute capability 8.0 or later for bfloat16")
     matrices, batches, is_one_axis = _stacks(problem)
     tf32 = dtype.itemsize > 2 and graphs.has_tensor_cores(dtype, target)

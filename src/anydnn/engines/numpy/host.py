@@ -48,7 +48,7 @@ def widen(array: np.ndarray) -> np.ndarray:
 
 def narrow(array: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
     """`array` rounded once to `dtype`."""
-    if array.dtype != dtypes.FLOAT64 or dtype != dtypes.BFLOAT16:
+    if array.dtype != dtypes.FLOAT64 or not dtypes.is_bfloat16(dtype):
         return array.astype(dtype)
     # ml_dtypes may go by way of float32. Rounding to odd on that step makes no false tie.
     single = array.astype(dtypes.FLOAT32)

@@ -4,7 +4,6 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.launches import Launch, assemble, blocks
@@ -14,6 +13,7 @@ from anydnn.problems.update import CHUNK, SumSquares, Update
 
 _FEW, _MOST = 64, 512
 """The sizes of a table. At 56 bytes an entry, they fit 4 KB and 32 KB of kernel parameters."""
+_KINDS = ("float16", "bfloat16", "float32", "float64")
 _ENTRY = struct.Struct("qihh")
 _NEVER = (1 << 31) - 1
 
@@ -37,7 +37,7 @@ def _batches(target: Target, *columns: Sequence[Tensor | None]) -> Iterator[_Bat
         own, entries, count = rows[start : start + most], [], 0
         for row in own:
             is_aligned = all(t.alignment >= min(4 * t.dtype.itemsize, ALIGNMENT) for t in row)
-            kind = dtypes.FLOATS.index(row[0].dtype)
+            kind = _KINDS.index(row[0].dtype.name)
             entries.append(_ENTRY.pack(row[0].size, count, kind, is_aligned))
             count += blocks(row[0].size, CHUNK)
         capacity = _FEW if len(own) <= _FEW else _MOST
