@@ -8,6 +8,7 @@ saves time: a folder that cannot be used is passed over.
 import hashlib
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from anydnn import drafts
@@ -21,10 +22,7 @@ _room = 0
 
 def folder() -> Path:
     """Where the entries are."""
-    import platformdirs
-
-    root = os.environ.get("ANYDNN_CACHE_DIR") or platformdirs.user_cache_dir("anydnn", False)
-    return Path(root).expanduser() / "v1"
+    return _folder(os.environ.get("ANYDNN_CACHE_DIR"))
 
 
 def load(key: str) -> bytes | None:
@@ -56,6 +54,15 @@ def clear() -> None:
     """Remove every entry."""
     with suppress(OSError):
         _shrink(0)
+
+
+@cache
+def _folder(root: str | None) -> Path:
+    if not root:
+        import platformdirs
+
+        root = platformdirs.user_cache_dir("anydnn", False)
+    return Path(root).expanduser() / "v1"
 
 
 def _path(key: str) -> Path:

@@ -49,6 +49,22 @@ def test_each_pass_of_a_grouped_strided_convolution_has_a_plan(profile, directio
     assert [tensor.shape for tensor in configs[0].build().tensors] == shapes
 
 
+def test_a_configuration_is_made_again_from_its_name(profile):
+    for proposed in convolution().configs(profile=profile)[:4]:
+        named = convolution().config(proposed.name, profile=profile)
+        assert named.notes == proposed.notes
+        assert as_built(named.build())["engine"] == as_built(proposed.build())["engine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("fastest", ArgumentError), ("eng9999", UnsupportedError), ("eng0_k999=1", UnsupportedError)],
+)
+def test_a_name_that_is_no_configuration_is_refused(profile, name, error):
+    with pytest.raises(error):
+        convolution().config(name, profile=profile)
+
+
 def test_a_fusion_takes_pointers_in_the_order_declared(profile):
     g = cudnn.Graph()
     bias, x, w = (channels_last(g, shape) for shape in ((1, 32, 1, 1), X, W))

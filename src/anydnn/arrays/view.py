@@ -27,7 +27,7 @@ def packed_strides(shape: Shape, order: Order | None = None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
@@ -88,7 +88,7 @@ class View:
     def is_packed(self, order: Order | None = None) -> bool:
         """Whether the elements follow each other without gaps, in `order` or in any."""
         packed = packed_strides(self.shape, order or self.order)
-        return all(
+        return packed == self.strides or all(
             n <= 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True)
         )
 
@@ -117,6 +117,8 @@ class View:
 
     def unsqueeze(self, axis: int, count: int = 1) -> Self:
         """With `count` axes of size 1 before `axis`."""
+        if not count:
+            return self
         shape = (*self.shape[:axis], *[1] * count, *self.shape[axis:])
         strides = (*self.strides[:axis], *[0] * count, *self.strides[axis:])
         return replace(self, shape=shape, strides=strides)

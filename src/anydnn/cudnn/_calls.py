@@ -40,6 +40,7 @@ _NUMBERS: dict[str, Any] = {
 }
 _STATUS = ctypes.c_int
 _MESSAGE_SIZE = 4096
+_FORGOTTEN = ctypes.create_string_buffer(8)
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -102,7 +103,7 @@ def c_type(annotation: str) -> Any:
 
 def forget_message() -> None:
     """Drop this thread's last message: it outlives its call, and would explain the wrong one."""
-    unchecked("cudnnGetLastErrorString")((ctypes.c_char * 8)(), 8)
+    unchecked("cudnnGetLastErrorString")(_FORGOTTEN, 8)
 
 
 def failure(call: str, status: int) -> CudnnError:

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from anydnn.cudnn import api
 from anydnn.cudnn._descriptor import Descriptor, choose, members
-from anydnn.cudnn._plan import Config, Plan, declining, propose
+from anydnn.cudnn._plan import Config, Finalized, Plan, declining
 from anydnn.cudnn._tensor import Tensor, data_type, describe, memory_order, packed
-from anydnn.errors import ArgumentError, UnsupportedError
+from anydnn.errors import ArgumentError, CudnnError, UnsupportedError
 
 _POINTWISE = members(api.cudnnPointwiseMode_t, "CUDNN_POINTWISE_")
 _BINARY = re.compile(r"add|add_square|sub|mul|div|pow|min|max|atan2|.*mod|cmp_.*|logical_(and|or)")
@@ -292,21 +292,41 @@ class Graph:
         UnsupportedError
             If cuDNN does not support the graph itself.
         """
+        with declining():
+            return self._finalized(device, profile).propose(mode)
+
+    def config(self, name: str, device: int = 0, profile: str | None = None) -> Config:
+        """The configuration with this `Config.name`, without asking the heuristics.
+
+        `device` and `profile` are as for `configs`.
+
+        Raises
+        ------
+        UnsupportedError
+            If cuDNN does not support the graph, or that engine and those knobs for it.
+        """
+        with declining():
+            graph = self._finalized(device, profile)
+        try:
+            return graph.named(name)
+        except CudnnError as error:  # it calls an engine or a knob out of range a bad parameter
+            raise UnsupportedError(error.message) from error
+
+    def _finalized(self, device: int, profile: str | None) -> Finalized:
         if not any(self._tensors[uid - 1].virtual for uid in self._real):
             raise ArgumentError("the graph writes nothing: pass a result to Graph.output")
-        with declining():
-            described = {t.uid: describe(self._real.get(t.uid, t)) for t in self._tensors}
+        described = {t.uid: describe(self._real.get(t.uid, t)) for t in self._tensors}
 
-            def lower(value: object) -> object:
-                if isinstance(value, list | tuple):
-                    return [lower(item) for item in value]
-                return described[value.uid] if isinstance(value, Tensor) else value
+        def lower(value: object) -> object:
+            if isinstance(value, list | tuple):
+                return [lower(item) for item in value]
+            return described[value.uid] if isinstance(value, Tensor) else value
 
-            operations = [
-                Descriptor(kind, **{name: lower(v) for name, v in attributes.items()}).finalize()
-                for kind, attributes in self._operations
-            ]
-            return propose(operations, tuple(self._real.values()), mode, device, profile)
+        operations = [
+            Descriptor(kind, **{name: lower(v) for name, v in attributes.items()}).finalize()
+            for kind, attributes in self._operations
+        ]
+        return Finalized(operations, tuple(self._real.values()), device, profile)
 
     def _add(
         self,

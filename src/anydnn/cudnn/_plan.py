@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from anydnn.cudnn import api
@@ -56,42 +57,70 @@ def declining() -> Iterator[None]:
         raise UnsupportedError(error.message) from error
 
 
-def propose(
-    operations: list[Descriptor],
-    tensors: tuple[Tensor, ...],
-    mode: str,
-    device: int,
-    profile: str | None,
-) -> list[Config]:
-    heuristics = Descriptor("engineheur", mode=choose("heuristics mode", mode, _MODES))
-    graph = Descriptor("operationgraph", ops=operations)
-    properties = None
-    if profile is None:
-        graph.set("handle", planning_handle(device))
-    else:
-        properties = Descriptor("deviceprop", json_representation=profile).finalize()
-        heuristics.set("deviceprop", properties)
-    heuristics.set("operation_graph", graph.finalize())
-    with _mode_b_lock if mode == "b" else contextlib.nullcontext():
-        results = heuristics.finalize().descriptors("results", "enginecfg")
-    forget_message()  # Even a successful query leaves its reasons for rejecting engines.
-    return [Config(result, tensors, device, properties) for result in results]
+class Finalized:
+    """A graph as cuDNN holds it, for one device."""
+
+    def __init__(
+        self,
+        operations: list[Descriptor],
+        tensors: tuple[Tensor, ...],
+        device: int,
+        profile: str | None,
+    ) -> None:
+        self.tensors, self.device = tensors, device
+        self.descriptor = Descriptor("operationgraph", ops=operations)
+        self.properties: dict[str, object] = {}
+        """The attribute that describes a device which is not here."""
+        if profile is None:
+            self.descriptor.set("handle", planning_handle(device))
+        else:
+            described = Descriptor("deviceprop", json_representation=profile)
+            self.properties["deviceprop"] = described.finalize()
+        self.descriptor.finalize()
+
+    def propose(self, mode: str) -> list[Config]:
+        heuristics = Descriptor("engineheur", mode=choose("heuristics mode", mode, _MODES))
+        for name, value in (self.properties | {"operation_graph": self.descriptor}).items():
+            heuristics.set(name, value)
+        with _mode_b_lock if mode == "b" else contextlib.nullcontext():
+            results = heuristics.finalize().descriptors("results", "enginecfg")
+        forget_message()  # Even a successful query leaves its reasons for rejecting engines.
+        return [Config(result, self) for result in results]
+
+    def named(self, name: str) -> Config:
+        index, knobs = _parse(name)
+        engine = Descriptor(
+            "engine", operation_graph=self.descriptor, global_index=index, **self.properties
+        )
+        descriptor = Descriptor("enginecfg", engine=engine.finalize())
+        if knobs:
+            descriptor.set("knob_choices", knobs)
+        config = Config(descriptor.finalize(), self)
+        config.name, config._engine = name, engine
+        return config
+
+
+@lru_cache(256)
+def _parse(name: str) -> tuple[int, list[Descriptor]]:
+    """The engine's index and its knobs, which belong to no graph."""
+    if not (match := re.fullmatch(r"eng(\d{1,9})((?:_k\d{1,4}=-?\d{1,9})*)", name)):
+        raise ArgumentError(f"{name!r} is not the name of a configuration, such as 'eng28_k2=3'")
+    kinds = {int(kind): kind for kind in api.cudnnBackendKnobType_t}
+    knobs = []
+    for kind, value in re.findall(r"_k(\d+)=(-?\d+)", match[2]):
+        if int(kind) not in kinds:
+            raise UnsupportedError(f"{name} has a knob that anydnn.cudnn.api does not know")
+        knob = Descriptor("knob_choice", knob_type=kinds[int(kind)], knob_value=int(value))
+        knobs.append(knob.finalize())
+    return int(match[1]), knobs
 
 
 class Config:
     """An engine and a setting of its knobs: one way to run a graph. From `Graph.configs`."""
 
-    def __init__(
-        self,
-        descriptor: Descriptor,
-        tensors: tuple[Tensor, ...],
-        device: int,
-        properties: Descriptor | None,
-    ) -> None:
+    def __init__(self, descriptor: Descriptor, graph: Finalized) -> None:
         self._descriptor = descriptor
-        self._tensors = tensors
-        self._device = device
-        self._properties = properties
+        self._graph = graph
 
     @cached_property
     def name(self) -> str:
@@ -123,14 +152,11 @@ class Config:
         UnsupportedError
             If the engine turns out not to support the graph.
         """
-        plan = Descriptor("execution_plan")
+        graph = self._graph
         with declining():
-            if self._properties is None:
-                plan.set("handle", planning_handle(self._device))
-            else:
-                plan.set("deviceprop", self._properties)
-            plan.set("engine_config", self._descriptor)
-            return Plan(plan.finalize(), self._tensors, self._device)
+            place = graph.properties or {"handle": planning_handle(graph.device)}
+            plan = Descriptor("execution_plan", **place, engine_config=self._descriptor)
+            return Plan(plan.finalize(), graph.tensors, graph.device)
 
     @cached_property
     def _engine(self) -> Descriptor:

@@ -104,12 +104,14 @@ class Problem:
 
         Those in a field that holds a tuple are called ``field[0]`` and so on.
         """
-        found: dict[str, object] = {}
+        found = {}
         for name in (f.name for f in fields(self)):
             value = getattr(self, name)
-            items = value if type(value) is tuple else ()
-            found |= {name: value} | {f"{name}[{index}]": item for index, item in enumerate(items)}
-        return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+            if isinstance(value, Tensor):
+                found[name] = value
+            elif type(value) is tuple:
+                found |= {f"{name}[{i}]": t for i, t in enumerate(value) if isinstance(t, Tensor)}
+        return found
 
     def among(self, names: tuple[str, ...]) -> dict[str, Tensor]:
         """The `tensors` of these fields."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from anydnn import disk as _disk
+from anydnn.engines import precedents as _precedents
 
 __all__ = ["CacheInfo", "clear", "info"]
 
@@ -48,6 +49,7 @@ def clear(*, disk: bool = False) -> None:
     with _lock:
         _entries.clear()
         _hits = _misses = 0
+    _precedents.clear()
     if disk:
         _disk.clear()
 

@@ -78,7 +78,7 @@ def _needs_float32(problem: Problem, device: Device) -> bool:
         return False
     is_slow = problem.products > 0 and device.is_gpu and not device.multiplies_bfloat16
     return any(
-        t.needs_range or (is_slow and t.op_dtype == dtypes.BFLOAT16)
+        t.needs_range or (is_slow and dtypes.is_bfloat16(t.op_dtype))
         for t in problem.tensors.values()
     )
 
@@ -90,12 +90,12 @@ def _is_plain(tensor: Tensor, order: Order) -> bool:
 def _misplaced(problem: Problem, order_of: Callable[[int], Order]) -> int:
     """The bytes that lie in another memory order."""
     tensors = problem.tensors.values()
-    return sum(t.nbytes for t in tensors if not t.like().is_packed(order_of(t.ndim)))
+    return sum(t.nbytes for t in tensors if not t.packed(t.order).is_packed(order_of(t.ndim)))
 
 
 def _lies_only(tensor: Tensor, one: Callable[[int], Order], other: Callable[[int], Order]) -> bool:
     """Whether a copy of it would lie in `one` order, and not in the `other`."""
-    copy = tensor.like()
+    copy = tensor.packed(tensor.order)
     return copy.is_packed(one(copy.ndim)) and not copy.is_packed(other(copy.ndim))
 
 
@@ -105,13 +105,12 @@ def _packed(problem: Problem, order_of: Callable[[int], Order]) -> list[Problem]
     stand_ins = {}
     for name, tensor in problem.tensors.items():
         order = order_of(tensor.ndim)
-        if keeps_range:
-            stand_in = tensor.staging(tensor.shape, order)
-        else:
+        is_wide = keeps_range and tensor.needs_range
+        dtype = dtypes.FLOAT32 if is_wide else tensor.op_dtype
+        if not (tensor.on_host or (_is_plain(tensor, order) and tensor.dtype == dtype)):
             stand_in = Tensor.empty(tensor.shape, tensor.op_dtype, order)
-        if not (tensor.on_host or (_is_plain(tensor, order) and tensor.dtype == stand_in.dtype)):
-            stand_ins[name] = stand_in
-    return _through(problem, stand_ins)
+            stand_ins[name] = stand_in.widened() if is_wide else stand_in
+    return _through(problem, stand_ins) if stand_ins else [problem]
 
 
 def _widened(problem: Problem) -> list[Problem]:

@@ -38,6 +38,7 @@ class Search:
         self.engines = engines.allowed(type(problem), target)
         self._forms = list(adapters.forms(problem, target.device))
         self._offers: dict[tuple[int, Engine], Iterator[Candidate]] = {}
+        self._detached: dict[int, Problem] = {}
         self._served: dict[Engine, Form] = {}
         self._reasons: dict[str, str] = {}
 
@@ -87,16 +88,19 @@ class Search:
 
     def _offered(self, index: int, engine: Engine) -> Iterator[Candidate]:
         if (index, engine) not in self._offers:
-            (self._offers[index, engine],) = tee(self._ask(self._forms[index], engine), 1)
+            (self._offers[index, engine],) = tee(self._ask(index, engine), 1)
         return copy(self._offers[index, engine])  # the copy of a tee starts at the beginning
 
-    def _ask(self, form: Form, engine: Engine) -> Iterator[Candidate]:
+    def _ask(self, index: int, engine: Engine) -> Iterator[Candidate]:
+        form = self._forms[index]
+        if index not in self._detached:
+            # A kernel serves every equal problem, whichever tensors share memory in this one.
+            self._detached[index] = form.main.detached()
         try:
             if not engine.blends and any(t.blend for t in form.main.written.values()):
                 raise UnsupportedError("does not apply alpha and beta")
             if not engine.mixes and any(t.widens for t in form.main.tensors.values()):
                 raise UnsupportedError("does not write float32 from 16-bit data")
-            # A kernel serves every equal problem, whichever tensors share memory in this one.
-            yield from engine.offer(form.main.detached(), form.under(self.target))
+            yield from engine.offer(self._detached[index], form.under(self.target))
         except (UnsupportedError, CudnnError) as error:
             self._reasons.setdefault(engine.family + form.label, str(error))

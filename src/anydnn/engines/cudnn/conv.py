@@ -8,7 +8,7 @@ from anydnn import cudnn
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import Order, channels_last, packed_strides, row_major
-from anydnn.engines import limits
+from anydnn.engines import limits, precedents
 from anydnn.engines.cudnn import bans, faults, graphs, matmul
 from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.errors import UnsupportedError
@@ -30,13 +30,26 @@ def _slow_convolution(problem: ConvPass, target: Target) -> Iterator[Candidate]:
 
 
 def _candidates(problem: ConvPass, target: Target) -> Iterator[Candidate]:
-    if problem.roles[0].dtype == dtypes.BFLOAT16 and not target.device.multiplies_bfloat16:
+    if dtypes.is_bfloat16(problem.roles[0].dtype) and not target.device.multiplies_bfloat16:
         raise UnsupportedError("has no tensor cores for bfloat16 on this GPU")
     banned = {f"eng{index}" for index in bans.indices(problem, target.device)}
-    graph, dtype = _graph(problem), problem.roles[0].dtype
-    for candidate in graphs.candidates(graph, dtype, target, bans.notes(problem)):
-        if candidate.name.partition("_")[0] not in banned:
-            yield candidate
+    asked = _graph(problem), problem.roles[0].dtype, target, bans.notes(problem)
+
+    def is_allowed(name: str) -> bool:
+        return name.partition("_")[0] not in banned
+
+    # A forced name may have come from a precedent, in a process that had one.
+    forced = (target.options.engine or "").partition("cudnn:")[2].partition("+")[0]
+    name = forced or precedents.find(problem, target)
+    known = graphs.named(name, *asked) if name and is_allowed(name) else None
+    if known:
+        yield known
+    for candidate in graphs.candidates(*asked):
+        if is_allowed(candidate.name):
+            if candidate.rank is Rank.USUAL:
+                precedents.offer(problem, target, candidate.name)
+            if not known or candidate.name != known.name:
+                yield candidate
 
 
 def _is_slow(problem: ConvPass, target: Target) -> bool:

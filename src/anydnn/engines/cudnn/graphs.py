@@ -10,7 +10,7 @@ from typing import Literal
 from anydnn import cudnn
 from anydnn.arrays import dtypes
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target
-from anydnn.errors import UnsupportedError
+from anydnn.errors import ArgumentError, UnsupportedError
 
 _MODES: dict[Literal["a", "fallback"], int] = {"a": 32, "fallback": 4}
 """The heuristics to ask, and how many of their answers to take."""
@@ -31,6 +31,19 @@ def candidates(
                 yield Candidate(config.name, partial(_build, config), _rank(config, mode))
     if not names:
         raise UnsupportedError(f"has no engine for this graph without {', '.join(sorted(banned))}")
+
+
+def named(
+    name: str, graph: cudnn.Graph, dtype: dtypes.DType, target: Target, without: frozenset[str]
+) -> Candidate | None:
+    """The one of that name, if cuDNN takes it and the notes allow it. No heuristics are asked."""
+    try:
+        config = graph.config(name, target.device.index, target.device.profile)
+    except (ArgumentError, UnsupportedError):
+        return None
+    if config.notes & (_banned_notes(dtype, target) | without):
+        return None
+    return Candidate(name, partial(_build, config), _rank(config, "a"))
 
 
 def has_tensor_cores(dtype: dtypes.DType, target: Target) -> bool:

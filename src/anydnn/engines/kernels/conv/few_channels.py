@@ -32,13 +32,14 @@ _MOST_TILES_PER_THREAD = 256
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST, blends=True, mixes=True)
 def _offer(problem: ConvPass, target: Target) -> Iterator[Candidate]:
-    sweep = Sweep.of(problem)
     if problem.geometry.padding_mode != "zeros":
         raise UnsupportedError("pads only with zeros")
+    filters, inputs, *_ = problem.roles[1].shape
+    is_wide = min(inputs, filters // problem.geometry.groups) > _SEVERAL
+    if is_wide or not (sweep := Sweep.of(problem)).rank:
+        raise UnsupportedError("is for images with few channels to a group")
     if sweep.y.widens:
         raise UnsupportedError("writes images only in the dtype that it reads")
-    if not sweep.rank or min(sweep.inputs, sweep.outputs) > _SEVERAL:
-        raise UnsupportedError("is for images with few channels to a group")
     if sweep.step > NEAR or any(a.spread > 1 and a.dilation > NEAR for a in sweep.axes):
         raise UnsupportedError("takes no such stride")
     if max(sweep.w.size, *problem.geometry.window.extent) > _LARGEST_FILTER:
