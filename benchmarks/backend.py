@@ -44,6 +44,7 @@ MODELS = [
     "timm:vit_small_patch16_224",
     "torchvision:squeezenet1_1",
     "torchvision:vgg11_bn",
+    "torchvision:resnet18",
 ]
 _PASSES = {"training": True, "inference": False}
 _REFERENCES_AT_ONCE = 4

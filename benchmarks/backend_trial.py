@@ -40,6 +40,8 @@ def build(name: str, training: bool) -> nn.Module:
     for layer in model.modules():
         if type(layer).__name__.startswith(("Dropout", "StochasticDepth")):
             layer.p = 0.0
+        if type(layer).__name__ == "DropPath":
+            layer.drop_prob = 0.0
     with torch.no_grad():
         # A weight that starts at zero would hide every error in the layers before it.
         for key, weight in model.named_parameters():
@@ -54,8 +56,23 @@ def build(name: str, training: bool) -> nn.Module:
     return model
 
 
+def _clear_of_zero(layer: nn.Conv2d, _: object, y: Tensor) -> Tensor:
+    """Moves the bias of a gate, which has one value for each image and channel.
+
+    One relu that rounding flips there is most of that bias's gradient.
+    """
+    if layer.bias is None or y.shape[2:] != (1, 1):
+        return y
+    values, margin = y.flatten(1), y.abs().mean() / 8
+    up, down = (margin - values.amin(0)).relu(), -(margin + values.amax(0)).relu()
+    layer.bias += (shift := torch.where(values.mean(0) > 0, up, down))
+    return y + shift[:, None, None]
+
+
 def _calibrate(model: nn.Module, x: Tensor) -> None:
     """With running statistics that fit, values stay within float16's range."""
+    convs = [m for m in model.modules() if isinstance(m, nn.Conv2d)]
+    hooks = [conv.register_forward_hook(_clear_of_zero) for conv in convs]
     norms = {m: m.momentum for m in model.modules() if isinstance(m, nn.BatchNorm2d)}
     for norm in norms:
         norm.momentum = 1.0
@@ -63,6 +80,8 @@ def _calibrate(model: nn.Module, x: Tensor) -> None:
         model.train()(x)
     for norm, momentum in norms.items():
         norm.momentum = momentum
+    for hook in hooks:
+        hook.remove()
 
 
 @contextmanager
@@ -200,6 +219,6 @@ class Trial:
                 name: queued(step, 4) if x.is_cuda else lambda step=step: wall_time(step)
                 for name, step in steppers.items()
             }
-            return medians(samplers, rounds=11, warm_up=2)
+            return medians(samplers, rounds=41 if self.training else 21, warm_up=2)
 
         return findings, time

@@ -1,11 +1,14 @@
 """What XLA calls, in a thread of its own choice. Calling JAX from there could deadlock."""
 
 import atexit
+import math
+import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import PyDLL, addressof, c_uint64, sizeof, string_at
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import jax
@@ -13,6 +16,7 @@ import numpy as np
 
 from anydnn.arrays import jax_private
 from anydnn.arrays.operands import ALIGNMENT
+from anydnn.cuda import driver
 from anydnn.cuda.device import CPU, gpu
 from anydnn.errors import ArgumentError, UnsupportedError
 from anydnn.jax import _ffi, _programs
@@ -108,16 +112,24 @@ def _execute(frame: _ffi.CallFrame, is_stacked: bool, is_gpu: bool) -> int | Non
             return failure
         device, stream = gpu(ordinal.device_ordinal), queue.stream or 0
     args, rets = frame.args, frame.rets
-    buffers = [buffer[0] for buffer in args.args[: args.size] + rets.rets[: rets.size]]
-    pointers = [buffer.data or 0 for buffer in buffers]
-    # XLA may be capturing the stream, and a library may set itself up at its first launch.
-    with device.active() if is_gpu else _keeping_subnormals():
-        program = _programs.find(text, device)
-        pairs = list(zip(pointers, program.steps, strict=True))
-        if any(pointer % ALIGNMENT for pointer, step in pairs if step):
-            raise UnsupportedError(f"XLA gave a buffer that is not aligned to {ALIGNMENT} bytes")
-        for row in range(buffers[0].dims[0] if is_stacked else 1):
-            program.launch([pointer + row * step for pointer, step in pairs], stream)
+    buffers = args.args[: args.size] + rets.rets[: rets.size]
+    pointers = [buffer[0].data or 0 for buffer in buffers]
+    entered = device.enter()
+    try:
+        # XLA may be capturing the stream, and a library may set itself up at its first launch.
+        with driver.relaxed() if is_gpu else _keeping_subnormals():
+            program = _programs.find(text, device)
+            if len(pointers) != len(program.steps):
+                raise UnsupportedError("XLA gave other buffers than this program was made for")
+            if math.gcd(ALIGNMENT, *compress(pointers, program.steps)) != ALIGNMENT:
+                raise UnsupportedError(f"XLA gave a buffer not aligned to {ALIGNMENT} bytes")
+            for row in range(buffers[0][0].dims[0] if is_stacked else 1):
+                if row:
+                    pointers = list(map(operator.add, pointers, program.steps))
+                program.launch(pointers, stream)
+    finally:
+        if entered:
+            device.leave()
     return None
 
 

@@ -7,6 +7,7 @@ and so has a forward pass with an epilogue.
 import math
 
 from anydnn import cudnn
+from anydnn.arrays import dtypes
 from anydnn.cuda import cublas
 from anydnn.cuda.device import Device
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
@@ -42,7 +43,9 @@ def _faulty(problem: ConvPass) -> set[int]:
         return {73} if max(problem.geometry.window.stride) == 1 else set()
     if not problem.has_epilogue:
         return {47}  # writes 0 for -inf, as 32 does with an epilogue
-    return {32, 39} if problem.activation else {32}  # the relu of 39 makes 0 of NaN
+    # The relu of 39 makes 0 of NaN. With odd sizes it may round, and overflow, before the bias.
+    is_odd = problem.y.dtype == dtypes.FLOAT16 and any(n % 8 for n in problem.w.shape[:2])
+    return {32, 39} if problem.activation or is_odd else {32}
 
 
 def _banned_by_pytorch(problem: ConvPass, device: Device) -> set[int]:

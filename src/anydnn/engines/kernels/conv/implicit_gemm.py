@@ -56,8 +56,12 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
     best = tilings(product, device)[0]
     is_pointwise = max(taps) == 1 and len(found) == 1
     is_unfused = problem.activation.kind not in ("identity", "relu", *_SLOW_TO_FUSE)
+    # cuBLAS is quicker over a long sum for many rows, and fuses a bias and a residual too.
+    rows = math.prod(product.y.shape[1:])
+    is_long = is_pointwise and inputs >= _LONG_SUM and rows > _FEW_ROWS
     if is_pointwise and is_unfused and outputs >= DEPTH:
-        return Rank.FIRST
+        is_pass_short = is_long and 2 * rows < inputs  # beside reading the filters
+        return Rank.SECOND if is_pass_short else Rank.FIRST
     if min(inputs, outputs) <= DEPTH // 2:
         is_tiny = len(found) == 1 and best.time(product, device) < _TINY
         return Rank.FIRST if is_tiny and min(inputs, outputs) >= DEPTH // 4 else Rank.LAST
@@ -65,8 +69,6 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
         return Rank.FIRST
     is_short = best.time(product, device) < (_SHORT_POINTWISE if is_pointwise else _SHORT)
     has_whole_steps = inputs % DEPTH == 0
-    # cuBLAS fuses a bias and a residual too, and is quicker over a long sum for many rows.
-    is_long = is_pointwise and inputs >= _LONG_SUM and math.prod(product.y.shape[1:]) > _FEW_ROWS
     is_tiling = max(product.stride) > 1 and all(map(operator.le, taps, product.stride))
     if problem.activation.kind in _SLOW_TO_FUSE:
         wins = False

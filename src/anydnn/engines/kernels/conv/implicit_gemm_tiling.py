@@ -12,6 +12,8 @@ from anydnn.engines.kernels.launches import blocks
 _LONGEST_BOX = 256
 _MOST_PARTS, _STEPS_OF_A_PART = 4, 8
 _ONE_TILE_WAVES = 4
+_LEAST_TURN = 1.7
+"""The microseconds from one tile of a block to the next, however few its steps."""
 
 
 class Tiling(NamedTuple):
@@ -45,7 +47,8 @@ class Tiling(NamedTuple):
         beyond = -outputs % self.columns / blocks(outputs, self.columns)
         step = 0.0013 * (self.rows + self.columns + 4 * beyond)
         finish = self.rows * self.columns / 8192
-        return waves * product.steps / parts * step + finish * (waves if self.has_one_tile else 1)
+        tile = product.steps / parts * step + finish
+        return tile + (waves - 1) * (tile if self.has_one_tile else max(tile - finish, _LEAST_TURN))
 
 
 _TILINGS = (
