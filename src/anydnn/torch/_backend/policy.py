@@ -86,12 +86,8 @@ def _other(chain: Chain, is_stored: bool, taken: Collection[fx.Node]) -> str | N
         if chain.y.requires_grad and not _is_tiling(chain, chain.arguments["window"]):
             return None
         return "Inductor is level, but for the gradient of overlapping windows"
-    is_one_group = chain.op == "group_norm" and chain.arguments["groups"] == 1
-    if (
-        chain.op in ("avg_pool", "layer_norm")
-        or is_one_group
-        or chain.arguments.get("training") is False
-    ):
+    is_layer_norm = chain.op == "layer_norm" or chain.arguments.get("groups") == 1
+    if is_layer_norm or chain.op == "avg_pool" or chain.arguments.get("training") is False:
         return "Inductor is level, and fuses it with its neighbours"
     source = chain.arguments["x"]
     has_bias = any(source.args[2:3]) or source.kwargs.get("bias")
