@@ -59,7 +59,8 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
     # cuBLAS is quicker over a long sum for many rows, and fuses a bias and a residual too.
     rows = math.prod(product.y.shape[1:])
     is_long = is_pointwise and inputs >= _LONG_SUM and rows > _FEW_ROWS
-    if is_pointwise and is_unfused and outputs >= DEPTH:
+    # TMA is slow over short rows that are no whole sectors.
+    if is_pointwise and is_unfused and outputs >= DEPTH and (inputs >= DEPTH or inputs % 16 == 0):
         is_pass_short = is_long and 2 * rows < inputs  # beside reading the filters
         return Rank.SECOND if is_pass_short else Rank.FIRST
     if min(inputs, outputs) <= DEPTH // 2:
