@@ -73,6 +73,7 @@ def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request
         assert python(code).endswith("done")
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", catalogue.OPS)
 def test_the_table_is_right_about_an_op(name):
     """Planning also compiles the op's kernels, in all four dtypes."""

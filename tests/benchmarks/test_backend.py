@@ -9,6 +9,8 @@ torch = pytest.importorskip("torch")
 from benchmarks import backend, backend_trial  # noqa: E402
 from benchmarks.backend_trial import Trial  # noqa: E402
 
+pytestmark = pytest.mark.cpu
+
 MODELS = "tests.autograd.models"
 
 
