@@ -9,7 +9,15 @@ from torch.autograd import forward_ad
 
 from anydnn.arrays import dtypes, torch_streams, torch_versions
 from anydnn.arrays.library import Allocator, Library, Recognizer, Watch
-from anydnn.arrays.torch_private import base, guard, has_tangents, is_traced, raw_stream
+from anydnn.arrays.torch_private import (
+    base,
+    current_gpu,
+    empty_on_current_gpu,
+    guard,
+    has_tangents,
+    is_traced,
+    raw_stream,
+)
 from anydnn.arrays.view import View
 from anydnn.cuda.device import CPU, Device, gpu
 from anydnn.errors import ArgumentError, DTypeError, LibraryError, UnsupportedError
@@ -83,19 +91,24 @@ class Torch(Library):
         return view, gpu(holder.device.index) if holder.is_cuda else CPU
 
     def allocator(self, view: View, device: Device) -> Allocator:
-        shape, strides = view.shape, view.strides
+        shape, strides = tuple(map(int, view.shape)), tuple(map(int, view.strides))
         dtype, place = getattr(torch, view.dtype.name), torch.device(str(device))
 
-        def allocate(stream: int) -> tuple[Any, int]:
+        def on_gpu(stream: int) -> tuple[Any, int]:
+            if current_gpu() == device.index:
+                tensor = empty_on_current_gpu(shape, strides, dtype)
+            else:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=place)
+            return tensor, tensor.data_ptr()
+
+        def on_host(stream: int) -> tuple[Any, int]:
             try:
                 tensor = torch.empty_strided(shape, strides, dtype=dtype, device=place)
             except RuntimeError as error:
-                if device.is_gpu:
-                    raise
                 raise MemoryError from error  # the host allocator has no error class of its own
             return tensor, tensor.data_ptr()
 
-        return allocate
+        return on_gpu if device.is_gpu else on_host
 
     def stream(self, holder: Any, device: Device) -> int:
         refuse_tracers()  # here, because every call asks once

@@ -51,6 +51,11 @@ def _function(path: str) -> Any:
 
 raw_stream: Callable[[int], int] = _function("_cuda_getCurrentRawStream")
 """What Triton and ``torch.compile`` call: a tenth of the cost of ``torch.cuda.current_stream``."""
+current_gpu: Callable[[], int] = _function("_cuda_getDevice")
+empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _function(
+    "_dynamo.guards._empty_strided_cuda"
+)
+"""What Inductor's code calls: ``torch.empty_strided`` without the dispatcher, at half the cost."""
 increment_versions: Callable[[Sequence[Tensor]], None] = _function("_increment_version")
 _is_jit_tracing, _dispatch_mode = _function("_is_tracing"), _function("_get_dispatch_mode")
 _PROXY = _part(torch._C, "_TorchDispatchModeKey.PROXY")

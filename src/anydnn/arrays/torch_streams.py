@@ -25,6 +25,8 @@ def record_default(tensor: Any, index: int) -> None:
     if address in recorded:
         return
     tensor.record_stream(_default_stream(index))
+    if not tensor.is_leaf:  # it will be gone too soon to repay the bookkeeping
+        return
     storage = tensor.untyped_storage()
     key = id(storage)
     _, addresses = _storages.get(key) or _storages.setdefault(
