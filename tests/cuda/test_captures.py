@@ -125,7 +125,8 @@ def test_repeated_rnn_calls_beside_a_daemon_thread_that_waits_for_the_device(gpu
             x = random((steps, 4, 8))
             expected, x = dnn.rnn(x, weights)[0], on(gpu, x)
             for _ in range(6):
-                assert_close(dnn.rnn(x, moved)[0], expected)
+                with dnn.options(engine="cudnn"):
+                    assert_close(dnn.rnn(x, moved)[0], expected)
 
 
 @pytest.mark.parametrize(("family", "graphs"), [("kernels", 1), ("cudnn", 0)])

@@ -31,8 +31,9 @@ def built(gpu, monkeypatch):
 
 
 def train(x, weights, **keywords):
-    (y, h, c), backward = dnn.vjp(dnn.rnn, x, weights, **keywords)
-    gradients = backward((y, h, c))
+    with dnn.options(engine=None if isinstance(x, np.ndarray) else "cudnn"):
+        (y, h, c), backward = dnn.vjp(dnn.rnn, x, weights, **keywords)
+        gradients = backward((y, h, c))
     return y, h, c, gradients["x"], gradients["weights"].flat
 
 
@@ -56,16 +57,17 @@ def test_each_way_to_launch_matches_pytorch(gpu, name, cell):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-def test_the_persistent_algorithm_runs_inference_and_never_training(gpu, cell):
+@pytest.mark.parametrize(("name", "batch"), [("persistent", 8), ("persistent_small", 1100)])
+def test_the_persistent_algorithms_run_inference_and_never_training(gpu, cell, name, batch):
     weights, x = (
         dnn.RNNWeights(cell, 128, 128, dtype="float16", rng=0),
-        random((5, 8, 128), np.float16),
+        random((5, batch, 128), np.float16),
     )
     expected, _ = module_of(weights)(torch.tensor(values(x)))
     x, weights = on(gpu, x), weights.to(gpu)
-    if "cudnn:persistent" not in dnn.plan(dnn.rnn, x, weights).candidates:
+    if f"cudnn:{name}" not in dnn.plan(dnn.rnn, x, weights).candidates:
         pytest.skip("it is not used on this GPU")
-    with dnn.options(engine="cudnn:persistent"):
+    with dnn.options(engine=f"cudnn:{name}"):
         for _ in range(4):
             assert_close(dnn.rnn(x, weights)[0], expected.detach())
         with pytest.raises(dnn.UnsupportedError):
@@ -92,8 +94,9 @@ def test_forcing_cudnn_says_why_it_declines(gpu):
         dnn.rnn(x, dnn.RNNWeights("gru", 4, 8, device=gpu), lengths=lengths)
 
 
-def test_tuning_keeps_the_two_passes_together(gpu, cache_folder):
-    with dnn.options(tune=True):
+@pytest.mark.parametrize("family", [None, "cudnn"])
+def test_tuning_keeps_the_two_passes_together(gpu, cache_folder, family):
+    with dnn.options(tune=True, engine=family):
         compare(gpu, dtype=np.float16, sizes=(32, 32), layers=2)
         compare(gpu, dtype=np.float16, lengths=[1, 5, 0])
 
@@ -178,6 +181,7 @@ def test_ever_new_lengths_take_no_memory(gpu):
         assert np.isfinite(values(y)).all()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, dnn.cache.info().size
 
-    (before, plans), (after, later) = peak_after(500), peak_after(5_000)
+    with dnn.options(engine="cudnn"):
+        (before, plans), (after, later) = peak_after(500), peak_after(5_000)
     assert later == plans
     assert after - before < 4 << 10

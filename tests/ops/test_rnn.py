@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays import dtypes
+from anydnn.cuda.device import Device
 from tests import samples
 from tests.samples import assert_close, assert_equal, on, random, values
 
@@ -128,6 +130,13 @@ def test_every_cell_and_dtype_matches_pytorch(anywhere, cell, dtype):
 )
 def test_options_match_pytorch(anywhere, cell, options):
     compare(anywhere, cell, **options)
+
+
+def test_bfloat16_on_a_gpu_without_tensor_cores_for_it(gpu, monkeypatch):
+    monkeypatch.setattr(Device, "multiplies_bfloat16", False)
+    for family in None, "cudnn":
+        with dnn.options(engine=family):
+            compare(gpu, dtype=dtypes.BFLOAT16, steps=4, lengths=[4, 0, 2], batch_first=True)
 
 
 @pytest.mark.parametrize("lengths", [None, [0, 5, 2]])

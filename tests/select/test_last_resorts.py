@@ -39,9 +39,6 @@ def known_cause(card, name):
     listed = ONLY_TENSOR_CORES.get(card, "").split()
     causes = {
         "cuDNN's heuristics offer only TF32 engines": name in listed,
-        "bfloat16 recurrent network without tensor cores": (
-            case.op == "rnn" and case.dtype == "bfloat16" and capability < 80
-        ),
     }
     if case.op == "attention":
         k, mask = case.operands["k"], case.operands.get("mask")

@@ -128,12 +128,13 @@ def _weight_gradient(t: Trace, slopes: Tensor | None, inputs: Tensor | None, dw:
     """Of a matrix that `inputs` were multiplied by, or of a bias."""
     assert slopes
     assert inputs
+    if dw.ndim == 2:
+        directions, rows = slopes.shape[0], math.prod(slopes.shape[1:3])
+        t.assist(Reduce(t.reading(slopes, (directions, rows, dw.shape[1])), dw.unsqueeze(1)))
+        return
     for d in range(dw.shape[0]):
-        left, out = _rows(t, slopes.select(0, d)), _matrix(dw, d)
-        if dw.ndim == 2:
-            t.assist(Reduce(left, out.unsqueeze(0)))
-        else:
-            t.assist(ConvBackwardFilter(left, _rows(t, inputs.select(0, d)), out, _PRODUCT))
+        left, right = (_rows(t, factor.select(0, d)) for factor in (slopes, inputs))
+        t.assist(ConvBackwardFilter(left, right, _matrix(dw, d), _PRODUCT))
 
 
 def _as_rows(shape: Shape) -> Shape:

@@ -1,20 +1,58 @@
 """A recurrent network's two statements: as a whole, and layer by layer."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
+from anydnn.arrays import dtypes
 from anydnn.graph.trace import Trace
 from anydnn.ops.rnn_layer import Adjoint, kept, step_by_step
 from anydnn.problems.dropout import Dropout, Rate
 from anydnn.problems.elementwise import Copy
 from anydnn.problems.problem import Tensor
-from anydnn.problems.rnn import Gradients, Rnn
+from anydnn.problems.rnn import Gradients, Rnn, RnnBackward
+
+R = TypeVar("R")
 
 
 def stack(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> Adjoint:
     """State the forward pass. With dropout, `keys` has one for each layer but the first."""
+    if p.x.dtype == dtypes.BFLOAT16 and t.device.is_gpu and not t.device.multiplies_bfloat16:
+        return _in_float32(t, p, keys, rate)
     by_layer = partial(_by_layer, p=p, keys=keys, rate=rate)
     return by_layer(t) if keys or not p.x.size else t.either(partial(_whole, p=p), by_layer)
+
+
+def _in_float32(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> Adjoint:
+    """On copies of all operands, for a GPU on which cuDNN and the products take no bfloat16."""
+    narrow = {name: tensor for name, tensor in p.tensors.items() if name != "lengths"}
+    wide = {name: kept(t, tensor.shape, dtypes.FLOAT32) for name, tensor in narrow.items()}
+    inner = _between_copies(
+        t, narrow, wide, p.outputs, lambda: stack(t, p.replacing(wide), keys, rate)
+    )
+
+    def adjoint(t: Trace, g: Gradients) -> None:
+        narrow = {name: tensor for name, tensor in g._asdict().items() if tensor}
+        wide = {name: Tensor.empty(a.shape, dtypes.FLOAT32) for name, a in narrow.items()}
+        _between_copies(t, narrow, wide, RnnBackward.outputs, lambda: inner(t, g._replace(**wide)))
+
+    return adjoint
+
+
+def _between_copies(
+    t: Trace,
+    tensors: dict[str, Tensor],
+    stand_ins: dict[str, Tensor],
+    outputs: tuple[str, ...],
+    state: Callable[[], R],
+) -> R:
+    for name in (name for name in tensors if name not in outputs):
+        t.assist(Copy(tensors[name], stand_ins[name]))
+    returned = state()
+    for name in (name for name in tensors if name in outputs):
+        t.assist(Copy(stand_ins[name], tensors[name]))
+    return returned
 
 
 def _whole(t: Trace, p: Rnn) -> Adjoint:

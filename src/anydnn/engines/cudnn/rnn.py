@@ -21,6 +21,7 @@ from anydnn.cuda.replays import Replays
 from anydnn.cudnn import _rnn
 from anydnn.cudnn._rnn import Addresses, Algorithm, Sequences
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, notes, offers
+from anydnn.engines.kernels.rnn.layer import persists_small
 from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Tensor
 from anydnn.problems.rnn import Rnn, RnnBackward
@@ -39,6 +40,7 @@ _METHODS = {
     "standard": _Method(Algorithm.CUDNN_RNN_ALGO_STANDARD, is_staged=True),
     "standard_plain": _Method(Algorithm.CUDNN_RNN_ALGO_STANDARD, is_replayed=False),
     "persistent": _Method(Algorithm.CUDNN_RNN_ALGO_PERSIST_STATIC),
+    "persistent_small": _Method(Algorithm.CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H),
 }
 
 
@@ -81,29 +83,27 @@ def _preferred(problem: Rnn | RnnBackward, target: Target) -> list[str]:
     if problem.lengths:  # they set the launches, and the persistent algorithm refuses them
         return ["standard_plain"]
     names = ["standard", "standard_plain"]
-    if _may_persist(problem, target):
-        names.insert(0 if problem.x.shape[1] <= 32 else 1, "persistent")
+    if not _may_persist(problem, target):
+        return names
+    network, batch = problem.network, problem.x.shape[1]
+    hidden = network.hidden_size
+    is_regular = hidden % 128 == network.input_size % 128 == batch % 8 == 0
+    if is_regular and network.sweeps == 1 and hidden <= 1024 and batch <= 128:
+        names.insert(0 if batch <= 32 else 1, "persistent")
+    if not network.projection and persists_small(network.gates, hidden, batch):
+        names.insert(0, "persistent_small")
     return names
 
 
 def _may_persist(problem: Rnn | RnnBackward, target: Target) -> bool:
-    """Only inference, on the regular shapes for which PyTorch also takes this algorithm.
+    """Only in inference, and `_preferred` keeps to shapes for which PyTorch takes it too.
 
     In 9.19, on a GPU shared between processes, training on it and on its variant for small states
     now and then gave garbage. In float32 its tanh is good to only 1e-5, and in bfloat16 cuDNN runs
     the standard algorithm in its place.
     """
-    network, batch = problem.network, problem.x.shape[1]
-    return (
-        isinstance(problem, Rnn)
-        and target.device.capability == 90
-        and problem.x.dtype == dtypes.FLOAT16
-        and network.sweeps == 1
-        and network.hidden_size <= 1024
-        and network.hidden_size % 128 == network.input_size % 128 == 0
-        and batch <= 128
-        and batch % 8 == 0
-    )
+    is_float16 = problem.x.dtype == dtypes.FLOAT16
+    return isinstance(problem, Rnn) and target.device.capability == 90 and is_float16
 
 
 def _build(problem: Rnn | RnnBackward, target: Target, name: str) -> Kernel:

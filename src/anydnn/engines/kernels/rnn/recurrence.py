@@ -1,4 +1,9 @@
-"""Recurrent layers: cluster.cu where it fits, and recurrence.cu for any."""
+"""Recurrent layers: which kernel takes one, and whether it should be taken from cuDNN.
+
+cluster.cu and resident.cu hold the matrix on the chip, and recurrence.cu takes any layer. The first
+two and cuDNN each have an estimate of the cycles in a step. The kernel with the least is of the
+first rank if it beats cuDNN, and the network is then stated layer by layer.
+"""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -8,98 +13,110 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import row_major
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers, solves
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.launches import Launch, assemble, blocks
+from anydnn.engines.kernels.rnn import cluster_tiling, resident, resident_tiling
+from anydnn.engines.kernels.rnn.layer import Layer, Pass, gates_of, lanes, persists_small, sizes_of
 from anydnn.errors import UnsupportedError
-from anydnn.problems.problem import Problem, Tensor
+from anydnn.problems.problem import Problem
 from anydnn.problems.recurrence import Recurrence, RecurrenceBackward, Trim
 
 _PER_THREAD = 64
 """The weights that each thread should have in a step."""
-_UNITS, _LARGEST_CLUSTER, _MOST_SEQUENCES, _HELD_TILES = 32, 16, 256, 16
 
-Pass = Recurrence | RecurrenceBackward
-
-
-def fits_cluster(hidden: int, sequences: int, dtype: dtypes.DType, target: Target) -> bool:
-    """Whether a layer without a projection runs on clusters, which beat cuDNN where it does.
-
-    `sequences` counts each direction apart.
-    """
-    device = target.device
-    # A cluster must fit in one of up to 8 groups, among which multiprocessors are dealt in pairs.
-    largest = min(2 * blocks(device.multiprocessors, 2 * 8), _LARGEST_CLUSTER)
-    return (
-        device.capability == 90
-        and device.multiprocessors >= 4 * _LARGEST_CLUSTER  # a small partition may have no room
-        and (dtype.itemsize == 2 or (dtype == dtypes.FLOAT32 and target.options.tf32))
-        and hidden <= _UNITS * largest
-        and hidden * dtype.itemsize % ALIGNMENT == 0
-        and sequences <= _MOST_SEQUENCES
-    )
+_Tiling = cluster_tiling.Tiling | resident_tiling.Tiling
 
 
 @offers(Recurrence, RecurrenceBackward, rank=Rank.FIRST)
 def _clusters(problem: Pass, target: Target) -> Iterator[Candidate]:
     _refuse_strided(problem)
-    directions, steps, batch, _, hidden = _gates(problem).shape
-    dtype = problem.weight_hh.dtype
-    sequences = directions * batch
-    if problem.weight_hr or steps * sequences >> 31:
-        return
-    if not fits_cluster(hidden, sequences, dtype, target):
-        return
-    # A cluster stays within a group of multiprocessors, which leaves up to a quarter of them idle.
-    at_once = 3 * target.device.multiprocessors // (4 * blocks(hidden, _UNITS) * directions)
-    share = min(2 * blocks(batch, 2 * at_once), 16)
-    yield Candidate("cluster", partial(_on_clusters, problem, target, share), Rank.FIRST)
+    for tiling in _tilings(problem, Layer.of(problem), target):
+        if isinstance(tiling, cluster_tiling.Tiling):
+            build = partial(_on_clusters, problem, target, tiling)
+            yield Candidate("cluster", build, _rank(problem, target, tiling))
 
 
-def _on_clusters(problem: Pass, target: Target, share: int) -> Kernel:
-    """`share` is the number of sequences in a cluster."""
-    z = _gates(problem)
-    directions, _, batch, gates, hidden = z.shape
-    size, per_warp, words = blocks(hidden, _UNITS), blocks(share, 8), z.dtype.itemsize // 2
-    if isinstance(problem, Recurrence):
-        exchanged, tiles = 2 * size * words + 8 * gates, blocks(size * words, 4) * gates
-    else:
-        exchanged, tiles = 4 * size + 2 * gates * words, 2 * blocks(size, 8) * gates * words
-    shared = 512 * per_warp * exchanged + 32 * BLOCK * max(tiles - _HELD_TILES, 0) + 32
-    grid = (size * blocks(batch, share), directions)
-    launch = _launch(problem, "rnn/cluster", (hidden, per_warp, shared), grid)
-    return assemble(
-        problem, target, replace(launch, constants=(*launch.constants, share), shared=shared)
-    )
+@offers(Recurrence, RecurrenceBackward, rank=Rank.FIRST)
+def _resident(problem: Pass, target: Target) -> Iterator[Candidate]:
+    resident.refuse_strided(problem)
+    for tiling in _tilings(problem, Layer.of(problem), target):
+        if isinstance(tiling, resident_tiling.Tiling):
+            build = partial(resident.build, problem, target, tiling)
+            yield Candidate("resident", build, _rank(problem, target, tiling))
+
+
+def _tilings(problem: Pass, layer: Layer, target: Target) -> list[_Tiling]:
+    """Those of the kernels that can hold the matrix, fastest first."""
+    rows = layer.directions * gates_of(problem).shape[1] * layer.batch
+    if problem.weight_hr or problem.weight_hh.dtype == dtypes.FLOAT64 or rows >> 30:
+        return []
+    found: list[_Tiling | None] = [resident_tiling.best(layer, target.device)]
+    if _may_use_tensor_cores(layer, target):
+        found.append(cluster_tiling.best(layer, target.device))
+    return sorted(filter(None, found), key=lambda tiling: tiling.cycles)
+
+
+def _rank(problem: Pass, target: Target, tiling: _Tiling) -> Rank:
+    layer = Layer.of(problem)
+    if tiling != _tilings(problem, layer, target)[0]:
+        return Rank.USUAL
+    if isinstance(problem, RecurrenceBackward):  # cuDNN cannot read our notes
+        return Rank.FIRST
+    lead = _cycles_of_cudnn(problem, target) - tiling.cycles
+    if problem.notes:
+        backward = _tilings(problem, layer._replace(is_backward=True), target)
+        lead = lead + _cycles_of_cudnn(problem, target) - backward[0].cycles if backward else 0
+    return Rank.FIRST if lead > 0 else Rank.USUAL
+
+
+def _cycles_of_cudnn(problem: Pass, target: Target) -> float:
+    """For a step, as measured on an H200. The standard algorithm makes two launches for each."""
+    layer, device = Layer.of(problem), target.device
+    terms = layer.directions * layer.batch * layer.gates * layer.hidden
+    if _may_persist(problem, target):
+        return (1_500 if layer.hidden <= 256 else 8_000) + terms / device.multiprocessors
+    latency, speed = (9_000, 4.0) if _may_use_tensor_cores(layer, target) else (20_000, 0.6)
+    if problem.lengths:  # there is no graph, so each launch waits for the host
+        latency = 30_000
+    return latency + terms * layer.hidden / (speed * lanes(device) * device.multiprocessors)
+
+
+def _may_persist(problem: Pass, target: Target) -> bool:
+    _, _, batch, gates, hidden = gates_of(problem).shape
+    is_plain = not (problem.notes or problem.lengths) and problem.weight_hh.dtype == dtypes.FLOAT16
+    return is_plain and target.device.capability == 90 and persists_small(gates, hidden, batch)
+
+
+def _may_use_tensor_cores(layer: Layer, target: Target) -> bool:
+    return layer.itemsize == 2 or (target.options.tf32 and target.device.capability >= 80)
+
+
+def _on_clusters(problem: Pass, target: Target, tiling: cluster_tiling.Tiling) -> Kernel:
+    layer = Layer.of(problem)
+    grid = (tiling.size * blocks(layer.batch, tiling.share), layer.directions)
+    launch = _launch(problem, "rnn/cluster", (layer.hidden, tiling.per_warp, tiling.shared), grid)
+    constants = (*launch.constants, tiling.share)
+    return assemble(problem, target, replace(launch, constants=constants, shared=tiling.shared))
 
 
 @solves(Recurrence, RecurrenceBackward, name="sequences")
 def _sequences(problem: Pass, target: Target) -> Kernel:
     _refuse_strided(problem)
-    directions, _, batch, gates, hidden = _gates(problem).shape
-    state, width = _state_size(problem), ALIGNMENT // problem.weight_hh.dtype.itemsize
+    directions, _, batch, gates, hidden = gates_of(problem).shape
+    state, width = sizes_of(problem)[-1], ALIGNMENT // problem.weight_hh.dtype.itemsize
     warps = min(blocks(gates * hidden * state, 32 * _PER_THREAD), 32)
     packing = 1 if hidden % width or state % width else width
     launch = _launch(problem, "rnn/recurrence", (packing,), (directions * batch,))
     return assemble(problem, target, replace(launch, block=(32 * warps,)))
 
 
-def _gates(problem: Pass) -> Tensor:
-    return problem.z if isinstance(problem, Recurrence) else problem.dz
-
-
-def _state_size(problem: Pass) -> int:
-    return (problem.y if isinstance(problem, Recurrence) else problem.dy).shape[3]
-
-
 def _launch(problem: Pass, file: str, template: tuple[int, ...], grid: tuple[int, ...]) -> Launch:
-    """The kernels of both files take the same parameters."""
-    z = _gates(problem)
-    directions, steps, batch, _, hidden = z.shape
+    """The kernels of cluster.cu and recurrence.cu take the same parameters."""
     length = problem.lengths.dtype if problem.lengths else "int64"
     return Launch(
         f"{file}.forward" if isinstance(problem, Recurrence) else f"{file}.backward",
-        (f"Cell::{problem.cell}", z.dtype, length, *template),
+        (f"Cell::{problem.cell}", gates_of(problem).dtype, length, *template),
         [problem.tensors.get(field.name) for field in fields(problem) if field.name != "cell"],
-        ((directions, steps, batch, hidden, _state_size(problem)),),
+        (sizes_of(problem),),
         grid,
     )
 
