@@ -110,6 +110,7 @@ def _correlation(torch, dy, x):
         call(a.array(2, 3, 16, 16), a.array(32, 3, 3, 3), stride=2),
         call(a.x, a.array(16, 16, 2, 2), stride=9, padding=4),
         call(*(a.array(*shape, dtype=np.float16) for shape in (a.image, a.filters, (16,)))),
+        call(*(a.array(n, 4096, 3, dtype=np.float32) for n in (100, 32))),
     ],
     odd=lambda a: [
         call(a.x, a.w, a.v, padding=2, padding_mode="reflect", activation="gelu"),
@@ -121,6 +122,7 @@ def _correlation(torch, dy, x):
             stride=2,
             padding=1,
         ),
+        call(a.floats(3, 205, 9, 11), a.floats(95, 205, 3, 3), padding=1),
     ],
 )
 def conv(d):

@@ -43,7 +43,7 @@ def chosen(profile, cudnn_library):
 
 @pytest.mark.parametrize("element", ["float16", "bfloat16", "float32"])
 def test_bias_residual_and_relu_are_one_cudnn_launch(element, chosen):
-    name, steps = chosen((8, 64, 56, 56), (3, 3), element)
+    name, steps = chosen((8, 64, 56, 56), (3, 3), element, engine="cudnn")
     assert name.startswith("cudnn:eng")
     assert len(steps) == 1
 
@@ -60,7 +60,8 @@ def test_bias_residual_and_relu_are_one_cudnn_launch(element, chosen):
 def test_a_bias_is_not_fused_where_cudnn_would_copy_the_result_first(
     element, channels, order_of, is_fused, chosen
 ):
-    name, _ = chosen((8, channels, 56, 56), (3, 3), element, order_of, has_residual=False)
+    x = (8, channels, 56, 56)
+    name, _ = chosen(x, (3, 3), element, order_of, has_residual=False, engine="cudnn")
     assert name.startswith("cudnn:eng")
     assert name.endswith("+unfused") != is_fused
 

@@ -63,7 +63,8 @@ def test_patches_as_large_as_their_result_still_become_a_matrix_product(gpu):
     """As in a vision transformer. Neither memory order then needs fewer bytes moved."""
     x, w = random((64, 3, 224, 224)), filters((768, 3, 16, 16), SINGLE)
     arrays = on(gpu, x, w)
-    assert dnn.plan(dnn.conv, *arrays, stride=16).engine.startswith("cudnn:")
+    engine = dnn.plan(dnn.conv, *arrays, stride=16).engine
+    assert engine.startswith(("cudnn:", "kernels:split_tf32"))
     y = dnn.to_numpy(dnn.conv(*arrays, stride=16))
     assert_close(y[::21], dnn.conv(x[::21].astype(float), w.astype(float), stride=16))
 
@@ -122,7 +123,7 @@ def test_patches_that_take_much_memory_are_written_a_piece_at_a_time(
 @pytest.mark.usefixtures("cudnn_library")
 @pytest.mark.parametrize("x", [(128, 1, 160000), (1, 1, 20_000_000)], ids=str)
 def test_the_patches_of_one_channel_take_a_small_part_of_their_whole_size(x):
-    for *_, chosen in _choices(dnn.conv, [x, (16, 1, 1025)], SINGLE, stride=10):
+    for *_, chosen in _choices(dnn.conv, [x, (16, 1, 1025)], SINGLE, capability=89, stride=10):
         assert "+unfolded" in chosen.name
         assert max(t.nbytes for step in chosen.steps for t in step.problem.tensors.values()) < 3e8
 

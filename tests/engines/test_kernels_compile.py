@@ -25,7 +25,13 @@ from tests.catalogue.operands import Small
 from tools import op_table, sanitize
 
 _SOURCES = sorted(Path(launches.__file__).parent.rglob("*.cu"))
-_NEEDS = {"implicit_gemm": 90, "cluster": 90, "stem": 80}
+_NEEDS = {
+    "implicit_gemm": 90,
+    "cluster": 90,
+    "stem": 80,
+    "split_tf32": 80,
+    "split_tf32_prepare": 80,
+}
 """The files that need more than the oldest compute capability."""
 
 

@@ -22,11 +22,7 @@ CARDS = {card: absent_gpu.described(card) for card in ("h100", "a100", "l4", "t4
 CALLS = {f"seed{seed}-{case.id}": case for seed in (0, 1) for case in cases(seed, BUDGETS["cuda"])}
 
 VERSION = 92900
-"""Of the cuDNN whose heuristics gave `ONLY_TENSOR_CORES`. Another's may give other calls."""
-ONLY_TENSOR_CORES = {
-    "h100": "seed0-conv-2d-12 seed0-conv-3d-5 seed1-conv-2d-4 seed1-conv-1d-2",
-    "a100": "seed0-conv-2d-12 seed0-conv-3d-5 seed1-conv-2d-18 seed1-conv-3d-2",
-}
+"""Of the cuDNN whose heuristics have a float32 engine for every call that needs one on an L4."""
 
 
 class LastResortError(AssertionError):
@@ -36,10 +32,7 @@ class LastResortError(AssertionError):
 def known_cause(card, name):
     """Why this call is known to land on a last resort, or None."""
     case, capability = CALLS[name], CARDS[card].capability
-    listed = ONLY_TENSOR_CORES.get(card, "").split()
-    causes = {
-        "cuDNN's heuristics offer only TF32 engines": name in listed,
-    }
+    causes = {}
     if case.op == "attention":
         k, mask = case.operands["k"], case.operands.get("mask")
         has_one_row = mask and mask.shape[2] == 1
@@ -62,7 +55,12 @@ def expectations():
         for name, case in CALLS.items():
             cause, is_sure = known_cause(card, name), True
             is_plain_float32 = case.dtype == "float32" and not case.tf32
-            if has_other_heuristics and is_plain_float32 and case.op.startswith("conv"):
+            if (
+                has_other_heuristics
+                and card == "l4"
+                and is_plain_float32
+                and case.op.startswith("conv")
+            ):
                 cause, is_sure = "this cuDNN's heuristics may offer only TF32 engines", False
             mark = pytest.mark.xfail(reason=cause, raises=LastResortError, strict=is_sure)
             yield pytest.param(card, name, marks=[mark] if cause else [], id=f"{card}-{name}")
@@ -107,7 +105,7 @@ def test_a_call_has_a_fast_engine(planned, card, name):
 def test_the_direct_convolution_counts_as_a_last_resort(planned):
     case = next(c for c in CALLS.values() if c.family == "conv-2d" and c.dtype == "float32")
     with dnn.options(engine="kernels"), pytest.raises(LastResortError, match="kernels:direct"):
-        refuse_last_resorts(case, planned("h100", case))
+        refuse_last_resorts(case, planned("l4", case))
 
 
 def test_a_t4_multiplies_bfloat16_in_float32(planned):

@@ -22,7 +22,7 @@ _HOMES = {
     "embedding": {"cudnn": "", "kernels": "gather"},
     "local_response": {"cudnn": "", "kernels": "norm"},
     "loss": {"cudnn": "", "kernels": "reduction"},
-    "matmul": {"cudnn": "matmul", "kernels": "matmul"},
+    "matmul": {"cudnn": "matmul", "kernels": "conv matmul"},
     "norm": {"cudnn": "", "kernels": "norm"},
     "pad": {"cudnn": "", "kernels": "gather"},
     "pool": {"cudnn": "", "kernels": "pool"},
@@ -65,12 +65,13 @@ def registered(family: str, kind: type[Problem]) -> list[Engine]:
 
 def allowed(kind: type[Problem], target: Target) -> list[Engine]:
     """Those of the device's families, or of the one that is forced."""
-    return [
+    found = (
         engine
         for family in families(target.device)
         if target.options.family in (None, family)
         for engine in registered(family, kind)
-    ]
+    )
+    return sorted(found, key=lambda engine: not engine.leads)
 
 
 @cache

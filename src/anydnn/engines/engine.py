@@ -75,6 +75,8 @@ class Engine:
     """Whether it takes tensors that have `Tensor.widens`, which the others are not shown."""
     tries_forms: bool
     """Whether an adapted form may beat one that it has taken, and so is worth timing."""
+    leads: bool = False
+    """Whether it is asked before all others, whatever their family."""
 
 
 ENGINES: defaultdict[type[Problem], list[Engine]] = defaultdict(list)
@@ -92,6 +94,7 @@ def offers(
     blends: bool = False,
     mixes: bool = False,
     tries_forms: bool = False,
+    leads: bool = False,
 ) -> Callable[[Offer], Offer]:
     """Register a function that lists candidates. Its family is the folder that it is in.
 
@@ -101,7 +104,7 @@ def offers(
     def register(offer: Offer) -> Offer:
         family = _family(offer)
         for kind in kinds:
-            ENGINES[kind].append(Engine(family, offer, rank, blends, mixes, tries_forms))
+            ENGINES[kind].append(Engine(family, offer, rank, blends, mixes, tries_forms, leads))
         return offer
 
     return register

@@ -52,7 +52,8 @@ class Launch:
     Each constant is one parameter: an int (``int64``), a float (``Real``), bytes, or a sequence
     of these for a struct.
 
-    A kernel that has `maps` takes them before its operands, and is launched by `EarlyLauncher`.
+    A kernel that has `maps` takes them before its operands. It is launched by `EarlyLauncher`, as
+    is one that `starts_early`.
     """
 
     kernel: str
@@ -63,6 +64,7 @@ class Launch:
     block: tuple[int, ...] = (BLOCK,)
     shared: int = 0
     maps: Sequence[TmaDescriptor] = ()
+    starts_early: bool = False
 
 
 def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
@@ -125,7 +127,7 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
         values += key[-2:]
         return values
 
-    kind = EarlyLauncher if launch.maps else Launcher
+    kind = EarlyLauncher if launch.maps or launch.starts_early else Launcher
     return kind(binary, target.device, grid, block, launch.shared, fields, arguments)
 
 

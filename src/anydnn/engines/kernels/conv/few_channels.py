@@ -53,6 +53,13 @@ def _offer(problem: ConvPass, target: Target) -> Iterator[Candidate]:
         yield Candidate(name, partial(_build, problem, target, tiling), rank)
 
 
+def comes_first(problem: ConvPass, target: Target) -> bool:
+    try:
+        return any(candidate.rank is Rank.FIRST for candidate in _offer(problem, target))
+    except UnsupportedError:
+        return False
+
+
 def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
     """As measured on Hopper. cuDNN wins where it has enough channels to fill its tensor cores."""
     sweep = tiling.sweep

@@ -46,4 +46,33 @@ inline void start_copy(void* shared, const void* global, bool is_wanted) {
                : "memory");
 }
 
+// Likewise for 4 bytes, which pass through the L1 cache.
+inline void start_word_copy(void* shared, const void* global, bool is_wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global),
+                 "r"(is_wanted ? 4 : 0)
+               : "memory");
+}
+
+// One of the arrivals that a barrier in shared memory waits for, once this thread's copies are in.
+inline void arrive_after_copies(void* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(barrier)))
+               : "memory");
+}
+
+// For the end of a barrier's latest phase with this parity.
+inline void poll_barrier(void* barrier, int parity) {
+  for (unsigned has_ended;; __nanosleep(32)) {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(has_ended)
+        : "r"(unsigned(__cvta_generic_to_shared(barrier))), "r"(parity)
+        : "memory");
+    if (has_ended) return;
+  }
+}
+
 inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
