@@ -103,8 +103,8 @@ class Replayed:
         for result, expected in zip(self.results, direct, strict=True):
             if repeats:
                 check("the graph's result", result, expected, SAME_FUNCTION)
-            elif result.isnan().any():
-                raise WrongResultError("the graph left NaN in its result")
+            elif (result.isnan() & ~expected.isnan()).any():
+                raise WrongResultError("the graph left NaN where a direct call gives none")
 
     def __call__(self) -> float:
         self._graph.replay()

@@ -16,11 +16,17 @@ _KINKS = {"relu": (0,), "leaky_relu": (0,), "clipped_relu": (0, 6)}
 _CELL_EDGE = 1e-3
 
 
+def _row_major(tensor: Tensor) -> Tensor:
+    """In float64, with new strides even on axes of size 1, by which PyTorch tells channels-last.
+
+    PyTorch 2.11 on a GPU gets the gradient of a padded channels-last average wrong.
+    """
+    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+
 def exact(tensors: Tensors) -> Tensors:
-    """Row-major, as PyTorch 2.11 on a GPU gets a padded channels-last average's gradient wrong."""
-    return {
-        n: (t.double() if t.is_floating_point() else t).contiguous() for n, t in tensors.items()
-    }
+    return {name: _row_major(tensor) for name, tensor in tensors.items()}
 
 
 def results(case: Case, tensors: Tensors, dy: Tensor | None, ours: Ours) -> list[Tensor]:
@@ -31,7 +37,7 @@ def results(case: Case, tensors: Tensors, dy: Tensor | None, ours: Ours) -> list
     y = forward()
     if dy is None:
         return [y]
-    gradients = torch.autograd.grad(y, leaves, dy.double().contiguous())
+    gradients = torch.autograd.grad(y, leaves, _row_major(dy))
     if case.op == "ctc_loss":  # PyTorch adds a term that only a log-softmax before it cancels
         (log_probs,), (gradient,) = leaves, gradients
         lengths = torch.tensor(case.keywords["input_lengths"], device=dy.device)

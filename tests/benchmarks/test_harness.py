@@ -109,6 +109,15 @@ def test_a_result_that_the_graph_does_not_write_fails():
         Replayed(lambda: [y])
 
 
+@needs_gpu
+def test_nan_counts_as_unwritten_only_where_a_direct_call_gives_none():
+    x = -torch.ones(8, device="cuda")
+    assert Replayed(lambda: [x.log()], repeats=False)() > 0
+    results = iter([x.clone() for _ in range(3)])
+    with pytest.raises(WrongResultError, match="left NaN"):
+        Replayed(lambda: [next(results)], repeats=False)
+
+
 CATALOGUE = """
 import os
 from benchmarks.row import Row, Timing

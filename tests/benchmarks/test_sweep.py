@@ -15,7 +15,7 @@ import torch
 import anydnn as dnn
 from benchmarks.accuracy import TOLERANCE, WrongResultError
 from benchmarks.sweep import __main__ as command
-from benchmarks.sweep import report, trial, workers
+from benchmarks.sweep import reference, report, trial, workers
 from benchmarks.sweep.calls import FAMILIES, cases
 from benchmarks.sweep.draw import BUDGETS, DTYPES, Budget
 
@@ -99,6 +99,12 @@ def test_a_call_is_timed_on_each_device(name, device):
     assert result.failure is None
     assert result.ratio > 0
     assert result.engine.count(";") == KINDS[name].train
+
+
+@pytest.mark.cpu
+def test_the_reference_is_row_major_even_along_one_channel():
+    x = torch.zeros(2, 5, 1).transpose(1, 2)
+    assert reference.exact({"x": x})["x"].stride() == (5, 5, 1)
 
 
 @pytest.mark.cpu
