@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 
@@ -21,6 +22,16 @@ def test_any_padding_and_form(mode, dtype, draw):
 @pytest.mark.parametrize("mode", MODES)
 def test_padding_may_be_wider_than_the_input(mode):
     check(dnn.pad, formulas.pad, {"x": random((2, 3, 3, 1))}, padding=[(8, 11), (2, 3)], mode=mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("shape", "padding"),
+    [((1, 1, 301), [(7, 2)]), ((1, 3, 37, 5), [(40, 1), (0, 2)]), ((5, 7, 32), [(8, 16)])],
+    ids=["one axis", "a long padded axis", "whole packs"],
+)
+def test_threads_that_take_several_cells(shape, padding, mode):
+    check(dnn.pad, formulas.pad, {"x": random(shape, np.float16)}, padding=padding, mode=mode)
 
 
 @pytest.mark.parametrize(

@@ -1,71 +1,157 @@
 // Padding and its gradient.
 //
-// A thread makes one cell of the tensor that is written: V channels where they are innermost.
-// The gradient gathers from the cell's own place and from its copies in the padding.
-#include "images.cuh"
+// Threads follow the memory order of the tensor that is written, V neighbours to a cell. A thread
+// takes `Count` cells that differ only along the first axis, so that they share the work on the
+// other axes and their loads are in flight together. The gradient gathers from a cell's own place
+// and from its copies in the padding.
+#include "indexing.cuh"
 
 enum class Mode { zeros, reflect, symmetric, replicate, circular };
 
-template <Mode mode, int Rank>
-struct Borders {
-  struct {
-    int64 size, before, after;
-  } axis[Rank];
+// An axis of `size` cells, which are `padded` in all with their borders.
+struct Axis {
+  int64 size, before, padded;
+  Divisor period;
+  int64 lead;  // (-before) modulo the period
+  Divisor threads;
+  int64 read_stride, write_stride;
 
-  // The input that a padded place holds, or -1 for a zero.
-  template <class Index>
-  Index source(int a, Index place) const {
-    Index n = axis[a].size, i = place - Index(axis[a].before);
-    if (i >= 0 && i < n) return i;
-    if (mode == Mode::zeros) return -1;
-    if (mode == Mode::replicate || n == 1) return i < 0 ? 0 : n - 1;
-    int64 period = mode == Mode::circular ? n : 2 * int64(n) - (mode == Mode::reflect ? 2 : 0);
-    int64 phase = (i % period + period) % period;
-    return phase < n ? phase : period - phase - (mode == Mode::symmetric);
+  // The input that a padded place holds. For a zero it is outside the input.
+  template <Mode mode, class Index>
+  Index source(Index place) const {
+    Index n = size, i = place - Index(before);
+    if (mode == Mode::zeros) return i;
+    if (mode == Mode::replicate) return min(max(i, Index(0)), n - 1);
+    place += Index(lead);
+    Index phase = period.peel(place);
+    if (mode == Mode::circular || phase < n) return phase;
+    return Index(period.value) - phase - (mode == Mode::symmetric);
   }
 
-  // Calls visit(place) for each padded place that holds this input.
-  template <int A = 0, class Index, class Visit>
-  void for_each_copy(const Values<Index, Rank>& input, Visit visit,
-                     Values<Index, Rank> place = {}) const {
-    if constexpr (A == Rank) {
-      visit(place);
+  template <class Index>
+  bool holds(Index i) const {
+    return i >= 0 && i < Index(size);
+  }
+
+  // Calls visit(place) for each padded place that holds input i.
+  template <Mode mode, class Index, class Visit>
+  void for_each_copy(Index i, Visit visit) const {
+    Index n = size, own = i + Index(before), end = padded;
+    if constexpr (mode == Mode::zeros) {
+      visit(own);
+    } else if constexpr (mode == Mode::replicate) {
+#pragma unroll 1
+      for (Index place = i ? own : 0; place < (i < n - 1 ? own + 1 : end); ++place) visit(place);
     } else {
-      Index before = axis[A].before, border = mode == Mode::zeros ? 0 : before + axis[A].after;
-      for (Index b = -1; b < border; ++b) {
-        place[A] = b < 0 ? input[A] + before : b < before ? b : b + Index(axis[A].size);
-        if (source(A, place[A]) == input[A]) for_each_copy<A + 1>(input, visit, place);
+      // The places of the input's phase, and then those of its mirror image, are a period apart.
+      Index step = period.value, mirror = step - i - (mode == Mode::symmetric);
+      auto first = [&](Index phase) { return phase - Index(lead) + (phase < Index(lead)) * step; };
+      Index next = mode != Mode::circular && mirror >= n && mirror < step ? first(mirror) : end;
+#pragma unroll 1
+      for (Index place = first(i); place < end;) {
+        visit(place);
+        place += step;
+        if (place >= end) place = next, next = end;
       }
     }
   }
 };
 
-template <class T, Mode mode, Blend blend, class Grid, int R = Grid::rank>
-__global__ void pad(const T* x, T* y, Scale scale, Grid cells, Borders<mode, R> borders,
-                    Strides<R> xs, Strides<R> ys) {
-  constexpr int V = Grid::width;
-  cells.mine([&](auto cell) {
-    auto input = cell;
-    bool is_zero = false;
-    for (int a = 0; a < R; ++a) {
-      input.at[a] = borders.source(a, cell.at[a]);
-      is_zero |= input.at[a] < 0;
+// The first axis is padded in the mode `outer`.
+template <Mode outer, Mode mode, int Count, int Rank, class Index>
+struct Borders {
+  int64 threads;
+  Axis axis[Rank];
+
+  // Finds the thread's first cell, and returns its offset along all axes but the first.
+  Index locate(Values<Index, Rank>& at) const {
+    Index number = thread_number<Index>(), offset = 0;
+#pragma unroll
+    for (int a = Rank - 1; a; --a) {
+      at[a] = axis[a].threads.peel(number);
+      offset += at[a] * Index(axis[a].write_stride);
     }
-    auto values = is_zero ? Values<Wide<T>, V>::all(0) : load<V>(x + input.offset(xs));
-    scale.store<blend>(y + cell.offset(ys), values);
-  });
+    at[0] = number;
+    return offset;
+  }
+
+  // The place of the thread's cell c along the first axis.
+  Index place(const Values<Index, Rank>& at, int c) const {
+    return at[0] + c * Index(axis[0].threads.value);
+  }
+
+  // Calls visit(offset) for each copy of a cell along all axes but the first.
+  template <int A = 1, class Visit>
+  void for_each_copy(const Values<Index, Rank>& at, Visit visit, Index offset = 0) const {
+    if constexpr (A == Rank) {
+      visit(offset);
+    } else {
+      axis[A].template for_each_copy<mode>(at[A], [&](Index place) {
+        for_each_copy<A + 1>(at, visit, offset + place * Index(axis[A].read_stride));
+      });
+    }
+  }
+};
+
+template <class T, Blend blend, int V, Mode outer, Mode mode, int Count, int Rank, class Index>
+__global__ void pad(const T* x, T* y, Scale scale, Borders<outer, mode, Count, Rank, Index> b) {
+  if (thread_number<Index>() >= Index(b.threads)) return;
+  const Axis& first = b.axis[0];
+  Values<Index, Rank> at;
+  y += b.locate(at);
+  bool is_inside = true;
+#pragma unroll
+  for (int a = 1; a < Rank; ++a) {
+    Index i = b.axis[a].template source<mode>(at[a]);
+    is_inside &= mode != Mode::zeros || b.axis[a].holds(i);
+    x += i * Index(b.axis[a].read_stride);
+  }
+  Pack<T, V> packs[Count];
+#pragma unroll
+  for (int c = 0; c < Count; ++c) {
+    Index i = first.source<outer>(b.place(at, c));
+    packs[c] = load_pack_if<V>(is_inside && first.holds(i), x + i * Index(first.read_stride), T());
+  }
+#pragma unroll
+  for (int c = 0; c < Count; ++c) {
+    Index place = b.place(at, c);
+    T* target = y + place * Index(first.write_stride);
+    if (place < Index(first.padded)) scale.store<blend>(target, packs[c].widened());
+  }
 }
 
-template <class T, Mode mode, Blend blend, class Grid, int R = Grid::rank>
-__global__ void pad_backward(const T* dy, T* dx, Scale scale, Grid cells, Borders<mode, R> borders,
-                             Strides<R> dys, Strides<R> dxs) {
-  constexpr int V = Grid::width;
-  cells.mine([&](auto cell) {
-    auto sum = Values<Wide<T>, V>::all(0);
-    borders.for_each_copy(cell.at, [&](auto place) {
-      auto values = load<V>(dy + (cell.plane(dys) + spatial_offset(place, dys)));
-      for (int v = 0; v < V; ++v) sum[v] += values[v];
-    });
-    scale.store<blend>(dx + cell.offset(dxs), sum);
+template <class T, Blend blend, int V, Mode outer, Mode mode, int Count, int Rank, class Index>
+__global__ void pad_backward(const T* dy, T* dx, Scale scale,
+                             Borders<outer, mode, Count, Rank, Index> b) {
+  if (thread_number<Index>() >= Index(b.threads)) return;
+  const Axis& first = b.axis[0];
+  Values<Index, Rank> at;
+  dx += b.locate(at);
+  Values<Wide<T>, V> sums[Count] = {};
+  b.for_each_copy(at, [&](Index offset) {
+    auto address = [&](Index place) { return dy + (offset + place * Index(first.read_stride)); };
+    auto add = [&](int c, const Pack<T, V>& pack) {
+      for (int v = 0; v < V; ++v) sums[c][v] += widen(pack.at[v]);
+    };
+    Pack<T, V> packs[Count];
+#pragma unroll
+    for (int c = 0; c < Count; ++c) {
+      Index i = b.place(at, c);
+      packs[c] = load_pack_if<V>(i < Index(first.size), address(i + Index(first.before)), T());
+    }
+#pragma unroll
+    for (int c = 0; c < Count; ++c) {
+      add(c, packs[c]);
+      Index i = b.place(at, c);
+      if (outer == Mode::zeros || i >= Index(first.size)) continue;
+      first.for_each_copy<outer>(i, [&](Index place) {
+        if (place != i + Index(first.before)) add(c, load_pack<V>(address(place)));
+      });
+    }
   });
+#pragma unroll
+  for (int c = 0; c < Count; ++c) {
+    Index i = b.place(at, c);
+    if (i < Index(first.size)) scale.store<blend>(dx + i * Index(first.write_stride), sums[c]);
+  }
 }
