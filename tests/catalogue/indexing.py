@@ -43,6 +43,7 @@ def put(d):
 @record(
     sample=lambda a: call(a.rows, axis=1),
     scaled=lambda a: {"x": a.x, "axis": 3},
+    kernels=lambda a: [call(a.array(2, 1 << 16), axis=1)],
     odd=lambda a: [call(a.x, axis=2), *(call(x, axis=1) for x in a.scores())],
     dtype="int64",
 )

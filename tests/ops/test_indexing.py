@@ -162,6 +162,13 @@ def test_argmax_finds_the_first_on_a_long_axis(device, axis):
     assert out.read().tolist() == [170_000, 280_001, 0, 300_000]
 
 
+@pytest.mark.parametrize("shape", [(3, 37, 1000), (5, 20_000, 8), (700, 24), (2, 200_000)], ids=str)
+def test_argmax_of_whole_packs(device, shape):
+    x = random(shape, np.float16).round()
+    x[random(shape) > 4] = np.nan
+    assert_same(dnn.argmax(on(device, x), axis=1), x.argmax(1))
+
+
 def test_argmax_tells_large_integers_apart(device):
     assert_equal(dnn.argmax(on(device, np.array([0, 1, 0]) + (1 << 62))), 1)
 

@@ -9,17 +9,29 @@ from tests.reference import check
 from tests.samples import Placed, assert_close, channels_last, on, random, values
 
 
+def _engines(op, x, **keywords):
+    """The CPU, and each of our kernels: small arrays reach only one of them by themselves."""
+    yield "cpu", None
+    for gpu in dnn.devices()[1:2]:
+        names = dnn.plan(op, on(gpu, x), **keywords).candidates
+        yield from ((gpu, name) for name in names if name.startswith("kernels"))
+
+
+def _check(name, x, **keywords):
+    op, formula = getattr(dnn, name), getattr(formulas, name)
+    check(op, formula, {"x": x}, axis=1, on=list(_engines(op, x, axis=1)), **keywords)
+
+
 @pytest.mark.parametrize(
     "shape", [(5001, 3), (300, 31), (70, 63), (9, 479), (9, 481), (9, 20_003)], ids=str
 )
 def test_unaligned_rows(shape):
-    check(dnn.softmax, formulas.softmax, {"x": random(shape, np.float16, 2)}, axis=1)
+    _check("softmax", random(shape, np.float16, 2))
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_classes_in_channels_last_order(name, dtype):
-    x = channels_last(random((3, 21, 11, 13), dtype, 2))
-    check(getattr(dnn, name), getattr(formulas, name), {"x": x}, axis=1)
+    _check(name, channels_last(random((3, 21, 11, 13), dtype, 2)))
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2, 40_000), 1), ((20_000, 24), 0)], ids=str)

@@ -4,37 +4,39 @@ from collections.abc import Iterator
 from functools import partial
 
 from anydnn.engines.engine import Candidate, Target, offers
-from anydnn.engines.kernels.launches import Launch, assemble
-from anydnn.engines.kernels.teams import Teams
+from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.reduction.batches import Batches
+from anydnn.engines.kernels.teams import Teams, power_of_two
 from anydnn.problems.argmax import ArgMax
 from anydnn.problems.problem import Tensor
 
-_BLOCKS_PER_MULTIPROCESSOR = 4
-_ELEMENTS_PER_LANE = 16
-"""Fewer than this are not worth a second launch."""
+_WIDEST = 4
+"""Each item of a pack has a value and an index in registers."""
 
 
 @offers(ArgMax)
 def _argmax(p: ArgMax, target: Target) -> Iterator[Candidate]:
-    x, size = p.x, p.x.shape[p.axis]
-    teams = Teams.of([x], [p.axis], target.device, [p.y], widest=1)
+    x, device = p.x, target.device
+    teams = Teams.of([x], [p.axis], device, [p.y], widest=_WIDEST)
+    batches = Batches.of(teams, x.dtype.itemsize)
+    teams, parts = batches.teams, batches.parts(device)
 
-    def launch(candidates: Tensor | None, count: int, y: Tensor, parts: int = 1) -> Launch:
-        return Launch(
-            "reduction/argmax.argmax",
-            (x.dtype, teams.across, teams.kept.rank, teams.index),
-            (x, candidates, y),
-            (teams.kept.encoded(), count, x.strides[p.axis]),
-            (teams.blocks, parts),
-            teams.block,
-        )
+    def search(y: Tensor, parts: int) -> Launch:
+        shape = teams.across, teams.width, teams.kept.rank, teams.index
+        template, grid = (x.dtype, batches.unroll, *shape), (teams.blocks, parts)
+        return Launch("reduction/argmax.argmax", template, (x, y), teams.walks, grid, teams.block)
 
-    parts = min(
-        _BLOCKS_PER_MULTIPROCESSOR * target.device.multiprocessors // teams.blocks,
-        size // (teams.lanes * _ELEMENTS_PER_LANE),
-    )
     if parts > 1:
         found = Tensor.empty((parts, p.y.size), p.y.dtype)
-        launches = launch(None, size, found, parts), launch(found, parts, p.y)
-        yield Candidate("two_pass", partial(assemble, p, target, *launches))
-    yield Candidate("one_pass", partial(assemble, p, target, launch(None, size, p.y)))
+        items = Teams.of([x], [p.axis], device, [p.y], widest=1).kept
+        lanes = min(power_of_two(parts), BLOCK)
+        choice = Launch(
+            "reduction/argmax.choose",
+            (x.dtype, items.rank, teams.index),
+            (x, found, p.y),
+            (items.encoded(), parts, x.strides[p.axis]),
+            (blocks(items.size, BLOCK // lanes),),
+            (lanes, BLOCK // lanes),
+        )
+        yield Candidate("two_pass", partial(assemble, p, target, search(found, parts), choice))
+    yield Candidate("one_pass", partial(assemble, p, target, search(p.y, 1)))

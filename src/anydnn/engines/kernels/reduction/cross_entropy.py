@@ -1,10 +1,15 @@
 """Cross-entropy, on cross_entropy.cu."""
 
+from dataclasses import replace
+
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import Walk, index_type
-from anydnn.engines.kernels.launches import Launch, assemble
-from anydnn.engines.kernels.teams import Teams
+from anydnn.engines.kernels.launches import Launch, assemble, blocks
+from anydnn.engines.kernels.teams import Teams, power_of_two
 from anydnn.problems.loss import CountLabels, CrossEntropy, CrossEntropyBackward
+
+_FEW = 1 << 18
+"""The logits below which idle lanes cost nothing."""
 
 
 def _launch(
@@ -29,6 +34,10 @@ def _launch(
 @solves(CrossEntropy, name="teams")
 def _forward(p: CrossEntropy, target: Target) -> Kernel:
     teams = Teams.of([p.logits], [p.axis], target.device, [p.labels, p.losses, p.peak or p.losses])
+    if not teams.across and p.logits.size > _FEW:
+        # A lane loads this many packs at a time, whether or not the row has them.
+        lanes = power_of_two(blocks(teams.reduced.size, 4 if teams.width > 2 else 8))
+        teams = replace(teams, lanes=min(lanes, teams.lanes))
     return assemble(p, target, _launch(p, "forward", p.losses.dtype, teams))
 
 

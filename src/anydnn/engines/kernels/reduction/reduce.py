@@ -10,13 +10,13 @@ from anydnn.engines.engine import Candidate, Kernel, Target, offers, solves
 from anydnn.engines.kernels.expression import copies, functor
 from anydnn.engines.kernels.inputs import sources, with_immediates
 from anydnn.engines.kernels.launches import Launch, assemble
+from anydnn.engines.kernels.reduction.batches import Batches
 from anydnn.engines.kernels.teams import Teams
 from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.reduce import ApplyAndSum, Fold, Reduce
 
 _BLOCKS_PER_MULTIPROCESSOR = 4
-_PACKS_PER_LANE = 16
-"""Fewer than this are not worth a second launch."""
+_PACKS_PER_LANE = 4
 
 
 def summing(
@@ -29,7 +29,7 @@ def summing(
 def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candidate]:
     """Candidates for `problem`, which amounts to `work` on views of its tensors."""
     device, y, wide = target.device, work.y, work.arithmetic
-    parts = _parts(_teams(work, device), device, _PACKS_PER_LANE)
+    parts = _batches(work, device).parts(device)
     if parts > 1:
         partials = _partials(y, parts, wide)
         # The parts of a mean get its factor at once, as their sums may not fit without it.
@@ -44,10 +44,10 @@ def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candida
     yield Candidate("one_pass", partial(_assemble, problem, target, reduction(work, wide, device)))
 
 
-def _parts(teams: Teams, device: Device, packs_per_lane: int) -> int:
+def _parts(teams: Teams, device: Device) -> int:
     return min(
         _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors // teams.blocks,
-        teams.reduced.size // (teams.lanes * packs_per_lane),
+        teams.reduced.size // (teams.lanes * _PACKS_PER_LANE),
     )
 
 
@@ -59,23 +59,19 @@ def _assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
     return with_immediates(problem, assemble(problem, target, *launches))
 
 
-def _copies(work: Reduce) -> int:
-    return copies([work.expression], len(work.inputs))
-
-
-def _teams(work: Reduce, device: Device) -> Teams:
+def _batches(work: Reduce, device: Device) -> Batches:
     inputs = [x.broadcast(work.x.shape) for x in work.inputs]
-    widest = _copies(work)
-    return Teams.of(inputs, work.axes, device, [work.y], True, widest, work.order)
+    most = copies([work.expression], len(inputs))
+    teams = Teams.of(inputs, work.axes, device, [work.y], True, most, work.order)
+    return Batches.of(teams, max(x.dtype.itemsize for x in inputs), len(inputs), most)
 
 
 def reduction(
     work: Reduce, wide: DType, device: Device, parts: int = 1, part_stride: int = 0
 ) -> Launch:
     """One launch, in `wide` arithmetic. Several `parts` each write a result of their own."""
-    teams, inputs, y = _teams(work, device), list(work.inputs), work.y
+    (teams, unroll), inputs, y = _batches(work, device), list(work.inputs), work.y
     term, constants = functor(work.expression)
-    unroll = min(2 if work.others else 4, _copies(work) // teams.width)
     function = (f"Fold::{work.fold.name.lower()}", term, wide, work.degree, work.scales_inputs)
     pack_stride = teams.kept.inner_strides[-1] // teams.width
     strides = (teams.kept if teams.across else teams.reduced).inner_strides
@@ -102,7 +98,7 @@ def _apply_and_sum(problem: ApplyAndSum, target: Target) -> Kernel:
     most = copies([problem.expression], len(inputs))
     first = _partials(problem.y, 1, wide).select(0, 0)
     teams = Teams.of([*inputs, terms], total.axes, device, [first], True, most, terms.order)
-    parts = max(_parts(teams, device, _PACKS_PER_LANE // 4), 1)
+    parts = max(_parts(teams, device), 1)
     partials = _partials(problem.y, parts, wide)
     term, constants = functor(problem.expression)
     strides = (teams.kept if teams.across else teams.reduced).inner_strides

@@ -21,6 +21,12 @@ _SLAB_PACKS = 4
 """As ``kSlabPacks``."""
 _LINE_LANES = 16
 """Fewer than these read an unaligned row of many packs in pieces that are too short."""
+_SPREAD = 1024
+"""The threads for each multiprocessor that few rows are spread over."""
+_TINY = 1 << 18
+"""Up to these elements, a warp for each short row is quicker than moving whole packs."""
+_SMALL, _SMALL_ROOM = 3 << 18, 8
+"""Below so many elements, a lane of `staged` holds only this many, and blocks take fewer rows."""
 _FEW = 1 << 22
 """The elements below which latency counts for more than work."""
 
@@ -45,6 +51,11 @@ def _along(packs: int, most: int, least_lanes: int) -> tuple[int, int]:
     return lanes, max(lanes, BLOCK)
 
 
+def _spare_lanes(rows: int, device: Device) -> int:
+    """Those that each row can have at no cost. Few rows take as long as one thread does."""
+    return min(power_of_two(_SPREAD * device.multiprocessors // rows + 1) // 2, _WARP)
+
+
 def _direct(p: Pass, device: Device) -> Launch:
     *inputs, out = tensors = list(p.tensors.values())
     teams = Teams.of(tensors, p.axes, device)
@@ -60,7 +71,8 @@ def _direct(p: Pass, device: Device) -> Launch:
         threads = BLOCK
     else:
         packs, most = teams.reduced.size, _room(p) // teams.width
-        lanes, threads = _along(packs, most, min(power_of_two(packs), 4))
+        least = max(_spare_lanes(teams.kept.size, device), 4)
+        lanes, threads = _along(packs, most, min(power_of_two(packs), least))
     teams = replace(teams, lanes=lanes, threads=threads)
     template = (out.dtype, _pass(p, blocks(packs, lanes), most), out.blend, threads)
     operands, grid = (inputs, out), (teams.blocks,)
@@ -76,13 +88,16 @@ def _direct(p: Pass, device: Device) -> Launch:
 
 def _staged(p: Pass, length: int, width: int) -> Launch | None:
     *inputs, out = p.tensors.values()
-    room = min(_SLAB_PACKS * width, 16)
+    is_small = out.size < _SMALL
+    room = _SMALL_ROOM if is_small else min(_SLAB_PACKS * width, 16)
     lanes = power_of_two(blocks(length, room - 1))
     if out.blend or lanes > _WARP:
         return None
     share = blocks(length, lanes) | (lanes > 1)  # an odd one spreads the lanes over the banks
     teams = BLOCK // lanes
     rows = _SLAB_PACKS * BLOCK * width // (teams * length) * teams
+    if is_small:
+        rows = min(rows, blocks(_SMALL_ROOM * BLOCK // 2, teams * length) * teams)
     return Launch(
         "reduction/softmax.staged",
         (out.dtype, _pass(p, share, room)),
@@ -93,13 +108,14 @@ def _staged(p: Pass, length: int, width: int) -> Launch | None:
     )
 
 
-def _ragged(p: Pass, length: int, width: int) -> Launch | None:
+def _ragged(p: Pass, length: int, width: int, device: Device) -> Launch | None:
     *inputs, out = p.tensors.values()
     packs, most, rows = length // width, _room(p) // width, out.size // length
     # Staging is faster where most lanes would idle, unless its longer way is all that counts.
     if packs < (width if out.size < _FEW else width * 3 // 2):
         return None
-    lanes, threads = _along(packs, most, max(2 * width, _LINE_LANES * (packs > 24)))
+    spare = min(_spare_lanes(rows, device), power_of_two(packs))
+    lanes, threads = _along(packs, most, max(2 * width, _LINE_LANES * (packs > 24), spare))
     return Launch(
         "reduction/softmax.ragged",
         (out.dtype, _pass(p, blocks(packs, lanes), most), out.blend, threads),
@@ -110,20 +126,20 @@ def _ragged(p: Pass, length: int, width: int) -> Launch | None:
     )
 
 
-def _launches(p: Pass, device: Device) -> Iterator[Launch | None]:
+def _launches(p: Pass, device: Device) -> list[Launch | None]:
     y, order = p.y, p.y.order
     length, width = math.prod(y.shape[axis] for axis in p.axes), ALIGNMENT // y.dtype.itemsize
     is_reduced = [axis in p.axes for axis in order if y.shape[axis] > 1]
     is_flat = all(t.is_packed(order) and t.alignment == ALIGNMENT for t in p.tensors.values())
-    if is_flat and is_reduced == sorted(is_reduced) and length % width:
-        yield _ragged(p, length, width)
-        yield _staged(p, length, width)
-    yield _direct(p, device)
+    direct = _direct(p, device)
+    if not (is_flat and is_reduced == sorted(is_reduced) and length % width):
+        return [direct]
+    unaligned = _ragged(p, length, width, device), _staged(p, length, width)
+    is_tiny = y.size <= _TINY and length <= _LONG_BLOCK
+    return [direct, *unaligned] if is_tiny else [*unaligned, direct]
 
 
 @offers(Softmax, SoftmaxBackward, blends=True)
 def _softmax(p: Pass, target: Target) -> Iterator[Candidate]:
     for launch in filter(None, _launches(p, target.device)):
-        yield Candidate(
-            launch.kernel.removeprefix("softmax."), partial(assemble, p, target, launch)
-        )
+        yield Candidate(launch.kernel.rpartition(".")[2], partial(assemble, p, target, launch))
