@@ -184,6 +184,13 @@ def test_batch_norm_of_many_values_with_residual_and_relu(shape, form, dtype):
     check(dnn.batch_norm, batch_norm, arrays, training=True, activation="relu")
 
 
+@pytest.mark.parametrize("form", [row_major, channels_last])
+def test_batch_norm_in_one_two_and_three_launches(form, gpu):
+    arrays = {"x": form(random((9, 40, 30, 28), np.float16)), **parameters(40, np.float32)}
+    engines = [(gpu, f"kernels:{name}") for name in ("whole", "brief", "split")]
+    check(dnn.batch_norm, batch_norm, arrays, training=True, on=engines)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_relu_after_a_residual_takes_gradients_in_any_form(form):
     arrays = {name: channels_last(random((4, 16, 6, 5), np.float16)) for name in ("x", "residual")}

@@ -11,6 +11,7 @@
 
 template <bool Across, int Width, int ItemRank, int TermRank, int Count, class Index>
 struct Sweep {
+  static constexpr bool across = Across;
   static constexpr int V = Width, U = 4, kItems = Across ? V : 1;
   using At = Values<Index, Count>;
 
@@ -19,6 +20,7 @@ struct Sweep {
   Divisor columns;              // packs side by side in a block, if Across
   int64 lead, step, rounds;     // a row of the grid starts at row * lead, and takes `rounds`
   int64 backwards;              // whether the grid counts from its end
+  int64 part_stride;            // between the partial results of two rows of the grid
 
   Index tile() const { return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
   Index item() const {
@@ -38,7 +40,7 @@ struct Sweep {
   // Calls round(each) for each round, in which each(visit) calls visit(u, offsets) for each pack.
   // A round goes over its packs once to load them all, and again to use them.
   template <class Round>
-  void run(bool reversed, Round round) const {
+  void run(bool reversed, Round round, bool only_first = false) const {
     int lane = Across ? thread() : threadIdx.x, lanes = blockDim.x;
     Index first = item();
     if constexpr (Across) {
@@ -62,6 +64,7 @@ struct Sweep {
           visit(u, at);
         }
       });
+      if (only_first) break;
     }
   }
 

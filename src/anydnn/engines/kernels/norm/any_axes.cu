@@ -1,14 +1,19 @@
 // Normalisation over any axes, and its gradients, in sweeps as in sweeps.cuh.
 //
-// Each pass needs sums over a group before it can write the group. With `Whole`, one team does
-// both. Otherwise there are three launches: `partial_*` sums parts of the items, `finish_*` adds
-// those up, and the last writes. Writing goes backwards, to meet what the cache still holds.
+// Each pass needs sums over a group before it can write the group. One team may do both. Otherwise
+// `partial_*` sums parts of the items, `finish_*` adds those up, and a last launch writes. Where
+// the parts are few, each block that writes adds them up for itself, which saves a launch.
+// Writing goes backwards, to meet what the cache still holds.
 #include "activations.cuh"
 #include "operands.cuh"
+#include "ptx_prefetch.cuh"
 #include "sweeps.cuh"
 
 // What changes along an item's terms, and so is loaded with each pack.
 enum class Varying { nothing, parameters, statistics };
+
+// Where the sums of a group come from. Statistics that were constants need none.
+enum class Summed { never, before, in_parts, here };
 
 // What follows the scale and bias.
 template <Kind kind_, bool Residual, bool Signs>
@@ -118,12 +123,6 @@ inline Moments<typename O::A> moments_at(const O& p, const Constants& k, const S
 
 inline bool any_in_block(bool flag) { return __syncthreads_or(flag); }
 
-template <class O, class S>
-inline auto moments(const O& p, const Constants& k, const S& sweep) {
-  auto find = [&](auto gain) { return moments_at(p, k, sweep, gain); };
-  return in_range<typename O::T>(k, find, any_in_block);
-}
-
 // Calls use(partial result, scale) for each of this lane's. The scale is 1 unless `Weighted`.
 template <class Partial, bool Weighted, class O, class S, class Use>
 inline void each_partial(const O& p, const S& sweep, Use use) {
@@ -139,12 +138,38 @@ inline void each_partial(const O& p, const S& sweep, Use use) {
   });
 }
 
+template <class S>
+inline auto part(const S& sweep, int row) {
+  return sweep.own()[of::partials] + row * sweep.part_stride;
+}
+
+// The sum of change(partial result) over the thread's item, which has one for each row of the grid.
+template <class Partial, class O, class S, class Change>
+inline Partial sum_of_parts(const O& p, const S& sweep, Change change) {
+  using Mine = Team<S::across>;
+  Partial total = {};
+  for (int first = Mine::lane(); first < gridDim.y; first += S::U * Mine::lanes()) {
+    Partial parts[S::U];
+#pragma unroll
+    for (int u = 0; u < S::U; ++u) {
+      int row = min(first + u * Mine::lanes(), gridDim.y - 1);
+      parts[u] = static_cast<const Partial*>(p.partials)[part(sweep, row)];
+    }
+#pragma unroll
+    for (int u = 0; u < S::U; ++u) {
+      if (first + u * Mine::lanes() < gridDim.y) total = total + change(parts[u]);
+    }
+  }
+  return sweep.total(total);
+}
+
 template <class O, class S, int Blocks>
 __global__ void __launch_bounds__(kBlock, Blocks)
     partial_moments(O p, Scale, Constants k, S sweep) {
-  auto found = moments(p, k, sweep);
+  auto find = [&](auto gain) { return moments_at(p, k, sweep, gain); };
+  auto found = in_range<typename O::T>(k, find, any_in_block);
   auto* partials = static_cast<decltype(found)*>(p.partials);
-  if (sweep.is_writer()) partials[sweep.own()[of::partials] + blockIdx.y] = found;
+  if (sweep.is_writer()) partials[part(sweep, blockIdx.y)] = found;
 }
 
 template <class O, class S>
@@ -160,14 +185,23 @@ __global__ void __launch_bounds__(kBlock) finish_moments(O p, Scale call, Consta
   if (sweep.is_writer()) p.record(sweep.own(), found, call, k);
 }
 
-template <class O, class S, int Blocks, Varying varying, class End, bool Whole>
+template <class O, class S, int Blocks, Varying varying, class End, Summed summed>
 __global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Constants k, S sweep) {
   using A = typename O::A;
   constexpr int V = S::V;
   A mean, inverse;
-  if constexpr (Whole) {
-    Statistics<A> found(moments(p, k, sweep), k);
-    if (sweep.is_writer()) p.record(sweep.own(), found, call, k);
+  if constexpr (summed != Summed::before) {
+    // They are wanted only after the sums, and should not be waited for then.
+    if (p.scale) prefetch(p.scale + sweep.own()[of::scale]);
+    if (p.bias) prefetch(p.bias + sweep.own()[of::bias]);
+    auto find = [&](A gain) {
+      if constexpr (summed == Summed::here)
+        return moments_at(p, k, sweep, gain);
+      else
+        return sum_of_parts<Moments<A>>(p, sweep, [&](auto m) { return m.with_gain(gain); });
+    };
+    Statistics<A> found(in_range<typename O::T>(k, find, any_in_block), k);
+    if (sweep.is_writer() && !blockIdx.y) p.record(sweep.own(), found, call, k);
     mean = found.mean, inverse = found.inverse;
   } else {
     mean = widen(p.mean[sweep.own()[of::mean]]);
@@ -234,6 +268,13 @@ inline void gradients(const O& p, const Constants& k, const S& sweep, bool rever
   });
 }
 
+// Sends for the first packs, so that they come together with the coefficients and not after them.
+template <class O, class S>
+inline void prefetch_first_round(const O& p, const S& sweep) {
+  auto both = [&](int, auto at) { prefetch(p.x + at[of::x]), prefetch(p.dy + at[of::dy]); };
+  sweep.run(false, [&](auto each) { each(both); }, true);
+}
+
 // The sums over this block's terms of the thread's item; times the scale, if that varies.
 template <class End, class O, class S, class A, int V, Varying varying>
 inline Sums<A> sums(const O& p, const Constants& k, const S& sweep, Affine<A, V, varying>& affine) {
@@ -258,13 +299,14 @@ template <class O, class S, int Blocks, Varying varying, class End>
 __global__ void __launch_bounds__(kBlock, Blocks)
     partial_sums(O p, Scale call, Constants k, S sweep) {
   using A = typename O::A;
+  prefetch_first_round(p, sweep);
   auto own = sweep.own();
   A inverse = inverse_deviation<A>(widen(p.spread[own[of::spread]]), k);
   Affine<A, S::V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
   Sums<A> found = sums<End>(p, k, sweep, affine);
   if (!sweep.is_writer()) return;
   if (p.partials) {
-    static_cast<Sums<A>*>(p.partials)[sweep.own()[of::partials] + blockIdx.y] = found;
+    static_cast<Sums<A>*>(p.partials)[part(sweep, blockIdx.y)] = found;
   } else {
     p.record(sweep.own(), found, call, k);
   }
@@ -284,20 +326,21 @@ __global__ void __launch_bounds__(kBlock) finish_sums(O p, Scale call, Constants
   if (p.sums) p.sums[sweep.own()[of::sums]] = totals[1];
 }
 
-// Where the sums of a group come from. Statistics that were constants need none.
-enum class Summed { never, before, here };
-
 template <class O, class S, int Blocks, Varying varying, class End, Summed summed>
 __global__ void __launch_bounds__(kBlock, Blocks) backward(O p, Scale call, Constants k, S sweep) {
   using A = typename O::A;
   constexpr int V = S::V;
+  if constexpr (summed == Summed::here) prefetch_first_round(p, sweep);
   auto own = sweep.own();
   Sums<A> found = summed == Summed::before ? p.sums[own[of::sums]] : Sums<A>{};
   A inverse = inverse_deviation<A>(widen(p.spread[own[of::spread]]), k);
   Affine<A, V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
-  if constexpr (summed == Summed::here) {
-    found = sums<End>(p, k, sweep, affine);
-    if (sweep.is_writer()) p.record(own, found, call, k);
+  if constexpr (summed == Summed::here) found = sums<End>(p, k, sweep, affine);
+  if constexpr (summed == Summed::in_parts) {
+    found = sum_of_parts<Sums<A>>(p, sweep, [](auto sums) { return sums; });
+  }
+  if constexpr (summed == Summed::here || summed == Summed::in_parts) {
+    if (sweep.is_writer() && !blockIdx.y) p.record(own, found, call, k);
     if constexpr (varying == Varying::nothing) found = found * fetch(p.scale, own[of::scale], A(1));
   }
   Pull<A> pull(found, k);

@@ -1,6 +1,6 @@
 """Normalisation over any axes: which launches of any_axes.cu make up each pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from anydnn.arrays import dtypes
@@ -9,12 +9,13 @@ from anydnn.engines.kernels.launches import Launch
 from anydnn.engines.kernels.norm.operands import GRADIENTS, RUNNING, STATISTICS, Operands, assembled
 from anydnn.engines.kernels.norm.rows import by_rows
 from anydnn.engines.kernels.norm.stages import Stages
+from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import Normalize, NormalizeBackward, NormalizeFixed
 from anydnn.problems.problem import Tensor
 
 
 def _forward_whole(p: Operands, stages: Stages) -> Iterator[Launch]:
-    yield stages.whole(p, "forward", p.problem.formula.axes, True)
+    yield stages.whole(p, "forward", p.problem.formula.axes, "Summed::here")
 
 
 def _forward_split(p: Operands, stages: Stages) -> Iterator[Launch]:
@@ -23,7 +24,17 @@ def _forward_split(p: Operands, stages: Stages) -> Iterator[Launch]:
     partials, launch = stages.partial(p.only("x"), "partial_moments", stages.split_axes)
     yield launch
     yield p.only(*STATISTICS, *RUNNING).finishing("finish_moments", partials, shape)
-    yield stages.writing(p.without(*RUNNING), "forward", False)
+    yield stages.writing(p.without(*RUNNING), "forward", "Summed::before")
+
+
+def _forward_brief(p: Operands, stages: Stages) -> Iterable[Launch]:
+    return stages.brief(p.only("x"), "partial_moments", p, "forward")
+
+
+def _backward_brief(p: Operands, stages: Stages) -> Iterable[Launch]:
+    if p.problem.is_fixed or not p.has("out"):
+        raise UnsupportedError("is for the gradient of x through the statistics")
+    return stages.brief(p.without("out", "dresidual", *GRADIENTS), "partial_sums", p, "backward")
 
 
 def _backward_whole(p: Operands, stages: Stages) -> Iterator[Launch]:
@@ -66,18 +77,22 @@ def _normalize(problem: Normalize | NormalizeBackward, target: Target) -> list[C
     p = Operands.of(problem)
     stages = Stages(p, target.device)
 
-    def candidate(name: str, launches: Callable[[Operands, Stages], Iterator[Launch]]) -> Candidate:
+    def candidate(name: str, launches: Callable[[Operands, Stages], Iterable[Launch]]) -> Candidate:
         return Candidate(name, lambda: assembled(problem, target, launches(p, stages)))
 
     is_forward = isinstance(problem, Normalize)
     rows = Candidate("rows", partial(by_rows, p, target))
     whole = candidate("whole", _forward_whole if is_forward else _backward_whole)
     split = candidate("split", _forward_split if is_forward else _backward_split)
-    is_whole = stages.prefers_whole("forward" if is_forward else "backward")
-    return [rows, whole, split] if is_whole else [rows, split, whole]
+    brief = candidate("brief", _forward_brief if is_forward else _backward_brief)
+    kernel = "forward" if is_forward else "backward"
+    rest = [whole, split] if stages.prefers_whole(kernel) else [split, whole]
+    return [rows, brief, *rest] if stages.prefers_brief(kernel) else [rows, *rest, brief]
 
 
 @solves(NormalizeFixed, name="fixed")
 def _normalize_fixed(problem: NormalizeFixed, target: Target) -> Kernel:
     p = Operands.of(problem)
-    return assembled(problem, target, [Stages(p, target.device).writing(p, "forward", False)])
+    return assembled(
+        problem, target, [Stages(p, target.device).writing(p, "forward", "Summed::before")]
+    )

@@ -28,6 +28,9 @@ enum {
 };
 }
 
+inline double inverse_count(double count) { return 1 / count; }
+inline float inverse_count(float count) { return quick_reciprocal(count); }
+
 // A count of values, their mean, and the sum of their squared deviations from it. The values were
 // first multiplied by `gain`, as in ranges.cuh.
 template <class A>
@@ -37,7 +40,7 @@ struct alignas(16) Moments {
   // Chan's formula, in which nothing cancels. The gains are equal, and left to the caller.
   Moments operator+(const Moments& other) const {
     A total = count + other.count, gap = other.mean - mean;
-    A move = gap * (other.count / fmax(total, A(1)));
+    A move = gap * (count ? other.count * inverse_count(total) : 1);
     return {total, mean + move, squares + other.squares + gap * count * move};
   }
 
@@ -139,6 +142,7 @@ inline void put(Scale call, int64 blend, T* address, const Values<A, V>& values)
 template <class Data, class Parameter, class Statistic, class Running, class Momentum>
 struct Operands {
   using T = Data;
+  using P = Parameter;
   using A = Wide<T>;
 
   const T *x, *residual, *dy;

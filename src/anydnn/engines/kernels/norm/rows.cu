@@ -42,6 +42,14 @@ __global__ void __launch_bounds__(Threads)
   auto each = [&](auto visit) { each_pack<V, N>(is_live ? length : 0, visit); };
   Pack<typename O::T, V> x[N] = {};
   each([&](int n, int column) { x[n] = load_pack<V>(p.x + at[of::x] + column); });
+  // Where there are registers to spare, the parameters come with the row and not after it.
+  constexpr bool kIsEarly = N * V <= 16;
+  Pack<typename O::P, V> scale[N], bias[N];
+  auto fetch_parameters = [&](int n, int column) {
+    scale[n] = load_pack_if<V>(p.scale, p.scale + column, narrow<typename O::P>(1.0f));
+    bias[n] = load_pack_if<V>(p.bias, p.bias + column, typename O::P());
+  };
+  if (kIsEarly) each(fetch_parameters);
 
   auto moments = [&](A gain) {
     // Summed about a value of the row, the mean of a constant row is exact.
@@ -67,10 +75,11 @@ __global__ void __launch_bounds__(Threads)
 
   auto standard = Standard<A>::of(found.mean, found.inverse);
   each([&](int n, int column) {
+    if (!kIsEarly) fetch_parameters(n, column);
     auto values = x[n].widened();
-    auto scale = p.scale ? load<V>(p.scale + column) : Values<A, V>::all(1);
-    auto bias = p.bias ? load<V>(p.bias + column) : Values<A, V>::all(0);
-    for (int v = 0; v < V; ++v) values[v] = standard(values[v]) * scale[v] + bias[v];
+    for (int v = 0; v < V; ++v) {
+      values[v] = standard(values[v]) * widen(scale[n].at[v]) + widen(bias[n].at[v]);
+    }
     store(p.out + at[of::out] + column, values);
   });
 }

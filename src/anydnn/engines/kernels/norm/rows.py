@@ -19,12 +19,14 @@ class _Load(NamedTuple):
     threads: int
     """In a block, unless one row takes more."""
     most_threads: int
+    spread: int
+    """The threads for each multiprocessor that few rows are spread over."""
     resident: int = 0
     """The threads that fit a multiprocessor together."""
 
 
-_FORWARD = _Load(32, 128, 512)
-_BACKWARD = _Load(16, 128, 512, 512)
+_FORWARD = _Load(32, 128, 512, 1024)
+_BACKWARD = _Load(16, 128, 512, 512, 512)
 _FEW_ROUNDS = 8
 """Up to these, the blocks' partial sums are much of the work, and so blocks are few and large."""
 
@@ -60,6 +62,11 @@ def by_rows(p: Operands, target: Target) -> Kernel:
     if lanes > load.most_threads:
         raise UnsupportedError("the rows do not fit in registers")
     rows = Walk.of(walked(x, p.columns), (a for a in x.order if a not in problem.formula.axes))
+    # Few rows take as long as one thread does, so more lanes share each.
+    room = load.spread * target.device.multiprocessors // rows.size
+    wanted = min(power_of_two(length // width), power_of_two(room + 1) // 2, load.most_threads)
+    if wanted > lanes:
+        lanes, packs = wanted, power_of_two(blocks(length // width, wanted))
     block = lanes, max(load.threads // lanes, 1)
     share = blocks(rows.size, target.device.multiprocessors)
     if p.has(*GRADIENTS) and share * lanes <= _FEW_ROUNDS * load.resident:

@@ -7,9 +7,10 @@ from functools import cached_property
 
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.expression import kind
-from anydnn.engines.kernels.launches import Launch, instance
+from anydnn.engines.kernels.launches import Launch, blocks, instance
 from anydnn.engines.kernels.norm.operands import Operands
-from anydnn.engines.kernels.norm.sweeps import Sweep
+from anydnn.engines.kernels.norm.sweeps import UNROLL, Sweep
+from anydnn.engines.kernels.teams import power_of_two
 from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import SIGN_SPAN
 from anydnn.problems.problem import Tensor
@@ -24,6 +25,14 @@ _FEWEST_TERMS = 16
 """An item with fewer is not worth coefficients and partial sums of its own."""
 _SMALL_SHARE = 64 << 10
 """The bytes that one block goes over twice in the time that two more launches take."""
+_FEW_ROUNDS = 4
+"""Likewise, for packs of any width."""
+_BRIEF_RUN, _BRIEF_ROUNDS = 64, 2
+"""Where a pass is two launches: the bytes side by side in a block, and its most rounds."""
+_BRIEF_PARTS = 8
+"""The most partial results that a lane adds up."""
+_BRIEF_THREADS = 64
+"""For each multiprocessor. Packs are narrowed until there are so many."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +80,37 @@ class Stages:
         whole = self._narrowed(p, kernel, p.problem.formula.axes)
         split = self._sweep(p, kernel, self.split_axes)
         if whole.tiles < self._resident(kernel):
-            return x.nbytes * split.width <= whole.tiles * whole.width * _SMALL_SHARE
+            is_small = x.nbytes * split.width <= whole.tiles * whole.width * _SMALL_SHARE
+            return is_small and whole.rounds <= _FEW_ROUNDS
         if self.varying(p.problem.formula.axes) != self.varying(self.split_axes):
             return False  # split groups would load their parameters only once
         least_run = min(split.run, _RUN // x.dtype.itemsize) // 2
         return whole.width >= split.width and whole.run >= least_run
+
+    def prefers_brief(self, kernel: str) -> bool:
+        """Whether a small tensor has groups side by side, too few to keep the GPU busy if whole."""
+        p = self.operands
+        if not self.is_paired:
+            return False
+        whole, brief = self._narrowed(p, kernel, p.problem.formula.axes), self._brief(p, kernel)
+        is_idle = whole.tiles < self.device.multiprocessors and whole.rounds > 1
+        return is_idle and brief.across and brief.rounds <= _BRIEF_ROUNDS * brief.parts
+
+    def brief(self, read: Operands, summing: str, p: Operands, writing: str) -> list[Launch]:
+        """Two launches, of which the second adds up the partial results in each of its blocks."""
+        axes = p.problem.formula.axes
+        own, split = (self._sweep(p, writing, terms) for terms in (axes, self.split_axes))
+        if not self.is_paired or own.width < split.width:
+            raise UnsupportedError("needs one parameter for each group, and whole packs")
+        parts, fields = self._brief(p, writing).parts, 4 if summing == "partial_moments" else 2
+        partials = p.scratch((parts, *p.problem.statistics_shape), fields)
+
+        def launch(p: Operands, kernel: str, *template: object) -> Launch:
+            p = p.having(partials=partials.select(0, 0))
+            sweep = replace(self._brief(p, kernel), parts=parts, part_stride=partials.strides[0])
+            return self._launch(p, kernel, sweep, axes, *template)
+
+        return [launch(read, summing), launch(p, writing, "Summed::in_parts")]
 
     def whole(self, p: Operands, kernel: str, axes: Collection[int], *template: object) -> Launch:
         """With all the terms of an item in one block."""
@@ -106,6 +141,13 @@ class Stages:
     def _sweep(self, p: Operands, kernel: str, axes: Collection[int], run: int = _RUN) -> Sweep:
         is_pitched = self.varying(axes) != "nothing"
         return Sweep.of(p.moved, p.columns, axes, run, is_pitched)
+
+    def _brief(self, p: Operands, kernel: str) -> Sweep:
+        each = p.problem.x.size // (_BRIEF_THREADS * UNROLL * self.device.multiprocessors)
+        widest = SIGN_SPAN if self.operands.has("signs") else max(power_of_two(each + 1) // 2, 1)
+        sweep = Sweep.of(p.moved, p.columns, p.problem.formula.axes, _BRIEF_RUN, widest=widest)
+        most = min(_BRIEF_PARTS * sweep.lanes, max(self._resident(kernel) // sweep.tiles, 1))
+        return replace(sweep, parts=blocks(sweep.rounds, blocks(sweep.rounds, most)))
 
     def _narrowed(self, p: Operands, kernel: str, axes: Collection[int]) -> Sweep:
         """With blocks as narrow as it takes to fill the GPU, down to one sector of memory."""

@@ -9,7 +9,7 @@ from anydnn.engines.kernels.launches import BLOCK, blocks, instance
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.problem import Tensor
 
-_UNROLL = 4
+UNROLL = 4
 """``Sweep::U``."""
 _MOST_ROWS = 65535
 _LONGEST = 1024
@@ -30,6 +30,7 @@ class Sweep:
     parts: int = 1
     is_interleaved: bool = True
     backwards: bool = False
+    part_stride: int = 1
 
     @classmethod
     def of(
@@ -39,6 +40,7 @@ class Sweep:
         axes: Collection[int],
         run: int,
         is_pitched: bool = False,
+        widest: int = 16,
     ) -> "Sweep":
         """Terms lie along `axes` of the tensors that are `moved` in packs, in the first's order.
 
@@ -53,13 +55,13 @@ class Sweep:
         across = not order or order[-1] not in axes
         bound = columns if is_pitched or not across else []
         size, strides = Walk.of([*moved, *bound], kept if across else reduced).axes[-1]
-        width = pack_width(moved, size, strides[: len(moved)])
+        width = min(pack_width(moved, size, strides[: len(moved)]), widest)
         if across:
             wanted = max(run // lead.dtype.itemsize, width * BLOCK // power_of_two(terms.size))
             side = min(wanted, power_of_two(items.size), BLOCK)
         else:
             terms = terms.in_packs(width)
-            side = min(power_of_two(max(terms.size // _UNROLL, min(terms.size, 8))), BLOCK)
+            side = min(power_of_two(max(terms.size // UNROLL, min(terms.size, 8))), BLOCK)
         index = index_type(*moved, *columns)
         contiguous = min(size, side) if across else size
         return cls(items, terms, across, width, (side, BLOCK // side), index, contiguous)
@@ -69,9 +71,14 @@ class Sweep:
         return blocks(self.items.size, self.block[0 if self.across else 1])
 
     @property
+    def lanes(self) -> int:
+        """Of an item's team."""
+        return self.block[1 if self.across else 0]
+
+    @property
     def rounds(self) -> int:
         lanes = self.block[1] * self.width if self.across else self.block[0]
-        return blocks(self.terms.size, lanes * _UNROLL)
+        return blocks(self.terms.size, lanes * UNROLL)
 
     def filling(self, resident: int) -> "Sweep":
         """Shared so that `resident` blocks go through memory together, and end together."""
@@ -100,7 +107,8 @@ class Sweep:
         each = blocks(self.rounds, self.parts)
         share = (1, self.parts, each) if self.is_interleaved else (each, 1, each)
         columns = divisor(max(self.block[0] // self.width, 1))
-        return [self.items.encoded(), self.terms.encoded(), columns, *share, self.backwards]
+        rest = *share, self.backwards, self.part_stride
+        return [self.items.encoded(), self.terms.encoded(), columns, *rest]
 
 
 def walked(lead: View, views: Sequence[View | None]) -> list[View]:
