@@ -50,6 +50,7 @@ def test_large_windows(form):
     check(
         dnn.max_pool, formulas.max_pool, arrays, window=(9, 8), stride=2, padding=2, dilation=(1, 2)
     )
+    check(dnn.max_pool, formulas.max_pool, arrays, window=(13, 9), stride=(1, 3), padding=(6, 2))
     keywords = {"window": 9, "stride": 4, "padding": 2, "ceil_mode": True, "count_padding": False}
     check(dnn.avg_pool, formulas.avg_pool, arrays, **keywords)
 

@@ -6,23 +6,89 @@
 #include "images.cuh"
 #include "teams.cuh"
 
+// The taps that join a cell to another tensor. They form a box, so none needs a check of its own.
+// Each has its offsets in `Tensors` tensors, and then its number.
+template <int R, int Tensors, class Index>
+struct Taps {
+  using Offsets = Values<Index, Tensors + 1>;
+  Index count[R];
+  Offsets first, step[R];
+
+  // Those of an output that fall inside the input.
+  template <class Slide>
+  static Taps of_output(const Slide& window, const Cell<R, Index>& cell, const Strides<R>& xs) {
+    Taps taps = {{}, {cell.plane(xs), 0}};
+    Index pitch = 1;
+#pragma unroll
+    for (int a = R - 1; a >= 0; --a) {
+      Index size = window.axis[a].size, dilation = window.axis[a].dilation;
+      Index start = window.input(a, cell.at[a], Index(0));
+      Index low = max(-start, Index(0)), high = max(Index(window.axis[a].inputs) - start, Index(0));
+      if (dilation > 1)
+        low = (low + dilation - 1) / dilation, high = (high + dilation - 1) / dilation;
+      taps.count[a] = min(high, size) - low;
+      taps.first[0] += (start + low * dilation) * Index(xs.spatial[a]);
+      taps.first[1] += low * pitch;
+      taps.step[a] = {dilation * Index(xs.spatial[a]), pitch};
+      pitch *= size;
+    }
+    return taps;
+  }
+
+  // Those that read an input, without dilation. A tap grows by the stride as its output steps back.
+  template <class Slide>
+  static Taps of_input(const Slide& window, const Cell<R, Index>& cell, const Strides<R>& dys,
+                       const Strides<R>& ts) {
+    Taps taps = {{}, {cell.plane(dys), cell.plane(ts), 0}};
+    Index pitch = 1;
+#pragma unroll
+    for (int a = R - 1; a >= 0; --a) {
+      const Divisor& by = window.axis[a].stride;
+      Index size = window.axis[a].size, stride = by.value;
+      Index place = cell.at[a] + Index(window.axis[a].before);
+      Index last = min(by.quotient(place), Index(window.axis[a].outputs - 1));
+      Index tap = place - last * stride;
+      taps.count[a] = min(by.quotient(max(size - tap + stride - 1, Index(0))), last + 1);
+      taps.first[0] += last * Index(dys.spatial[a]), taps.first[1] += last * Index(ts.spatial[a]);
+      taps.first[2] += tap * pitch;
+      taps.step[a] = {-Index(dys.spatial[a]), -Index(ts.spatial[a]), stride * pitch};
+      pitch *= size;
+    }
+    return taps;
+  }
+
+  template <int A = 0, class Visit>
+  void for_each(Visit visit, Offsets at) const {
+    if constexpr (A == R) {
+      visit(at);
+    } else {
+#pragma unroll(A == R - 1 ? 4 : 1)
+      for (Index k = 0; k < count[A]; ++k) {
+        for_each<A + 1>(visit, at);
+        for (int t = 0; t <= Tensors; ++t) at[t] += step[A][t];
+      }
+    }
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for_each(visit, first);
+  }
+};
+
 template <class T, class Tap, bool Record, Blend blend, class Grid, class Slide, int R = Grid::rank>
 __global__ void max_pool(const T* x, T* y, Tap* taps, Scale scale, Grid cells, Slide window,
                          Strides<R> xs, Strides<R> ys, Strides<R> ts) {
   constexpr int V = Grid::width;
   cells.mine([&](auto cell) {
+    auto inside = Taps<R, 1, typename Grid::index>::of_output(window, cell, xs);
     auto best = Values<Wide<T>, V>::all(-infinity<Wide<T>>());
-    auto winner = Values<int, V>::all(0);
-    const T* plane = x + cell.plane(xs);
-    bool is_first = true;
-    window.for_each_input(cell.at, [&](auto tap, auto input) {
-      auto values = load<V>(plane + spatial_offset(input, xs));
+    auto winner = Values<int, V>::all(inside.first[1]);
+    inside.for_each([&](auto at) {
+      auto values = load<V>(x + at[0]);
       for (int v = 0; v < V; ++v) {
-        if (values[v] > best[v] || values[v] != values[v] || (Record && is_first)) {
-          best[v] = values[v], winner[v] = window.number(tap);
-        }
+        if (values[v] > best[v] || values[v] != values[v]) best[v] = values[v], winner[v] = at[1];
       }
-      is_first = false;
     });
     scale.store<blend>(y + cell.offset(ys), best);
     if (Record) store(taps + cell.offset(ts), winner);
@@ -80,13 +146,23 @@ __global__ void max_pool_backward(const T* dy, const Tap* taps, T* dx, Scale sca
   constexpr int V = Grid::width;
   cells.mine([&](auto cell) {
     auto sum = Values<Wide<T>, V>::all(0);
-    window.template for_each_output<Dilated>(cell.at, [&](auto tap, auto output) {
-      auto winner = load<V>(taps + (cell.plane(ts) + spatial_offset(output, ts)));
-      auto values = load<V>(dy + (cell.plane(dys) + spatial_offset(output, dys)));
+    auto add = [&](auto at) {
+      auto winner = load<V>(taps + at[1]);
+      // A single tap seldom wins, and is better left unread.
+      auto values = load_pack_if<V>(V > 1 || winner[0] == at[2], dy + at[0], T()).widened();
       for (int v = 0; v < V; ++v) {
-        if (winner[v] == window.number(tap)) sum[v] += values[v];
+        if (V == 1 || winner[v] == at[2]) sum[v] += values[v];
       }
-    });
+    };
+    using Index = typename Grid::index;
+    if constexpr (Dilated) {
+      window.template for_each_output<true>(cell.at, [&](auto tap, auto output) {
+        add(Values<Index, 3>{cell.plane(dys) + spatial_offset(output, dys),
+                             cell.plane(ts) + spatial_offset(output, ts), window.number(tap)});
+      });
+    } else {
+      Taps<R, 2, Index>::of_input(window, cell, dys, ts).for_each(add);
+    }
     scale.store<blend>(dx + cell.offset(dxs), sum);
   });
 }
@@ -110,9 +186,8 @@ __global__ void avg_pool(const T* x, T* y, Scale scale, Grid cells, Slide window
   constexpr int V = Grid::width;
   cells.mine([&](auto cell) {
     auto sum = Values<Wide<T>, V>::all(0);
-    const T* plane = x + cell.plane(xs);
-    window.for_each_input(cell.at, [&](auto, auto input) {
-      auto values = load<V>(plane + spatial_offset(input, xs));
+    Taps<R, 1, typename Grid::index>::of_output(window, cell, xs).for_each([&](auto at) {
+      auto values = load<V>(x + at[0]);
       for (int v = 0; v < V; ++v) sum[v] += values[v];
     });
     Wide<T> share = Wide<T>(1) / divisor<CountPadding>(window, cell.at);
