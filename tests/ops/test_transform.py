@@ -82,6 +82,14 @@ def test_scaling_comes_before_rounding_and_out_gives_the_dtype(device):
     assert_equal(out.read(), [1025])
 
 
+@pytest.mark.parametrize("size", [17, 4099, (1 << 20) + 7])
+def test_elements_after_the_last_whole_pack(size, device):
+    x = random(size, np.float16)
+    out = Placed(np.full(size, np.nan, np.float32), device)
+    dnn.transform(on(device, x), out=out.array, alpha=2)
+    assert_equal(out.read(), 2 * values(x))
+
+
 def test_in_place_plan_and_capture(device):
     x = on(device, [1, 2])
     dnn.plan(dnn.transform, x)(x, out=x, alpha=3)

@@ -38,21 +38,18 @@ struct Outputs {
   }
 };
 
-template <class Function, class A, class Sources, class Sinks, int V, int Unroll, int Rank,
-          class Index, int N = Sources::count, int M = Sinks::count>
-__global__ void map(Sources inputs, Sinks outputs, Scale scale, Function function,
-                    Walk<Rank, N + M> walk) {
-  Index first = Index(blockIdx.x) * Index(blockDim.x) * Unroll + Index(threadIdx.x);
-  Index last = walk.size - 1;
-  Values<Index, M> targets[Unroll];
+// Loads `Unroll` packs, and then computes and stores them. offsets(u) says where pack u is.
+template <class A, int V, int Unroll, class Sources, class Sinks, class Function, class Offsets,
+          class IsWanted>
+__forceinline__ void apply(const Sources& inputs, const Sinks& outputs, Scale scale,
+                           const Function& function, Offsets offsets, IsWanted is_wanted) {
+  constexpr int N = Sources::count, M = Sinks::count;
   Values<Values<A, N>, V> arguments[Unroll];
+  decltype(offsets(0)) at[Unroll];
 #pragma unroll
   for (int u = 0; u < Unroll; ++u) {
-    // Past the end it reads the last pack again, so that no branch holds the other loads up.
-    auto offsets = walk.offsets(min(first + u * Index(blockDim.x), last));
-    arguments[u] = inputs.template read<A, V>(offsets);
-#pragma unroll
-    for (int m = 0; m < M; ++m) targets[u][m] = offsets[N + m];
+    at[u] = offsets(u);
+    arguments[u] = inputs.template read<A, V>(at[u]);
   }
 #pragma unroll
   for (int u = 0; u < Unroll; ++u) {
@@ -63,8 +60,32 @@ __global__ void map(Sources inputs, Sinks outputs, Scale scale, Function functio
 #pragma unroll
       for (int m = 0; m < M; ++m) packs[m][v] = results[m];
     }
-    if (first + u * Index(blockDim.x) <= last) outputs.write(targets[u], scale, packs);
+    if (is_wanted(u)) outputs.write(at[u].at + N, scale, packs);
   }
+}
+
+// If `Ragged`, the walk has one axis, and a last block takes the `rest` after its whole packs.
+template <class Function, class A, class Sources, class Sinks, int V, int Unroll, bool Ragged,
+          int Rank, class Index, int Count = Sources::count + Sinks::count>
+__global__ void map(Sources inputs, Sinks outputs, Scale scale, Function function,
+                    Walk<Rank, Count> walk, int64 rest) {
+  Index size = walk.size;
+  if constexpr (Ragged) {
+    if (blockIdx.x == gridDim.x - 1) {
+      if (threadIdx.x >= rest) return;
+      auto at = walk.offsets(size);
+#pragma unroll
+      for (int t = 0; t < Count; ++t) at[t] += walk.axis[0].stride[t] ? threadIdx.x : 0;
+      return apply<A, 1, 1>(
+          inputs, outputs, scale, function, [&](int) { return at; }, [](int) { return true; });
+    }
+  }
+  Index first = Index(blockIdx.x) * Index(blockDim.x) * Unroll + Index(threadIdx.x);
+  // Past the end it reads the last pack again, so that no branch holds the other loads up.
+  apply<A, V, Unroll>(
+      inputs, outputs, scale, function,
+      [&](int u) { return walk.offsets(min(first + u * Index(blockDim.x), size - 1)); },
+      [&](int u) { return first + u * Index(blockDim.x) < size; });
 }
 
 template <class T, Blend blend, int V, int Rank, class Index>
@@ -85,19 +106,19 @@ struct Side {
   Divisor tiles;
 };
 
-constexpr int kTile = 64, kTileRows = 4;
+constexpr int kTile = 64;
 
-// `along` is the fastest axis of x, and `across` that of y.
-template <class In, class Out, Blend blend, int Rank, class Index>
-__global__ void transpose(const In* x, Out* y, Scale scale, Side along, Side across,
-                          Walk<Rank, 2> rest) {
+// `along` is the fastest axis of x, and `across` that of y. A block has `Rows` rows of threads.
+template <class In, class Out, Blend blend, int Rows, int Rank, class Index>
+__global__ void __launch_bounds__(kTile* Rows)
+    transpose(const In* x, Out* y, Scale scale, Side along, Side across, Walk<Rank, 2> rest) {
   __shared__ In tile[kTile][kTile + (sizeof(In) < 4 ? 4 / sizeof(In) : 1)];
   Index block = blockIdx.x;
   Index a0 = along.tiles.peel(block) * kTile, b0 = across.tiles.peel(block) * kTile;
   auto base = rest.offsets(block);
   int lane = threadIdx.x;
 #pragma unroll
-  for (int i = 0; i < kTile; i += kTileRows) {
+  for (int i = 0; i < kTile; i += Rows) {
     int row = i + threadIdx.y;
     Index a = a0 + lane, b = b0 + row;
     if (a < Index(along.size) && b < Index(across.size)) {
@@ -106,7 +127,7 @@ __global__ void transpose(const In* x, Out* y, Scale scale, Side along, Side acr
   }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kTile; i += kTileRows) {
+  for (int i = 0; i < kTile; i += Rows) {
     int row = i + threadIdx.y;
     Index a = a0 + row, b = b0 + lane;
     if (a < Index(along.size) && b < Index(across.size)) {

@@ -11,12 +11,16 @@ from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.expression import copies, functor
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.inputs import sources, with_immediates
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance
+from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
 from anydnn.problems.elementwise import Apply, Copy, Fill, Upload
 from anydnn.problems.expression import X
 from anydnn.problems.problem import Tensor
 
-_TILE, _TILE_ROWS = 64, 4
+_TILE = 64
+_THREADS = 128
+_PACK_BYTES = 16
+_FEW = 1 << 20
+"""The elements below which the time is that of one thread, and so threads take little."""
 
 
 def applying(work: Apply) -> Launch:
@@ -49,18 +53,29 @@ def _mapping(
     tensors = [*inputs, *ys]
     walk = Walk.of(tensors, ys[0].order)
     size, strides = walk.axes[-1]
-    width = min(pack_width(tensors, size, strides, repeats=True), most)
-    walk = walk.in_packs(width)
-    unroll = min(2 if width * max(y.dtype.itemsize for y in ys) >= 8 else 4, most // width)
+    # Along a single axis, elements after the last whole pack are taken singly.
+    whole = size - size % _PACK_BYTES if walk.rank == 1 and size > _PACK_BYTES else size
+    width = min(pack_width(tensors, whole, strides, repeats=True), most)
+    unroll = 1 if walk.size < _FEW else _unroll(width, max(y.dtype.itemsize for y in ys), inputs)
+    walk, unroll, rest = walk.in_packs(width), min(unroll, most // width), size % width
     sinks = instance("Outputs", *(instance("Output", y.dtype, y.blend) for y in ys))
     operands = arithmetic, sources(inputs, strides), sinks
     return Launch(
         "pointwise/elementwise.map",
-        (function, *operands, width, unroll, walk.rank, index_type(*tensors)),
+        (function, *operands, width, unroll, rest > 0, walk.rank, index_type(*tensors)),
         (inputs, list(ys)),
-        (constant, walk.encoded()),
-        (blocks(walk.size, BLOCK * unroll),),
+        (constant, walk.encoded(), rest),
+        (blocks(walk.size, _THREADS * unroll) + (rest > 0),),
+        (_THREADS,),
     )
+
+
+def _unroll(width: int, itemsize: int, inputs: Sequence[Tensor]) -> int:
+    """The packs that a thread takes. One will do if it is 16 bytes of 32-bit or wider numbers."""
+    if width * itemsize < 8:
+        return 4
+    read = max(inputs, key=lambda x: x.span).dtype.itemsize
+    return 1 if min(itemsize, read) >= 4 and width * read == _PACK_BYTES else 2
 
 
 def copying(x: Tensor, y: Tensor) -> Launch:
@@ -75,13 +90,14 @@ def copying(x: Tensor, y: Tensor) -> Launch:
     rest = Walk(tuple(axis for axis in axes if axis is not fastest) or ((1, (0, 0)),))
     tiles = [blocks(n, _TILE) for n, _ in sides]
     along, across = ((n, strides, divisor(t)) for (n, strides), t in zip(sides, tiles, strict=True))
+    rows = 16 if y.size < _FEW // 2 else 4
     return Launch(
         "pointwise/elementwise.transpose",
-        (x.dtype, y.dtype, y.blend, rest.rank, index_type(x, y)),
+        (x.dtype, y.dtype, y.blend, rows, rest.rank, index_type(x, y)),
         (x, y),
         (along, across, rest.encoded()),
         (tiles[0] * tiles[1] * rest.size,),
-        (_TILE, _TILE_ROWS),
+        (_TILE, rows),
     )
 
 
