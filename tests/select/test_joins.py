@@ -1,15 +1,22 @@
-"""A pointwise pass and the sum of its result run as one kernel."""
+"""Neighbouring tasks that run as one kernel."""
 
 import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.graph import op
+from anydnn.problems.elementwise import Copies, Copy
+from anydnn.problems.problem import Blend, Tensor
 from anydnn.problems.reduce import ApplyAndSum
+from anydnn.runtime.work import Task
+from anydnn.select.joins import joined
+from anydnn.settings import Options
 from tests import formulas
 from tests.captures import prepared
 from tests.cases import filters
 from tests.reference import check
-from tests.samples import assert_close, random
+from tests.samples import assert_close, assert_equal, channels_last, on, random
+from tools import op_table
 
 
 def _doubled_and_summed(x, axis):
@@ -50,3 +57,32 @@ def test_a_sum_that_overflows_on_its_way(gpu):
         dnn.to_numpy(step(dnn.to_device(x, gpu))[0]), 1.5 * x.astype(float).sum(0)
     )
     assert _joins(step) == 1
+
+
+def _kinds(*copies):
+    return [type(task.problem) for task in joined(Task(c, Options(), True) for c in copies)]
+
+
+def test_copies_are_joined_only_where_their_order_cannot_matter():
+    x, y = (Tensor.empty((4, n), np.dtype(np.float32)) for n in (3, 9))
+    left, middle, overlapping = (y.slice(1, start, start + 3) for start in (0, 3, 2))
+    assert _kinds(Copy(x, left), Copy(x, middle)) == [Copies]
+    assert _kinds(Copy(x, left), Copy(x, overlapping)) == [Copy, Copy]
+    assert _kinds(Copy(x, left), Copy(left, middle)) == [Copy, Copy]
+    assert _kinds(Copy(x, left), Copy(x.like(dtype=np.dtype(np.float16)), middle)) == [Copy, Copy]
+
+
+@pytest.mark.parametrize("form", [np.asarray, channels_last])
+@pytest.mark.parametrize("channels", [(8, 40), (3, 1, 70), range(1, 12)], ids=str)
+def test_many_parts_of_different_sizes(channels, form, gpu):
+    parts = [form(random((3, n, 9, 11), np.float16)) for n in channels]
+    assert_equal(dnn.concat([on(gpu, part) for part in parts]), np.concatenate(parts, 1))
+
+
+def test_a_plain_call_passes_its_key_with_the_launch():
+    x = op_table.placeholder((4, 8), np.dtype(np.float32), device=op_table.h100())
+    definition = op.of("dropout", dnn.dropout)
+    arguments = definition.bind((x, 0.5), {"rng": 1})
+    planned = definition.planned(arguments, definition.read(arguments), Blend.NONE, ())
+    (step,) = planned.program.schedule.steps
+    assert step.problem.key.on_host

@@ -198,6 +198,7 @@ def test_the_parts_of_a_concat_are_made_in_place(device):
 
     step = _same_when_captured(joined, *on(device, random((9, 16)), random((8, 16))))
     assert [p for p in problems(step) if type(p).__name__ == "Copy" and not p.y.is_packed()] == []
+    assert "Copies" not in kinds(step)
 
 
 def test_a_part_of_a_concat_outlives_a_write_to_the_whole(device):

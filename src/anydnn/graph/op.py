@@ -26,7 +26,7 @@ from anydnn.runtime import cache
 from anydnn.runtime.operands import Operands
 from anydnn.runtime.program import Program
 from anydnn.runtime.work import Work
-from anydnn.select import choice
+from anydnn.select import choice, joins
 from anydnn.settings import Options
 
 A = TypeVar("A")
@@ -86,7 +86,7 @@ class Planned:
 
 
 def program(work: Work, operands: Operands, library: Library, in_place: Sequence[str]) -> Program:
-    choose = partial(choice.steps, work.tasks, operands.device)
+    choose = partial(choice.steps, joins.without_uploads(work.tasks), operands.device)
     return Program(work, operands, library, choose, in_place)
 
 

@@ -41,7 +41,7 @@ class Rate:
 class Dropout(Problem):
     """``y = x * kept * gain``, which is its own adjoint. Elements count in row-major order.
 
-    `key` is two uint64 on the device: the seed and the count. `y` may be `x` itself.
+    `key` is two packed uint64: the seed and the count. `y` may be `x` itself.
     """
 
     x: Tensor

@@ -36,6 +36,16 @@ class Copy(Problem):
 
 
 @dataclass(frozen=True)
+class Copies(Problem):
+    """``ys[i] = xs[i]``, all of one dtype. No output shares memory with any other tensor."""
+
+    xs: tuple[Tensor, ...]
+    ys: tuple[Tensor, ...]
+
+    outputs = ("ys",)
+
+
+@dataclass(frozen=True)
 class Upload(Problem):
     """``y = x``, from host data to the GPU. Both are packed."""
 

@@ -62,11 +62,7 @@ class GridSampleBackwardData(Problem):
     outputs = ("dx",)
 
     def unfused(self) -> list[Problem] | None:
-        """For an engine that adds up in `dx` itself, which 16 bits are too few for."""
-        if self.dx.dtype.itemsize > 2:
-            return None
-        wide = self.dx.like(dtype=dtypes.FLOAT32)
-        return [replace(self, dx=wide), Copy(wide, self.dx)]
+        return _with_wide_sums(self)
 
     def when_empty(self) -> None:
         return None
@@ -83,3 +79,28 @@ class GridSampleBackwardGrid(Problem):
     align_corners: bool
 
     outputs = ("dgrid",)
+
+
+@dataclass(frozen=True)
+class GridSampleBackward(Problem):
+    """Both gradients in one pass. `x` and `dx` are packed in one order."""
+
+    dy: Tensor
+    x: Tensor
+    grid: Tensor
+    dx: Tensor
+    dgrid: Tensor
+    align_corners: bool
+
+    outputs = ("dx", "dgrid")
+
+    def unfused(self) -> list[Problem] | None:
+        return _with_wide_sums(self)
+
+
+def _with_wide_sums(problem: GridSampleBackwardData | GridSampleBackward) -> list[Problem] | None:
+    """For an engine that adds up in `dx` itself, which 16 bits are too few for."""
+    if problem.dx.dtype.itemsize > 2:
+        return None
+    wide = problem.dx.like(dtype=dtypes.FLOAT32)
+    return [replace(problem, dx=wide), Copy(wide, problem.dx)]

@@ -1,14 +1,26 @@
 """Neighbouring tasks that a GPU runs faster as one."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from anydnn.arrays import dtypes
-from anydnn.problems.elementwise import Apply
+from anydnn.problems.dropout import Dropout
+from anydnn.problems.elementwise import Apply, Copies, Copy, Upload
+from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import ApplyAndSum, Reduce
+from anydnn.problems.sampling import (
+    GridSampleBackward,
+    GridSampleBackwardData,
+    GridSampleBackwardGrid,
+)
+from anydnn.runtime.footprints import place, share_memory
 from anydnn.runtime.work import Task
 
 _LEAST_TERMS = 16
 """Of each sum. With fewer, the partial sums are about as much to read as the terms."""
+_MOST_COPIES = 8
+_BASE = 1 << 48
+"""Any address will do for a storage whose parts are compared."""
 
 
 def joined(tasks: Iterable[Task]) -> list[Task]:
@@ -16,9 +28,73 @@ def joined(tasks: Iterable[Task]) -> list[Task]:
     for task in tasks:
         if found and (both := _apply_and_sum(found[-1], task)):
             found[-1] = task._replace(problem=both, is_main=False)
+        elif found and (one := _copies(found[-1], task) or _both_gradients(found[-1], task)):
+            found[-1] = task._replace(problem=one)
         else:
             found.append(task)
     return found
+
+
+def without_uploads(tasks: Iterable[Task]) -> list[Task]:
+    """For launches that are made afresh in each call: a dropout takes its key with its launch."""
+    found: list[Task] = []
+    for task in tasks:
+        before, problem = found[-1].problem if found else None, task.problem
+        if isinstance(before, Upload) and isinstance(problem, Dropout) and before.y is problem.key:
+            found[-1] = task._replace(problem=replace(problem, key=before.x))
+        else:
+            found.append(task)
+    return found
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a == b and (a.storage, a.offset) == (b.storage, b.offset)
+
+
+def _copies(first: Task, second: Task) -> Copies | None:
+    """Into different parts of one array, as for a concatenation."""
+    before, copy = first.problem, second.problem
+    if isinstance(before, Copy) and _moves_bytes(before):
+        before = Copies((before.x,), (before.y,))
+    if not (isinstance(before, Copies) and isinstance(copy, Copy) and _moves_bytes(copy)):
+        return None
+    x, y = copy.x, copy.y
+    if first[1:] != second[1:] or len(before.ys) == _MOST_COPIES:
+        return None
+    for other in before.ys:
+        is_beside = other.storage is y.storage and other.dtype == y.dtype
+        if not is_beside or share_memory(*(place(t, _BASE + t.offset) for t in (other, y))):
+            return None
+    return Copies((*before.xs, x), (*before.ys, y))
+
+
+def _moves_bytes(copy: Copy) -> bool:
+    """Whether it converts nothing, and keeps the memory order."""
+    x, y = copy.x, copy.y
+    is_plain = x.dtype == y.dtype and x.dtype.kind != "c" and not (y.blend or y.widens or x.widens)
+    if not (is_plain and y.size and x.shape == y.shape) or x.on_host or x.storage is y.storage:
+        return False
+    x_order, y_order = ([axis for axis in t.order if t.shape[axis] > 1] for t in (x, y))
+    return x_order == y_order
+
+
+def _both_gradients(first: Task, second: Task) -> GridSampleBackward | None:
+    """Of a sampling. The pass adds with atomics, and tuning has to see the other ways too."""
+    data, grid, options = first.problem, second.problem, second.options
+    if not (isinstance(data, GridSampleBackwardData) and isinstance(grid, GridSampleBackwardGrid)):
+        return None
+    is_free = not (options.deterministic or options.tune) and options.engine == options.family
+    is_same = _is_same(data.dy, grid.dy) and _is_same(data.grid, grid.grid)
+    if not (is_free and is_same and first[1:] == second[1:]):
+        return None
+    x, dx, dgrid = grid.x, data.dx, grid.dgrid
+    both = GridSampleBackward(grid.dy, x, grid.grid, dx, dgrid, grid.align_corners)
+    tensors = both.tensors.values()
+    is_apart = all(sum(t.storage is out.storage for t in tensors) == 1 for out in (dx, dgrid))
+    is_plain = all(t.size and not (t.widens or t.blend) for t in tensors)
+    is_alike = x.shape == dx.shape and x.is_packed(dx.order) and dx.is_packed(dx.order)
+    is_alike &= data.align_corners == grid.align_corners
+    return both if is_apart and is_plain and is_alike else None
 
 
 def _apply_and_sum(first: Task, second: Task) -> ApplyAndSum | None:

@@ -1,9 +1,9 @@
 // Samples images bilinearly at the points of a grid, and the two gradients of that.
 //
 // Teams as in teams.cuh: an item is a point, and the lanes divide the channels, in packs of V.
-// The gradient of the images comes from `scatter`, with atomics, or has the same bits on every run:
-// `gather` has a thread for each cell and needs the points grouped by the cell at their top left,
-// and `scatter_in_order` has a thread for each plane.
+// `backward` gives either gradient or both, that of the images with atomics. Two others give that
+// one with the same bits on every run: `gather` has a thread for each cell and needs the points
+// grouped by the cell at their top left, and `scatter_in_order` has a thread for each plane.
 #include "images.cuh"
 #include "teams.cuh"
 
@@ -43,9 +43,10 @@ struct Corners {
 
   bool is_inside(int corner) const {
     auto fits = [&](int a) {
-      return place(corner, a) >= 0 && place(corner, a) < Index(sampler.side[a].size);
+      Index i = place(corner, a), size = sampler.side[a].size;
+      return sizeof(Index) == 4 ? uint32(i) < uint32(size) : uint64(i) < uint64(size);
     };
-    return fits(0) && fits(1);
+    return fits(0) & fits(1);
   }
 
   Index offset(int corner) const {
@@ -57,109 +58,152 @@ struct Corners {
   A weight(int corner) const { return weight(corner, 0) * weight(corner, 1); }
 
   template <int V, class T>
-  Values<A, V> read(const T* plane, int corner) const {
-    return is_inside(corner) ? load<V>(plane + offset(corner)) : Values<A, V>::all(0);
+  Values<Pack<T, V>, 4> read(const T* images, Index plane) const {
+    Values<Pack<T, V>, 4> packs;
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      const T* address = images + (plane + offset(corner));
+      packs[corner] = load_pack_if<V>(is_inside(corner), address, T());
+    }
+    return packs;
   }
 
-  template <class Add>
-  void spread(A* plane, A value, Add add) const {
+  template <int V, class Add>
+  void spread(A* plane, const Values<A, V>& values, Add add) const {
+#pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      if (is_inside(corner)) add(plane + offset(corner), weight(corner) * value);
+      auto terms = values;
+      for (int v = 0; v < V; ++v) terms[v] *= weight(corner);
+      if (is_inside(corner)) add(plane + offset(corner), terms);
     }
   }
 };
 
 // Both are over the result, the images, and then the grid and its gradient.
-using Points = Walk<3, 4>;
+template <int Rank>
+using Points = Walk<Rank, 4>;
 using Channels = Walk<1, 2>;
 
-// Calls visit(offset in the result, offset in the images) for this lane's packs of a point.
-template <bool Across, class Index, class Visit>
-inline void for_each_pack(const Values<Index, 4>& base, const Channels& channels, Visit visit) {
-#pragma unroll 4
-  for (Index c = Team<Across>::lane(); c < Index(channels.size); c += Team<Across>::lanes()) {
+// Goes over this lane's packs of a point. It calls fetch(offsets), and then use(offsets, what was
+// fetched), with offsets in the result and the images. If `Count` is not 0, a single lane has that
+// many packs, and fetches them all first.
+template <bool Across, int Count, class Index, class Fetch, class Use>
+inline void for_each_pack(const Values<Index, 4>& base, const Channels& channels, Fetch fetch,
+                          Use use) {
+  auto offsets = [&](Index c) {
     auto at = channels.offsets(c);
-    visit(base[0] + at[0], base[1] + at[1]);
+    return Values<Index, 2>{base[0] + at[0], base[1] + at[1]};
+  };
+  if constexpr (Count) {
+    decltype(fetch(offsets(0))) fetched[Count];
+#pragma unroll
+    for (int c = 0; c < Count; ++c) fetched[c] = fetch(offsets(c));
+#pragma unroll
+    for (int c = 0; c < Count; ++c) use(offsets(c), fetched[c]);
+  } else {
+#pragma unroll 1
+    for (Index c = Team<Across>::lane(); c < Index(channels.size); c += Team<Across>::lanes()) {
+      use(offsets(c), fetch(offsets(c)));
+    }
   }
 }
 
-template <class T, bool Across, int V, class Index>
+template <class T, bool Across, int V, int Count, int Rank, class Index>
 __global__ void __launch_bounds__(kBlock)
     forward(const T* __restrict__ x, const T* __restrict__ grid, T* __restrict__ y, Scale,
-            Sampler sampler, Points points, Channels channels) {
+            Sampler sampler, Points<Rank> points, Channels channels) {
   using A = Wide<T>;
   Index point = Team<Across>::template item<Index>();
   if (point >= Index(points.size)) return;
   auto base = points.offsets(point);
   Corners<A, Index> corners(sampler, grid + base[2]);
-  for_each_pack<Across>(base, channels, [&](Index target, Index plane) {
+  auto fetch = [&](auto at) { return corners.template read<V>(x, at[1]); };
+  for_each_pack<Across, Count>(base, channels, fetch, [&](auto at, const auto& cells) {
     auto sum = Values<A, V>::all(0);
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      auto values = corners.template read<V>(x + plane, corner);
-      for (int v = 0; v < V; ++v) sum[v] += corners.weight(corner) * values[v];
+      for (int v = 0; v < V; ++v) sum[v] += corners.weight(corner) * widen(cells[corner].at[v]);
     }
-    store(y + target, sum);
+    store(y + at[0], sum);
   });
 }
 
-template <class T, bool Across, int V, class Index, Blend blend>
+template <class A>
+inline void add_atomically(A* sum, const Values<A, 1>& term) {
+  atomicAdd(sum, term[0]);
+}
+
+#if __CUDA_ARCH__ >= 900
+inline void add_atomically(float* sums, const Values<float, 2>& terms) {
+  atomicAdd(reinterpret_cast<float2*>(sums), float2{terms[0], terms[1]});
+}
+
+inline void add_atomically(float* sums, const Values<float, 4>& terms) {
+  atomicAdd(reinterpret_cast<float4*>(sums), float4{terms[0], terms[1], terms[2], terms[3]});
+}
+#endif
+
+// dx, if it is wanted, starts as zeros and has the strides of x.
+template <class T, bool Across, int V, int Count, int Rank, class Index, bool WantsData,
+          bool WantsGrid, Blend blend>
 __global__ void __launch_bounds__(kBlock)
-    backward_grid(const T* dy, const T* x, const T* grid, T* dgrid, Scale scale, Sampler sampler,
-                  Points points, Channels channels, int64 dgrid_stride) {
+    backward(const T* dy, const T* x, const T* grid, Wide<T>* dx, T* dgrid, Scale scale,
+             Sampler sampler, Points<Rank> points, Channels channels, int64 dgrid_stride) {
   using A = Wide<T>;
   Index point = Team<Across>::template item<Index>();
   bool live = point < Index(points.size);
   auto base = points.offsets(live ? point : 0);
   Corners<A, Index> corners(sampler, grid + base[2]);
+  struct Fetched {
+    Pack<T, V> dy;
+    Values<Pack<T, V>, 4> cells;
+  };
+  auto fetch = [&](auto at) {
+    Fetched fetched = {load_pack<V>(dy + at[0])};
+    if constexpr (WantsGrid) fetched.cells = corners.template read<V>(x, at[1]);
+    return fetched;
+  };
   A products[4] = {};
-  for_each_pack<Across>(base, channels, [&](Index source, Index plane) {
-    auto slopes = load<V>(dy + source);
+  for_each_pack<Across, Count>(base, channels, fetch, [&](auto at, const Fetched& fetched) {
+    auto slopes = fetched.dy.widened();
+    if constexpr (WantsData) {
+      if (live) corners.spread(dx + at[1], slopes, [](A* to, auto t) { add_atomically(to, t); });
+    }
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      auto values = corners.template read<V>(x + plane, corner);
-      for (int v = 0; v < V; ++v) products[corner] += slopes[v] * values[v];
+      for (int v = 0; v < V; ++v)
+        products[corner] += slopes[v] * widen(fetched.cells[corner].at[v]);
     }
   });
+  if (!WantsGrid) return;
+  Values<A, 2> sums = {};
   for (int a = 0; a < 2; ++a) {
-    A sum = 0;
     for (int corner = 0; corner < 4; ++corner) {
-      sum += (corner >> a & 1 ? products[corner] : -products[corner]) * corners.weight(corner, !a);
+      A product = corner >> a & 1 ? products[corner] : -products[corner];
+      sums[a] += product * corners.weight(corner, !a);
     }
-    sum = Team<Across>::reduce(sum, Add()) * sampler.side[a].scale.as<A>();
-    if (live && !Team<Across>::lane()) {
-      scale.store<blend>(dgrid + (base[3] + a * dgrid_stride), Values<A, 1>::all(sum));
-    }
+  }
+  if (!Count)
+    sums = Team<Across>::reduce(
+        sums, [](auto a, auto b) { return Values<A, 2>{a[0] + b[0], a[1] + b[1]}; });
+  if (!live || Team<Across>::lane()) return;
+  for (int a = 0; a < 2; ++a) {
+    auto slope = Values<A, 1>::all(sums[a] * sampler.side[a].scale.as<A>());
+    scale.store<blend>(dgrid + (base[3] + a * dgrid_stride), slope);
   }
 }
 
-// dx starts as zeros.
-template <class T, bool Across, int V, class Index>
-__global__ void __launch_bounds__(kBlock)
-    scatter(const T* __restrict__ dy, const T* __restrict__ grid, Wide<T>* __restrict__ dx, Scale,
-            Sampler sampler, Points points, Channels channels) {
-  using A = Wide<T>;
-  static_assert(V == 1);
-  Index point = Team<Across>::template item<Index>();
-  if (point >= Index(points.size)) return;
-  auto base = points.offsets(point);
-  Corners<A, Index> corners(sampler, grid + base[2]);
-  for_each_pack<Across>(base, channels, [&](Index source, Index plane) {
-    corners.spread(dx + plane, widen(dy[source]), [](A* sum, A term) { atomicAdd(sum, term); });
-  });
-}
-
-template <class T>
+template <class T, int Rank>
 __global__ void scatter_in_order(const T* dy, const T* grid, Wide<T>* dx, Scale, Sampler sampler,
-                                 Points points, Channels channels, int64 per_image) {
+                                 Points<Rank> points, Channels channels, int64 per_image) {
   using A = Wide<T>;
   int64 n = thread_number<int64>();
   auto plane = channels.offsets(channels.axis[0].size.peel(n));
   for (int64 point = n * per_image; point < min((n + 1) * per_image, points.size); ++point) {
     auto base = points.offsets(point);
     Corners<A, int64>(sampler, grid + base[2])
-        .spread(dx + base[1] + plane[1], widen(dy[base[0] + plane[0]]),
-                [](A* sum, A term) { *sum += term; });
+        .spread(dx + base[1] + plane[1], load<1>(dy + base[0] + plane[0]),
+                [](A* sum, auto terms) { *sum += terms[0]; });
   }
 }
 
@@ -169,9 +213,9 @@ inline Index group_of(const Sampler& sampler, Index n, Index y, Index x) {
   return (n * Index(sampler.side[1].size + 1) + y + 1) * Index(sampler.side[0].size + 1) + x + 1;
 }
 
-template <class T, class Place, class Index>
-__global__ void find_groups(const T* grid, Place* groups, Scale, Sampler sampler, Points points,
-                            Divisor per_image) {
+template <class T, class Place, int Rank, class Index>
+__global__ void find_groups(const T* grid, Place* groups, Scale, Sampler sampler,
+                            Points<Rank> points, Divisor per_image) {
   Index point = thread_number<Index>();
   if (point >= Index(points.size)) return;
   Corners<Wide<T>, Index> corners(sampler, grid + points.offsets(point)[2]);
@@ -182,10 +226,10 @@ __global__ void find_groups(const T* grid, Place* groups, Scale, Sampler sampler
 }
 
 // A thread takes `Planes` packs of channels, which share the work of finding the points.
-template <class T, class Place, Blend blend, int Planes, class Cells>
+template <class T, class Place, Blend blend, int Planes, int Rank, class Cells>
 __global__ void gather(const T* dy, const T* grid, const Place* starts, const Place* order, T* dx,
-                       Scale scale, Sampler sampler, Points points, Cells cells, int64 channels,
-                       int64 dy_stride, Strides<2> strides) {
+                       Scale scale, Sampler sampler, Points<Rank> points, Cells cells,
+                       int64 channels, int64 dy_stride, Strides<2> strides) {
   using A = Wide<T>;
   using Index = typename Cells::index;
   constexpr int V = Cells::width;

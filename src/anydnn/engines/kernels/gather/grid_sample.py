@@ -1,22 +1,31 @@
 """Sampling images at the points of a grid, on grid_sample.cu."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+from anydnn.arrays.view import merge_axes
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers, solves
 from anydnn.engines.kernels.gather.grouping import Grouping, place_dtype
 from anydnn.engines.kernels.gather.planes import stacked
-from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
+from anydnn.engines.kernels.indexing import Walk, divisor, index_type, width_along
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
 from anydnn.engines.kernels.pointwise.elementwise import filling
-from anydnn.engines.kernels.teams import Teams
-from anydnn.problems.problem import Tensor
+from anydnn.engines.kernels.teams import Teams, power_of_two
+from anydnn.errors import UnsupportedError
+from anydnn.problems.problem import Blend, Tensor
 from anydnn.problems.sampling import (
     GridSample,
+    GridSampleBackward,
     GridSampleBackwardData,
     GridSampleBackwardGrid,
     span,
 )
+
+Backward = GridSampleBackward | GridSampleBackwardData | GridSampleBackwardGrid
+
+_BLOCKS_PER_MULTIPROCESSOR = 16
+_FEW = 4
+"""So many channels are left to one lane, since finding the cells is most of the work."""
 
 
 def _sampler(x: Tensor, grid: Tensor, align_corners: bool) -> object:
@@ -25,71 +34,107 @@ def _sampler(x: Tensor, grid: Tensor, align_corners: bool) -> object:
 
 
 def _teams(
-    y: Tensor, x: Tensor, grid: Tensor, dgrid: Tensor, target: Target, packs: bool = True
+    images: Sequence[Tensor],
+    grid: Tensor,
+    dgrid: Tensor,
+    target: Target,
+    widest: int = 16,
+    is_added: bool = False,
 ) -> Teams:
-    """The axes of the points are not merged, so that every grid gets the same kernel."""
-    strides = y.select(1, 0).strides, (x.strides[0], 0, 0), grid.strides, dgrid.strides
-    points = Walk(tuple(zip(grid.shape[:3], zip(*strides, strict=False), strict=True)))
+    """`images` are the result and then the input, or their gradients."""
+    y, x, *_ = images
+    strides = y.select(1, 0).strides, (x.strides[0], 0, 0), grid.strides[:3], dgrid.strides[:3]
+    axes = merge_axes(grid.shape[:3], strides)
+    # With two axes or more, one image gets the same kernel as a batch.
+    points = Walk((*[(1, (0,) * 4)] * (2 - len(axes)), *axes))
     channels = Walk(((x.shape[1], (y.strides[1], x.strides[1])),))
     across = x.shape[1] == 1 or x.order[-1] != 1
-    width = pack_width([y, x], *channels.axes[0]) if packs and not across else 1
+    width = 1 if across else min(width_along(images, 1), widest)
     channels = channels.in_packs(width)
-    if across:  # more lanes only to fill the GPU
-        lanes = min(16 * BLOCK * target.device.multiprocessors // points.size, channels.size, 8)
+    # Atomics are slow unless neighbouring lanes add to neighbouring channels.
+    if x.shape[1] <= _FEW and (across or not is_added):
+        across, lanes = across or width == 1, 1
+    elif across:  # more lanes only to fill the GPU
+        room = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
+        lanes = power_of_two(min(room // points.size, channels.size, 8) + 1) // 2
     else:
-        lanes = min(channels.size, 32)
-    lanes = 1 << max(lanes.bit_length() - 1, 0)
-    index = index_type(y, x, grid, dgrid, reach=2 * max(x.shape[2:]))
-    return Teams(points, channels, across, width, lanes, index)
+        lanes = min(power_of_two(channels.size * 2 // 3 + 1), 32)
+    index = index_type(*images, grid, dgrid, reach=2 * max(x.shape[2:]))
+    return Teams(points, channels, across, width, max(lanes, 1), index)
 
 
-def _by_teams(
-    name: str, operands: list[Tensor], teams: Teams, sampler: object, dgrid: Tensor | None = None
-) -> Launch:
-    template = (operands[0].dtype, teams.across, teams.width, teams.index)
-    return Launch(
-        f"gather/grid_sample.{name}",
-        (*template, dgrid.blend) if dgrid else template,
-        operands,
-        (sampler, *teams.walks, *(dgrid.strides[3:] if dgrid else ())),
+def _template(teams: Teams) -> tuple[object, ...]:
+    """``Across, V, Count, Rank, Index``."""
+    packs = teams.reduced.size
+    count = packs if teams.lanes == 1 and packs * teams.width <= _FEW else 0
+    return teams.across, teams.width, count, teams.kept.rank, teams.index
+
+
+@solves(GridSample, name="teams")
+def _forward(p: GridSample, target: Target) -> Kernel:
+    teams = _teams([p.y, p.x], p.grid, p.grid, target)
+    launch = Launch(
+        "gather/grid_sample.forward",
+        (p.x.dtype, *_template(teams)),
+        (p.x, p.grid, p.y),
+        (_sampler(p.x, p.grid, p.align_corners), *teams.walks),
+        (teams.blocks,),
+        teams.block,
+    )
+    return assemble(p, target, launch)
+
+
+def _by_teams(p: Backward, target: Target) -> Iterator[Launch]:
+    dy, x, grid, dx, dgrid = p.dy, p.tensors.get("x"), p.grid, *map(p.tensors.get, ("dx", "dgrid"))
+    images, widest = [dy, *filter(None, (x, dx))], 16
+    if dx:
+        yield filling(dx, 0.0)
+        widest = 4 if dx.dtype.itemsize == 4 and target.device.capability >= 90 else 1
+    teams = _teams(images, grid, dgrid or grid, target, widest, dx is not None)
+    wants = dx is not None, dgrid is not None, dgrid.blend if dgrid else Blend.NONE
+    yield Launch(
+        "gather/grid_sample.backward",
+        (dy.dtype, *_template(teams), *wants),
+        (dy, x, grid, dx, dgrid),
+        (_sampler(images[1], grid, p.align_corners), *teams.walks, (dgrid or grid).strides[3]),
         (teams.blocks,),
         teams.block,
     )
 
 
-@solves(GridSample, name="teams")
-def _forward(p: GridSample, target: Target) -> Kernel:
-    teams, sampler = (
-        _teams(p.y, p.x, p.grid, p.grid, target),
-        _sampler(p.x, p.grid, p.align_corners),
-    )
-    return assemble(p, target, _by_teams("forward", [p.x, p.grid, p.y], teams, sampler))
-
-
 @solves(GridSampleBackwardGrid, name="teams", blends=True)
 def _backward_grid(p: GridSampleBackwardGrid, target: Target) -> Kernel:
-    teams = _teams(p.dy, p.x, p.grid, p.dgrid, target)
-    operands, sampler = [p.dy, p.x, p.grid, p.dgrid], _sampler(p.x, p.grid, p.align_corners)
-    return assemble(p, target, _by_teams("backward_grid", operands, teams, sampler, p.dgrid))
+    return assemble(p, target, *_by_teams(p, target))
+
+
+@solves(GridSampleBackward, name="atomic")
+def _backward(p: GridSampleBackward, target: Target) -> Kernel:
+    if p.dx.dtype.itemsize == 2:
+        raise UnsupportedError("needs more than 16 bits for its sums")
+    return assemble(p, target, *_by_teams(p, target))
 
 
 @offers(GridSampleBackwardData, blends=True)
 def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candidate]:
     dy, grid, dx = operands = [p.dy, p.grid, p.dx]
     batch, channels, height, width = dx.shape
-    teams = _teams(dy, dx, grid, grid, target, packs=False)
+    teams = _teams([dy, dx], grid, grid, target, widest=1)
     sampler, (points, _) = _sampler(dx, grid, p.align_corners), teams.walks
     per_image, groups = grid.shape[1] * grid.shape[2], batch * (height + 1) * (width + 1)
 
     def atomic() -> Iterator[Launch]:
-        yield filling(dx, 0.0)
-        yield _by_teams("scatter", operands, teams, sampler)
+        return _by_teams(p, target)
 
     def in_order() -> Iterator[Launch]:
         yield filling(dx, 0.0)
         constants, threads = (sampler, *teams.walks, per_image), (blocks(batch * channels, 32),)
         yield Launch(
-            "gather/grid_sample.scatter_in_order", [dy.dtype], operands, constants, threads, (32,)
+            "gather/grid_sample.scatter_in_order",
+            [dy.dtype, teams.kept.rank],
+            operands,
+            constants,
+            threads,
+            (32,),
         )
 
     def grouped() -> Iterator[Launch]:
@@ -97,7 +142,7 @@ def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candid
         reach = max(groups, grid.span)
         yield Launch(
             "gather/grid_sample.find_groups",
-            (dy.dtype, keys.dtype, index_type(dy, dx, reach=reach)),
+            (dy.dtype, keys.dtype, teams.kept.rank, index_type(dy, dx, reach=reach)),
             (grid, keys),
             (sampler, points, divisor(per_image)),
             (blocks(keys.size),),
@@ -107,7 +152,7 @@ def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candid
         planes, cells = stacked(dx, [dy, dx], reach)
         yield Launch(
             "gather/grid_sample.gather",
-            (dy.dtype, keys.dtype, dx.blend, planes, cells.type),
+            (dy.dtype, keys.dtype, dx.blend, planes, teams.kept.rank, cells.type),
             (dy, grid, starts, order, dx),
             (sampler, points, cells.encoded, channels, dy.strides[1], dx.strides),
             cells.grid,

@@ -4,6 +4,7 @@
 // axis. Its packs of V elements lie `Along` the run if that axis is also the fastest in memory.
 // Otherwise, as for channels-last data, they lie across V runs, and the thread takes them all.
 #include "indexing.cuh"
+#include "inputs.cuh"
 #include "philox.cuh"
 
 // The last axis, and the step in row-major position from one element of a pack to the next.
@@ -12,8 +13,9 @@ struct Run {
 };
 
 // The walk gives a thread's offsets in x and y, its row-major position, and its last index.
-template <class T, Blend blend, int V, bool Along, int Length, int Rank, class Index>
-__global__ void dropout(const T* x, const Philox* key, T* y, Scale scale, Rate rate, Run run,
+// `Key` is the `Inputs` for the key's two words.
+template <class T, class Key, Blend blend, int V, bool Along, int Length, int Rank, class Index>
+__global__ void dropout(const T* x, Key key, T* y, Scale scale, Rate rate, Run run,
                         Walk<Rank, 4> walk) {
   constexpr int kStep = Along ? V : 1, kPacks = Length / kStep, kRuns = Along ? 1 : V;
   Index thread = thread_number<Index>();
@@ -25,7 +27,8 @@ __global__ void dropout(const T* x, const Philox* key, T* y, Scale scale, Rate r
   for (int p = 0; p < kPacks; ++p) {
     if (p * kStep < left) packs[p] = load_pack<V>(x + (at[0] + p * kStep * Index(run.x_stride)));
   }
-  Philox philox = *key;
+  auto words = key.template read<uint64, 1>(Values<int, 2>{0, 1})[0];
+  Philox philox = {words[0], words[1]};
   uint32 kept[kRuns];
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) kept[r] = rate.kept<Length>(philox, at[2] + r * run.across);

@@ -1,10 +1,26 @@
 """Dropout, on dropout.cu."""
 
-from anydnn.engines.engine import Kernel, Target, solves
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anydnn.engines.engine import Call, Kernel, Target, solves
 from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
+from anydnn.engines.kernels.inputs import sources
 from anydnn.engines.kernels.launches import Launch, assemble, blocks
 from anydnn.problems.dropout import Dropout, Rate
-from anydnn.problems.problem import Tensor
+from anydnn.problems.problem import Problem, Tensor
+
+
+@dataclass(frozen=True)
+class _Inline(Problem):
+    """The operands of a launch that carries the two words of its key."""
+
+    x: Tensor
+    words: tuple[Tensor, ...]
+    y: Tensor
+
+    outputs = ("y",)
 
 
 def encoded(rate: Rate) -> tuple[int, float]:
@@ -12,7 +28,7 @@ def encoded(rate: Rate) -> tuple[int, float]:
     return rate.threshold, rate.gain
 
 
-def dropping(x: Tensor, key: Tensor, y: Tensor, rate: Rate) -> Launch:
+def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch:
     positions = Tensor.empty(y.shape, y.dtype)
     *outer, (size, strides) = Walk.of([x, y, positions], range(y.ndim)).axes
     fastest = min([(size, strides), *outer], key=lambda axis: abs(axis[1][1]))
@@ -28,7 +44,7 @@ def dropping(x: Tensor, key: Tensor, y: Tensor, rate: Rate) -> Launch:
     index = index_type(x, y, reach=length * max(map(abs, strides)))
     return Launch(
         "pointwise/dropout.dropout",
-        (y.dtype, y.blend, width, along, length, walk.rank, index),
+        (y.dtype, sources(key, (0, 0)), y.blend, width, along, length, walk.rank, index),
         (x, key, y),
         (encoded(rate), (size, *strides[:2], fastest[1][2]), walk.encoded()),
         (blocks(walk.size),),
@@ -36,5 +52,15 @@ def dropping(x: Tensor, key: Tensor, y: Tensor, rate: Rate) -> Launch:
 
 
 @solves(Dropout, name="philox", blends=True)
-def _dropout(problem: Dropout, target: Target) -> Kernel:
-    return assemble(problem, target, dropping(problem.x, problem.key, problem.y, problem.rate))
+def _dropout(p: Dropout, target: Target) -> Kernel:
+    if not p.key.on_host:
+        return assemble(p, target, _dropping(p.x, [p.key] * 2, p.y, p.rate))
+    inline = _Inline(p.x, (p.key, p.key), p.y).detached()
+    kernel = assemble(inline, target, _dropping(inline.x, list(inline.words), inline.y, p.rate))
+    words = ctypes.c_uint64 * 2
+
+    def launch(pointers: Sequence[int], call: Call) -> None:
+        x, key, *rest = pointers
+        kernel.launch([x, *words.from_address(key), *rest], call)
+
+    return Kernel(launch)
