@@ -211,6 +211,22 @@ def test_a_part_of_a_concat_outlives_a_write_to_the_whole(device):
     _same_when_captured(joined, on(device, random((9, 16))))
 
 
+@pytest.mark.parametrize("use", ["part", "term"])
+def test_a_forced_candidate_keeps_the_tensors_that_it_was_named_for(use, device):
+    x, w = on(device, random((2, 4, 4, 16)), random((16, 1, 1, 16)))
+    for name in dnn.plan(dnn.conv_transpose, x, w, layout="channels_last").candidates[:2]:
+
+        def joined(x, w, name=name):
+            other = dnn.softmax(x, axis=-1)
+            with dnn.options(engine=name):
+                y = dnn.conv_transpose(x, w, layout="channels_last")
+            return dnn.softmax(dnn.concat([y, other], axis=-1) if use == "part" else y + other)
+
+        step = _same_when_captured(joined, x, w)
+        (result,) = (y for p in problems(step) if p.products for y in p.written.values())
+        assert result.is_packed() and not result.blend
+
+
 def test_the_gradients_of_slices_of_a_projection_are_written_in_place(gpu):
     def loss(image, filters, w):
         tokens = dnn.conv(image, filters).reshape(2, 16, -1).transpose(0, 2, 1)

@@ -10,6 +10,7 @@ from anydnn.problems.elementwise import Apply, Copy
 from anydnn.problems.expression import Input, X
 from anydnn.problems.problem import Blend, Problem, Tensor
 from anydnn.runtime.footprints import Place, place, share_memory
+from anydnn.runtime.work import Task
 
 _SUMS = ((X + Input(1),), (Input(1) + X,))
 
@@ -39,6 +40,8 @@ def _adds_itself(tasks: Tasks, index: int, term: Tensor, total: Tensor) -> bool:
     product = tasks[first].problem
     if not isinstance(product, ConvBackwardData) or product.has_epilogue or product.dx.blend:
         return False
+    if _names_its_route(tasks[first]):
+        return False
     is_spent = tasks.users(total)[-1] == index and tasks.are_unused([total], first - 1, index)
     is_all = product.dx.nbytes == term.nbytes
     return product.is_product and readers == [index] and is_spent and is_all
@@ -60,12 +63,19 @@ def write_parts(tasks: Tasks, is_read_in_place: bool) -> None:
         _, *readers = users.values()
         if any(task.problem.products or not is_read_in_place for task in readers):
             continue
+        if any(map(_names_its_route, users.values())):
+            continue
         moved = {user: _moved(task.problem, x, y) for user, task in users.items()}
         if all(moved.values()):
             tasks.put(index, None)
             for user, problem in moved.items():
                 assert problem
                 tasks.put(user, users[user]._replace(problem=problem))
+
+
+def _names_its_route(task: Task) -> bool:
+    """As a forced candidate and some forward passes do. That route may not take other tensors."""
+    return task.is_main and task.options.engine != task.options.family
 
 
 def _has_aligned_rows(x: Tensor, y: Tensor) -> bool:
