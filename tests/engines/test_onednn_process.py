@@ -42,6 +42,21 @@ def test_it_is_loaded_only_when_a_call_needs_it(python):
     assert python(PRELUDE + loaded + "works()" + loaded).split() == ["False", "True"]
 
 
+@needs_it
+def test_threads_that_load_it_at_once_share_one_engine(python):
+    code = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from anydnn.engines.onednn import library
+places, both = library._places, threading.Barrier(2)
+library._places = lambda: (both.wait(), places())[1]
+with ThreadPoolExecutor(2) as pool:
+    one, other = pool.map(lambda _: library.load(), range(2))
+print(one is other, works())
+"""
+    assert python(PRELUDE + code).split() == ["True", "onednn"]
+
+
 @pytest.mark.parametrize("content", [None, b"not a library"])
 def test_without_it_numpy_runs_and_forcing_it_says_what_to_do(content, python, tmp_path):
     if content:

@@ -4,7 +4,6 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -59,16 +58,21 @@ def _check(status: int, function: Any, arguments: object) -> None:
     raise Error(f"oneDNN's {name} failed with status {status}")
 
 
+_found: list[Library | str] = []
+"""Threads may search at once. All take the first result, as objects of two engines do not mix."""
+
+
 def load() -> Library:
-    found = _search()
+    if not _found:
+        _found.append(_search())
+    found = _found[0]
     if isinstance(found, str):
         raise LibraryError(found)
     return found
 
 
-@cache
 def _search() -> Library | str:
-    """The library, or why there is none: every plan asks, so a failure is remembered too."""
+    """The library, or why there is none."""
     failures = []
     for path in _places():
         try:
