@@ -94,6 +94,14 @@ def test_the_name_of_a_precedent_can_be_forced_where_the_heuristics_do_not_give_
     assert engine(LIKE, engine=name) == name
 
 
+@pytest.mark.parametrize("spelling", ["eng{}", "eng0{}"])
+def test_a_banned_engine_cannot_be_forced(spelling, monkeypatch):
+    rest = engine(FIRST).removeprefix("cudnn:eng")
+    monkeypatch.setattr(bans, "indices", lambda *_: {int(rest.partition("_")[0])})
+    with pytest.raises(dnn.UnsupportedError):
+        engine(LIKE, engine="cudnn:" + spelling.format(rest))
+
+
 def test_results_are_right_on_a_precedent(gpu, queries):
     w = samples.channels_last(filters((64, 64, 3, 3), np.float16))
     for size in (32, 32), (27, 39), (45, 23):

@@ -103,7 +103,9 @@ class Finalized:
 @lru_cache(256)
 def _parse(name: str) -> tuple[int, list[Descriptor]]:
     """The engine's index and its knobs, which belong to no graph."""
-    if not (match := re.fullmatch(r"eng(\d{1,9})((?:_k\d{1,4}=-?\d{1,9})*)", name)):
+    # An index has one spelling, since engines are banned by name.
+    pattern = r"eng(0|[1-9]\d{0,8})((?:_k\d{1,4}=-?\d{1,9})*)"
+    if not (match := re.fullmatch(pattern, name, re.ASCII)):
         raise ArgumentError(f"{name!r} is not the name of a configuration, such as 'eng28_k2=3'")
     kinds = {int(kind): kind for kind in api.cudnnBackendKnobType_t}
     knobs = []
