@@ -37,7 +37,9 @@ def _odd_rnns(a):
     for cell in "lstm", "gru":
         weights = dnn.RNNWeights(cell, a.c, 13, layers=2, **keywords)
         yield call(a.floats(9, 3, a.c), weights, lengths=[9, 0, 4])
-    yield call(a.floats(4, 3, a.c), dnn.RNNWeights("lstm", a.c, 72, **keywords), lengths=[4, 0, 2])
+    for hidden, projection in (296, 0), (13, 5):  # for the cluster kernel and the general one
+        weights = dnn.RNNWeights("lstm", a.c, hidden, projection=projection, **keywords)
+        yield call(a.floats(4, 5, a.c), weights, lengths=[4, 0, 2, 1, 3])
 
 
 @record(

@@ -9,6 +9,7 @@ import anydnn as dnn
 from anydnn.cuda import driver
 
 INTRODUCED = {
+    9000: "LaunchCooperativeKernel",
     10000: """
         CtxGetCurrent CtxGetDevice CtxPopCurrent CtxPushCurrent DeviceGet DeviceGetAttribute
         DeviceGetCount DeviceGetName DevicePrimaryCtxRetain DeviceTotalMem DriverGetVersion
