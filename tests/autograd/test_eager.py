@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import mmap
 import pickle
 import threading
 import weakref
@@ -161,7 +160,8 @@ def test_a_warm_call_notices_other_tensors_of_the_same_shapes(place, change):
 
 def test_a_warm_call_reads_no_tensor_but_refuses_what_the_first_would(monkeypatch):
     # The heap may lie at addresses so low that they are always read, in case they are offsets.
-    x = torch.frombuffer(mmap.mmap(-1, 32), dtype=torch.float64).normal_().requires_grad_()
+    monkeypatch.setattr("anydnn.torch._alike._LOW", 1)
+    x = leaf(4)
     coef = torch.tensor(0.5)
     for slope in 0.5, 0.25:
         y = ours.activation(x, "leaky_relu", coef=coef.fill_(slope))

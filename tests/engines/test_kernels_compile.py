@@ -46,7 +46,7 @@ def _calls(device):
 
 
 def _searches(trace):
-    for stated, *_ in joined(trace.tasks):
+    for (stated, *_), _ in joined(trace.tasks):
         for form in adapters.forms(stated, trace.target.device):
             yield from (Search(problem, trace.target) for problem in form.problems)
 

@@ -1,5 +1,7 @@
 """Neighbouring tasks that run as one kernel."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from anydnn.problems.elementwise import Copies, Copy
 from anydnn.problems.problem import Blend, Tensor
 from anydnn.problems.reduce import ApplyAndSum
 from anydnn.runtime.work import Task
+from anydnn.select import choice
 from anydnn.select.joins import joined
 from anydnn.settings import Options
 from tests import formulas
@@ -60,7 +63,7 @@ def test_a_sum_that_overflows_on_its_way(gpu):
 
 
 def _kinds(*copies):
-    return [type(task.problem) for task in joined(Task(c, Options(), True) for c in copies)]
+    return [type(task.problem) for task, _ in joined(Task(c, Options(), True) for c in copies)]
 
 
 def test_copies_are_joined_only_where_their_order_cannot_matter():
@@ -86,3 +89,15 @@ def test_a_plain_call_passes_its_key_with_the_launch():
     planned = definition.planned(arguments, definition.read(arguments), Blend.NONE, ())
     (step,) = planned.program.schedule.steps
     assert step.problem.key.on_host
+
+
+@pytest.mark.usefixtures("cudnn_library")
+@pytest.mark.parametrize(("limit", "count"), [(None, 1), (0, 0)])
+def test_without_room_for_the_partial_sums_the_parts_run_apart(limit, count):
+    device = op_table.h100()
+    arrays = [op_table.placeholder(s, np.float32, device) for s in [(300, 8), (24, 8), (24,)]]
+    with dnn.options(workspace_limit=limit):
+        _, backward = op_table.traces((dnn.dense, arrays, {"activation": "tanh"}))
+    steps = choice.steps([task for task in backward.tasks if not task.is_main], device).steps
+    kinds = Counter(type(step.problem).__name__ for step in steps)
+    assert (kinds["ApplyAndSum"], kinds["Apply"], kinds["Reduce"]) == (count, 1 - count, 1 - count)

@@ -224,7 +224,8 @@ def test_a_forced_candidate_keeps_the_tensors_that_it_was_named_for(use, device)
 
         step = _same_when_captured(joined, x, w)
         (result,) = (y for p in problems(step) if p.products for y in p.written.values())
-        assert result.is_packed() and not result.blend
+        assert result.is_packed()
+        assert not result.blend
 
 
 def test_the_gradients_of_slices_of_a_projection_are_written_in_place(gpu):

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import Order
-from anydnn.problems.elementwise import Apply, Fill
+from anydnn.problems.elementwise import Fill
 from anydnn.problems.expression import Call, Expression, Input, Primitive, X, steps
 from anydnn.problems.problem import Problem, Tensor
 
@@ -137,9 +137,5 @@ class ApplyAndSum(Problem):
     outputs = ("terms", "y")
 
     @property
-    def parts(self) -> tuple[Apply, Reduce]:
-        total = Reduce(self.terms, self.y, factor=self.factor)
-        return Apply.of(self.expression, self.inputs, self.terms), total
-
-    def unfused(self) -> list[Problem]:
-        return list(self.parts)
+    def total(self) -> Reduce:
+        return Reduce(self.terms, self.y, factor=self.factor)

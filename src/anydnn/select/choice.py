@@ -80,20 +80,29 @@ def steps(tasks: Iterable[Task], device: Device, shortage: int | None = None) ->
 
     `shortage` is the most workspace that there is memory for. A deterministic task ignores it.
     """
-    names, found = [], []
+    chosen: list[Choice] = []
     with device.active():
-        for problem, options, is_main, scalars in joined(tasks) if device.is_gpu else tasks:
-            if shortage is not None and not options.deterministic:
-                own = options.workspace_limit
-                limit = shortage if own is None else min(own, shortage)
-                options = options._replace(workspace_limit=limit, tune=False)
-            if is_main:
-                name, chosen = choose(problem, Target(device, options))
-                names.append(name)
-            else:
-                chosen = assist(problem, Target(device, options))
-            found += [step._replace(scalars=scalars) for step in chosen]
-    return Choice(", ".join(names), found)
+        for task, parts in joined(tasks) if device.is_gpu else ((t, [t]) for t in tasks):
+            try:
+                chosen.append(_for_task(task, device, shortage))
+            except UnsupportedError:
+                if len(parts) == 1:
+                    raise
+                chosen += [_for_task(part, device, shortage) for part in parts]
+    names = ", ".join(choice.name for choice in chosen if choice.name)
+    return Choice(names, [step for choice in chosen for step in choice.steps])
+
+
+def _for_task(task: Task, device: Device, shortage: int | None) -> Choice:
+    """Only a main one has a name."""
+    problem, options, is_main, scalars = task
+    if shortage is not None and not options.deterministic:
+        own = options.workspace_limit
+        limit = shortage if own is None else min(own, shortage)
+        options = options._replace(workspace_limit=limit, tune=False)
+    target = Target(device, options)
+    name, found = choose(problem, target) if is_main else ("", assist(problem, target))
+    return Choice(name, [step._replace(scalars=scalars) for step in found])
 
 
 def assist(problem: Problem, target: Target) -> list[Step]:

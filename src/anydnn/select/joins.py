@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from anydnn.arrays import dtypes
 from anydnn.problems.dropout import Dropout
@@ -23,16 +24,27 @@ _BASE = 1 << 48
 """Any address will do for a storage whose parts are compared."""
 
 
-def joined(tasks: Iterable[Task]) -> list[Task]:
-    found: list[Task] = []
+class Joined(NamedTuple):
+    task: Task
+    parts: list[Task]
+    """What it stands for. They run in its place if no engine takes it, for want of workspace."""
+
+
+def joined(tasks: Iterable[Task]) -> list[Joined]:
+    found: list[Joined] = []
     for task in tasks:
-        if found and (both := _apply_and_sum(found[-1], task)):
-            found[-1] = task._replace(problem=both, is_main=False)
-        elif found and (one := _copies(found[-1], task) or _both_gradients(found[-1], task)):
-            found[-1] = task._replace(problem=one)
+        if found and (both := _both(found[-1].task, task)):
+            found[-1] = Joined(both, [*found[-1].parts, task])
         else:
-            found.append(task)
+            found.append(Joined(task, [task]))
     return found
+
+
+def _both(first: Task, second: Task) -> Task | None:
+    if summed := _apply_and_sum(first, second):
+        return second._replace(problem=summed, is_main=False)
+    problem = _copies(first, second) or _both_gradients(first, second)
+    return second._replace(problem=problem) if problem else None
 
 
 def without_uploads(tasks: Iterable[Task]) -> list[Task]:

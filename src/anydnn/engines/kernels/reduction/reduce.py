@@ -92,7 +92,7 @@ def _reduce(problem: Reduce, target: Target) -> Iterator[Candidate]:
 
 @solves(ApplyAndSum, name="two_pass", blends=True, mixes=True)
 def _apply_and_sum(problem: ApplyAndSum, target: Target) -> Kernel:
-    _, total = problem.parts
+    total = problem.total
     terms, device, wide = problem.terms, target.device, total.arithmetic
     inputs = [x.broadcast(terms.shape) for x in problem.inputs]
     most = copies([problem.expression], len(inputs))
