@@ -8,7 +8,7 @@ import pytest
 import anydnn as dnn
 from anydnn import cudnn
 from anydnn.cuda import cublas
-from anydnn.engines import limits
+from anydnn.engines import limits, precedents
 from anydnn.engines.cudnn import conv as cudnn_conv
 from anydnn.select import choice, unfolding
 from tests import formulas
@@ -157,6 +157,7 @@ def test_engines_known_to_be_at_fault_are_not_offered(
     engines = {5, 23, 47, 58, 61, 63, 230}
     offers = [cudnn_conv.Candidate(f"eng{index}_k2=1", None) for index in engines]
     monkeypatch.setattr(cudnn_conv.graphs, "candidates", lambda *_: offers)
+    monkeypatch.setattr(precedents, "_known", {})  # no real name comes in, and no made-up one stays
     monkeypatch.setattr(cudnn, "version", lambda: version)
     monkeypatch.setattr(cublas, "version", lambda: cublas_version)
     for (problem, target, _), left_out in zip(passes, banned, strict=True):

@@ -144,7 +144,7 @@ def test_a_wrong_candidate_does_not_win_however_fast(spoil, dtype, device, monke
     hosts = random((2, 4, 8, 8), dtype), random((4, 4, 3, 3), dtype)
     expected = dnn.conv(*(a.astype(float) for a in hosts), padding=1)
     family = engines.families(parse(device))[-1]
-    general = next(e for e in engines.registered(family, Conv) if e.blends and e.rank > Rank.FIRST)
+    general = max((e for e in engines.registered(family, Conv) if e.blends), key=lambda e: e.rank)
 
     def offer(problem, target):
         kernel = next(iter(general.offer(problem, target))).build()
