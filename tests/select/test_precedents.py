@@ -22,6 +22,11 @@ H100 = described("h100")
 FIRST, LIKE = (8, 128, 64, 64), (8, 128, 60, 70)
 
 
+@pytest.fixture(autouse=True)
+def after_one_size(monkeypatch):
+    monkeypatch.setattr(precedents, "_FEW_SIZES", 1)
+
+
 @pytest.fixture
 def queries(monkeypatch):
     asked, configs = [], cudnn.Graph.configs
@@ -47,6 +52,13 @@ def engine(x, outputs=128, dtype="float16", padding=1, **options):
 def test_a_like_size_takes_the_same_engine_without_a_query(queries):
     assert engine(FIRST) == engine(LIKE) == engine((4, 128, 90, 90))
     assert len(queries) == 1
+
+
+def test_a_layer_with_few_sizes_gets_the_answer_for_each(queries, monkeypatch):
+    monkeypatch.setattr(precedents, "_FEW_SIZES", 3)
+    for width in range(64, 69):
+        engine((8, 128, 64, width))
+    assert len(queries) == 3
 
 
 @pytest.mark.parametrize(

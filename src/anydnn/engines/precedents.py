@@ -1,8 +1,9 @@
 """What a vendor's heuristics chose for convolutions, to be tried first on those of a like size.
 
 Asking them takes longer than all the rest of planning, and a program whose images vary in size
-would ask in every call. Only their own answers are kept, so choices do not drift, and the earliest
-that fits is taken, so a problem gets the same one each time.
+would ask in every call. An answer for another size is now and then much slower, so a layer gets
+one only after it has met many sizes. Only the heuristics' own answers are kept, so choices do not
+drift, and the earliest that fits is taken, so a problem gets the same one each time.
 """
 
 import math
@@ -13,6 +14,8 @@ from anydnn.problems.conv import ConvPass
 
 _CELLS, _SIDES = 1.2, 2
 """The factors by which like images may differ: in all their cells, and along each axis."""
+_FEW_SIZES = 8
+"""A layer with no more than these gets the heuristics' own answer for each."""
 _MOST_LAYERS = 4096
 
 _known: dict[object, dict[Shape, str]] = {}
@@ -24,6 +27,8 @@ def find(problem: ConvPass, target: Target) -> str | None:
         return None
     sizes = _sizes(problem)
     known = _known.get(_layer(problem, target), {}).copy()
+    if sizes in known or len(known) < _FEW_SIZES:
+        return known.get(sizes)
     return next((name for other, name in known.items() if _are_alike(sizes, other)), None)
 
 
@@ -32,8 +37,8 @@ def offer(problem: ConvPass, target: Target, name: str) -> None:
     if len(_known) >= _MOST_LAYERS:
         clear()
     known, sizes = _known.setdefault(_layer(problem, target), {}), _sizes(problem)
-    if not any(_are_alike(sizes, other) for other in known.copy()):
-        known[sizes] = name
+    if len(known) < _FEW_SIZES or not any(_are_alike(sizes, other) for other in known.copy()):
+        known.setdefault(sizes, name)
 
 
 def clear() -> None:
