@@ -17,7 +17,6 @@ from anydnn.cuda.device import Device
 from anydnn.engines.cudnn import attention, matmul, rnn
 from anydnn.engines.engine import ENGINES, Candidate, Kernel
 from anydnn.engines.kernels import launches
-from anydnn.engines.kernels.rnn import cooperative
 from anydnn.errors import UnsupportedError
 from anydnn.select.routes import Search
 
@@ -39,7 +38,6 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(rnn, "_build", _network)
     monkeypatch.setattr(rnn, "_described", lambda *_: SimpleNamespace(reserve_size=1))
     monkeypatch.setattr(launches, "_launcher", lambda *_: Kernel(_never))
-    monkeypatch.setattr(cooperative, "assemble", lambda *_: Kernel(_never))
 
     routes, build = {}, Search.build
 

@@ -1,6 +1,7 @@
 """Loading a compiled kernel, and launching it cheaply."""
 
 import ctypes
+import operator
 import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -89,6 +90,20 @@ class Launcher:
             (status,) = driver.api().cuLaunchKernel(*self._fixed, stream, self._table_address, 0)
         if status:
             raise driver.failure("cuLaunchKernel", status)
+
+
+class CooperativeLauncher(Launcher):
+    """For blocks that wait for each other, and so must all be on the GPU at once.
+
+    It fails on a `Chain`, as another library's launch does.
+    """
+
+    def launch(self, key: object, stream: int | Chain) -> None:
+        with self._lock:
+            if key != self._key:
+                self._pack(key)
+            place = operator.index(stream) or LEGACY  # type: ignore[arg-type]
+            driver.call("cuLaunchCooperativeKernel", *self._fixed, place, self._table_address)
 
 
 class EarlyLauncher(Launcher):

@@ -14,7 +14,7 @@ from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import Shape
 from anydnn.cuda import tensor_maps
 from anydnn.cuda.compiler import compile_kernel
-from anydnn.cuda.launch import EarlyLauncher, Launcher
+from anydnn.cuda.launch import CooperativeLauncher, EarlyLauncher, Launcher
 from anydnn.engines.engine import Call, Kernel, Target
 from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Blend, Problem, Tensor
@@ -53,7 +53,7 @@ class Launch:
     of these for a struct.
 
     A kernel that has `maps` takes them before its operands. It is launched by `EarlyLauncher`, as
-    is one that `starts_early`.
+    is one that `starts_early`. The blocks of one that `is_cooperative` may wait for each other.
     """
 
     kernel: str
@@ -65,6 +65,7 @@ class Launch:
     shared: int = 0
     maps: Sequence[TmaDescriptor] = ()
     starts_early: bool = False
+    is_cooperative: bool = False
 
 
 def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
@@ -127,7 +128,8 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
         values += key[-2:]
         return values
 
-    kind = EarlyLauncher if launch.maps or launch.starts_early else Launcher
+    plain = CooperativeLauncher if launch.is_cooperative else Launcher
+    kind = EarlyLauncher if launch.maps or launch.starts_early else plain
     return kind(binary, target.device, grid, block, launch.shared, fields, arguments)
 
 

@@ -6,7 +6,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import row_major
 from anydnn.engines.engine import Kernel, Target
 from anydnn.engines.kernels.launches import Launch, assemble, instance
-from anydnn.engines.kernels.rnn import cooperative
+from anydnn.engines.kernels.pointwise.elementwise import filling
 from anydnn.engines.kernels.rnn.layer import Layer, Pass, sizes_of
 from anydnn.engines.kernels.rnn.resident_tiling import Tiling
 from anydnn.errors import UnsupportedError
@@ -31,7 +31,7 @@ def build(problem: Pass, target: Target, tiling: Tiling) -> Kernel:
     if tiling.link == "memory":
         boxes = layer.directions * tiling.teams * (tiling.size if layer.is_backward else 1)
         floats = tiling.size * tiling.sequences * tiling.units
-        mail = Tensor.empty((boxes, 2, floats, 8), dtypes.UINT8)
+        mail = Tensor.empty((boxes, 2, floats, 2), dtypes.FLOAT32)
     operands: Any = [*map(tensors.get, _BACKWARD if layer.is_backward else _FORWARD), mail]
     kind = instance(
         "Backward" if layer.is_backward else "Forward",
@@ -50,8 +50,9 @@ def build(problem: Pass, target: Target, tiling: Tiling) -> Kernel:
         (tiling.size * tiling.teams, layer.directions),
         (tiling.threads,),
         tiling.shared,
+        is_cooperative=bool(mail),
     )
-    return (cooperative.assemble if mail else assemble)(problem, target, launch)
+    return assemble(problem, target, *([filling(mail, 0.0)] if mail else []), launch)
 
 
 def _matrix(problem: Pass) -> tuple[Tensor, str]:
