@@ -1,5 +1,6 @@
 """Small programs at the edges of tracing and of the passes, each run plain and captured."""
 
+import gc
 import sys
 
 import numpy as np
@@ -204,8 +205,10 @@ def _branches(x):
 
 
 def _calls(function, *args):
-    """A measure of its time that other processes cannot disturb."""
+    """A measure of its time that neither other processes nor earlier tests can disturb."""
     count = 0
+    dnn.cache.clear()
+    gc.collect()
 
     def counted(*_):
         nonlocal count
@@ -222,7 +225,8 @@ def _calls(function, *args):
 @pytest.mark.cpu
 @pytest.mark.parametrize("f", [_chain, _reads, _writes, _writes_its_argument, _branches])
 def test_the_work_on_the_host_is_linear_in_the_length_of_a_loop(run, f):
-    short, long = (_calls(run(dnn.value_and_grad(f)), random((n, 4))) for n in (20, 80))
+    # The first also imports what it needs.
+    _, short, long = (_calls(run(dnn.value_and_grad(f)), random((n, 4))) for n in (5, 32, 128))
     assert long < 4.4 * short
 
 

@@ -1,6 +1,7 @@
 """Passes that have a task write where its result is wanted, which saves a pass over memory."""
 
 import math
+from bisect import bisect_left, bisect_right
 from dataclasses import replace
 
 from anydnn.arrays.operands import ALIGNMENT
@@ -13,6 +14,8 @@ from anydnn.runtime.footprints import Place, place, share_memory
 from anydnn.runtime.work import Task
 
 _SUMS = ((X + Input(1),), (Input(1) + X,))
+_MOST_COMPARED = 16
+"""Of the other parts. So the pass takes a time linear in the tasks."""
 
 
 def accumulate(tasks: Tasks) -> None:
@@ -91,9 +94,13 @@ def _has_aligned_rows(x: Tensor, y: Tensor) -> bool:
 def _is_free(tasks: Tasks, index: int, x: Tensor, y: Tensor) -> bool:
     """Whether `y` may get its values when `x` does, and keeps them for as long as `x` is read."""
     first, last, own = tasks.users(x)[0], tasks.users(x)[-1], _place(y)
-    for user in tasks.users(y):
+    users = tasks.users(y)
+    start, stop = bisect_left(users, first), bisect_right(users, last)
+    if stop - start > _MOST_COMPARED:
+        return False
+    for user in users[start:stop]:
         problem = tasks[user].problem
-        if first <= user <= last and user != index:
+        if user != index:
             met = (problem.tensors if user < index else problem.written).values()
             if any(t.storage is y.storage and t.size and share_memory(_place(t), own) for t in met):
                 return False
