@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn import nn
 from anydnn.graph import op
 from anydnn.problems.elementwise import Copies, Copy
 from anydnn.problems.problem import Blend, Tensor
@@ -101,3 +102,21 @@ def test_without_room_for_the_partial_sums_the_parts_run_apart(limit, count):
     steps = choice.steps([task for task in backward.tasks if not task.is_main], device).steps
     kinds = Counter(type(step.problem).__name__ for step in steps)
     assert (kinds["ApplyAndSum"], kinds["Apply"], kinds["Reduce"]) == (count, 1 - count, 1 - count)
+
+
+def test_a_copy_waits_for_the_one_that_writes_another_view_of_its_source(device):
+    class Shift(nn.Layer):
+        def __init__(self):
+            self.whole = on(device, np.zeros((6, 4096), np.float32))
+            self.head = self.whole[:3]
+
+        def forward(self, x):
+            self.whole[:3] = x
+            self.whole[3:] = self.head
+            return x + 1
+
+    layer = Shift()
+    step = dnn.capture(layer)
+    step(on(device, np.ones((3, 4096), np.float32)))
+    assert (dnn.to_numpy(layer.whole) == 1).all()
+    assert Copies not in [type(task.problem) for task, _ in joined(prepared(step).tasks)]

@@ -1,5 +1,6 @@
 """From a symbolic graph to the tasks of a replay: fuse, lower, simplify, and cut into stages."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd
@@ -57,6 +58,9 @@ def compiled(
         delivered.append(Tensor.empty(tensor.shape, tensor.dtype, order))
         ends.append(lowering.copy(tensor, tensor.like() if device.is_gpu else delivered[-1]))
     outside = _regions(reached)
+    members = Counter(outside.values())
+    for storage, region in outside.items():
+        storage.is_aliased = members[region] > 1
     outside |= {t.storage: t.storage for t in (*own.values(), *ends, *lowering.hosts.values())}
     numbers = {
         tensor.storage: data.values.item()

@@ -30,6 +30,8 @@ class Storage:
 
     nbytes: int
     alignment: int = ALIGNMENT
+    is_aliased: bool = False
+    """Whether another storage may have some of its memory, which only a capture allows."""
 
 
 @dataclass(frozen=True)

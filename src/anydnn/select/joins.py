@@ -41,6 +41,9 @@ def joined(tasks: Iterable[Task]) -> list[Joined]:
 
 
 def _both(first: Task, second: Task) -> Task | None:
+    written = *first.problem.written.values(), *second.problem.written.values()
+    if any(tensor.storage.is_aliased for tensor in written):  # the other may be reading it
+        return None
     if summed := _apply_and_sum(first, second):
         return second._replace(problem=summed, is_main=False)
     problem = _copies(first, second) or _both_gradients(first, second)
