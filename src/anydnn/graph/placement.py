@@ -10,7 +10,7 @@ from anydnn.problems.conv import ConvBackwardData
 from anydnn.problems.elementwise import Apply, Copy
 from anydnn.problems.expression import Input, X
 from anydnn.problems.problem import Blend, Problem, Tensor
-from anydnn.runtime.footprints import Place, place, share_memory
+from anydnn.runtime.footprints import overlap
 from anydnn.runtime.work import Task
 
 _SUMS = ((X + Input(1),), (Input(1) + X,))
@@ -93,7 +93,7 @@ def _has_aligned_rows(x: Tensor, y: Tensor) -> bool:
 
 def _is_free(tasks: Tasks, index: int, x: Tensor, y: Tensor) -> bool:
     """Whether `y` may get its values when `x` does, and keeps them for as long as `x` is read."""
-    first, last, own = tasks.users(x)[0], tasks.users(x)[-1], _place(y)
+    first, last = tasks.users(x)[0], tasks.users(x)[-1]
     users = tasks.users(y)
     start, stop = bisect_left(users, first), bisect_right(users, last)
     if stop - start > _MOST_COMPARED:
@@ -102,13 +102,9 @@ def _is_free(tasks: Tasks, index: int, x: Tensor, y: Tensor) -> bool:
         problem = tasks[user].problem
         if user != index:
             met = (problem.tensors if user < index else problem.written).values()
-            if any(t.storage is y.storage and t.size and share_memory(_place(t), own) for t in met):
+            if any(t.storage is y.storage and overlap(t, y) for t in met):
                 return False
     return first < index and x.storage is not y.storage
-
-
-def _place(tensor: Tensor) -> Place:
-    return place(tensor, (1 << 32) + tensor.offset)
 
 
 def _moved(problem: Problem, x: Tensor, y: Tensor) -> Problem | None:

@@ -14,7 +14,7 @@ from anydnn.graph.trace import Rule, Trace
 from anydnn.problems.elementwise import Apply, Copy, Fill
 from anydnn.problems.expression import inputs
 from anydnn.problems.problem import Tensor
-from anydnn.runtime.footprints import place, share_memory
+from anydnn.runtime.footprints import overlap
 
 _MOST_COMPARED = 16
 
@@ -54,8 +54,7 @@ def _covers(y: Tensor, places: Sequence[Steps]) -> bool:
     views = [view for steps in places if (view := follow(y, steps))]
     if not len(views) == len(places) <= _MOST_COMPARED or sum(v.size for v in views) != y.size:
         return False
-    spots = [place(view, (1 << 32) + view.offset) for view in views if view.size]
-    return not any(share_memory(a, b) for a, b in combinations(spots, 2))
+    return not any(overlap(a, b) for a, b in combinations(views, 2))
 
 
 def _order_for(term: Tensor, steps: Steps, shape: Shape, usual: Order) -> Order:

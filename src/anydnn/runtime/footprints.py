@@ -9,6 +9,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape, View
 
 _EFFORT: Any = 100_000  # NumPy's stubs allow only its two named bounds
+_ANY_ADDRESS = 1 << 48
 
 
 class Footprint(NamedTuple):
@@ -60,3 +61,10 @@ def share_memory(one: Place, other: Place) -> bool:
         return bool(np.shares_memory(views[0].at(a), views[1].at(b), max_work=_EFFORT))
     except np.exceptions.TooHardError:
         return True
+
+
+def overlap(one: View, other: View) -> bool:
+    """As `share_memory`, for two views of one storage whose address is not known."""
+    if not (one.size and other.size):
+        return False
+    return share_memory(*(place(view, _ANY_ADDRESS + view.offset) for view in (one, other)))

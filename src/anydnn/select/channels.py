@@ -21,12 +21,14 @@ def padding_pays(problem: ConvPass) -> bool:
     if not (problem.is_product and y.op_dtype.itemsize == 2 and x.strides[1] == y.strides[1] == 1):
         return False
     tensors, stand_ins = problem.tensors, _stand_ins(problem)
+    if not stand_ins:
+        return False
     moved = sum(t.nbytes for t in tensors.values())
     odd = max(problem.products // _SLOW_PRODUCTS_PER_BYTE, _SLOW_MEMORY * moved)
     wide = problem.replacing(stand_ins)
     even = max(wide.products // _PRODUCTS_PER_BYTE, sum(t.nbytes for t in wide.tensors.values()))
     copies = sum(t.nbytes + tensors[name].nbytes for name, t in stand_ins.items())
-    return bool(stand_ins) and even + copies + _LAUNCHES < odd
+    return even + copies + _LAUNCHES < odd
 
 
 def padded(problem: ConvPass) -> list[Problem]:

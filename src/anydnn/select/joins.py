@@ -14,14 +14,12 @@ from anydnn.problems.sampling import (
     GridSampleBackwardData,
     GridSampleBackwardGrid,
 )
-from anydnn.runtime.footprints import place, share_memory
+from anydnn.runtime.footprints import overlap
 from anydnn.runtime.work import Task
 
 _LEAST_TERMS = 16
 """Of each sum. With fewer, the partial sums are about as much to read as the terms."""
 _MOST_COPIES = 8
-_BASE = 1 << 48
-"""Any address will do for a storage whose parts are compared."""
 
 
 class Joined(NamedTuple):
@@ -78,7 +76,7 @@ def _copies(first: Task, second: Task) -> Copies | None:
         return None
     for other in before.ys:
         is_beside = other.storage is y.storage and other.dtype == y.dtype
-        if not is_beside or share_memory(*(place(t, _BASE + t.offset) for t in (other, y))):
+        if not is_beside or overlap(other, y):
             return None
     return Copies((*before.xs, x), (*before.ys, y))
 
@@ -117,8 +115,7 @@ def _apply_and_sum(first: Task, second: Task) -> ApplyAndSum | None:
     if not (isinstance(work, Apply) and isinstance(total, Reduce)) or len(work.ys) > 1:
         return None
     (terms,) = work.ys
-    is_same = (total.x.storage, total.x.offset) == (terms.storage, terms.offset)
-    if not is_same or total != Reduce(terms, total.y, factor=total.factor):
+    if not _is_same(total.x, terms) or total != Reduce(terms, total.y, factor=total.factor):
         return None
     are_floats = all(t.dtype in dtypes.FLOATS and t.size for t in work.tensors.values())
     if not (are_floats and work.inputs) or terms.blend or work.arithmetic != total.arithmetic:

@@ -9,6 +9,7 @@
 // gradient to that unit's block.
 #include "cells.cuh"
 #include "exchange.cuh"
+#include "ptx_prefetch.cuh"
 
 constexpr int up(int count, int grain) { return (count + grain - 1) / grain; }
 
@@ -214,10 +215,6 @@ inline Shared& shared_memory() {
 
 // A step is shorter than a trip to device memory, so what it reads is called into L2 this early.
 constexpr int kStepsAhead = 4;
-inline void call_into_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 template <Cell cell, class T, class Length, Layout layout, class Plan_>
 struct Forward {
   using Plan = Plan_;
@@ -267,7 +264,7 @@ struct Forward {
       const auto foresee = [&](int i, int taken) {
         const T* row = items[i].at(z, G, sizes, taken);
         for (int g = 0; g < G; ++g) {
-          if (taken < items[i].length) call_into_l2(row + g * H);
+          if (taken < items[i].length) prefetch(row + g * H);
         }
       };
 #pragma unroll
@@ -370,8 +367,8 @@ struct Backward {
         incoming[i] = *me.output(dy, sizes, taken);
         if (taken < kStepsAhead) return;
         row = me.at(notes, kNotes<cell>, sizes, taken - kStepsAhead);
-        for (int n = 0; n < kNotes<cell>; ++n) call_into_l2(row + n * H);
-        call_into_l2(me.output(dy, sizes, taken - kStepsAhead));
+        for (int n = 0; n < kNotes<cell>; ++n) prefetch(row + n * H);
+        prefetch(me.output(dy, sizes, taken - kStepsAhead));
       };
 #pragma unroll
       for (int i = 0; i < I; ++i) {
