@@ -19,13 +19,25 @@ FLOAT16, BFLOAT16 = DTYPES[:2]
 QKV = ("q", "k", "v")
 
 
-def formula(q, k, v, mask=None, causal=False, scale=None):
-    if causal and mask is not None:  # PyTorch takes one or the other
-        past = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
-        mask = mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
+def sight(q, k, causal=False, lengths=None, window=None):
+    """True where a query sees a key."""
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    seen = torch.zeros(batch, 1, queries, keys, dtype=torch.bool)
+    for item, n in enumerate([keys] * batch if lengths is None else map(int, lengths)):
+        valid = torch.ones(queries, n, dtype=torch.bool)
+        diagonal = n - queries if causal == "end" else 0
+        valid = valid.tril(diagonal) if causal else valid
+        seen[item, ..., :n] = valid.triu(diagonal - window + 1) if window else valid
+    return seen
+
+
+def formula(q, k, v, mask=None, scale=None, **hiding):
+    seen = sight(q, k, **hiding)
+    if mask is not None:
+        seen = mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, -math.inf)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=causal and mask is None, scale=scale, enable_gqa=True
+            q, k, v, seen, scale=scale, enable_gqa=True
         )
 
 
@@ -95,10 +107,38 @@ def test_wide_heads(widths, device):
 @pytest.mark.parametrize("mask", [(5, 1, 1, 90), (4, 70, 90), (70, 90)], ids=str)
 @pytest.mark.parametrize("causal", [False, True])
 def test_many_tiles_on_the_cpu(mask, causal, monkeypatch):
-    monkeypatch.setattr(numpy_engine, "budget", lambda scale: 1500)
+    monkeypatch.setattr(numpy_engine, "budget", lambda scale=1: 1500)
     monkeypatch.setattr(numpy_engine, "_LEAST", (1, 1, 1, 16, 32))
     arrays = operands(np.float64, 5, (4, 2), (70, 90), (5, 3)) | {"mask": masking(mask, float)}
     check(dnn.attention, formula, arrays, causal=causal, on=ours("cpu"))
+
+
+HIDING = {
+    "lengths": {"lengths": [90, 0, 33, 1, 64]},
+    "lengths-causal": {"lengths": [17, 90, 71, 0, 2], "causal": True},
+    "end": {"causal": "end"},
+    "end-lengths": {"lengths": [90, 69, 70, 0, 5], "causal": "end"},
+    "window": {"causal": True, "window": 19},
+    "window-lengths": {"lengths": [90, 3, 40, 0, 65], "causal": True, "window": 2},
+    "window-end": {"lengths": [89, 12, 71, 0, 90], "causal": "end", "window": 33},
+}
+
+
+@pytest.mark.parametrize("case", HIDING)
+@pytest.mark.parametrize("mask", [None, (5, 1, 1, 90), (4, 70, 90)], ids=str)
+def test_hidden_tiles_on_the_cpu(case, mask, monkeypatch):
+    monkeypatch.setattr(numpy_engine, "budget", lambda scale=1: 1500)
+    monkeypatch.setattr(numpy_engine, "_LEAST", (1, 1, 1, 16, 32))
+    arrays = operands(np.float64, 5, (4, 2), (70, 90), (5, 3))
+    arrays |= {"mask": masking(mask, float)} if mask else {}
+    check(dnn.attention, formula, arrays, **HIDING[case], on=ours("cpu"))
+
+
+@pytest.mark.parametrize("case", HIDING)
+def test_lengths_causality_and_windows(case, device):
+    dtype = DTYPES[list(HIDING).index(case) % len(DTYPES)]
+    arrays = operands(dtype, 5, (2, 1), (70, 90), (8, 8))
+    check(dnn.attention, formula, arrays, **HIDING[case], on=[(device, None)])
 
 
 FUSED = {
@@ -308,7 +348,7 @@ def test_a_plan_takes_other_arrays(device):
         ({"mask": np.ones((40, 72), int)}, dnn.DTypeError, "convert it to bool"),
         ({"dropout": 1.5}, dnn.ArgumentError, "dropout must be a probability"),
         ({"scale": np.inf}, dnn.ArgumentError, "scale must be a finite number"),
-        ({"causal": "yes"}, dnn.ArgumentError, "causal must be True or False"),
+        ({"causal": "yes"}, dnn.ArgumentError, "causal must be True, False or 'end'"),
         ({"rng": -1}, dnn.ArgumentError, "rng must be"),
     ],
 )
@@ -319,7 +359,7 @@ def test_bad_input_is_refused(change, error, message):
 
 def test_one_causal_query_among_many_keys_is_told_how_to_decode(device):
     q, k = on(device, random((1, 2, 1, 8)), random((1, 2, 100, 8)))
-    with pytest.raises(dnn.ArgumentError, match="To decode, leave causal off"):
+    with pytest.raises(dnn.ArgumentError, match='To decode, pass causal="end"'):
         dnn.attention(q, k, k, causal=True)
     assert_equal(dnn.attention(q, q, q, causal=True), values(q))
 

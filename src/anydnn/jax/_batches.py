@@ -107,7 +107,7 @@ def _batch_norm(call: Call) -> Batch | None:
 
 def _attention(call: Call) -> Batch:
     mask, q = call.shapes.get("mask", ()), call.shapes["q"]
-    return _first("q", "k", "v", *["mask"] * (len(mask) == 4 and mask[0] == q[0]))
+    return _first("q", "k", "v", "lengths", *["mask"] * (len(mask) == 4 and mask[0] == q[0]))
 
 
 def _rnn(call: Call) -> Batch:

@@ -1,20 +1,25 @@
 """Scaled dot-product attention."""
 
-import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from anydnn.arrays import dtypes
 from anydnn.arrays.host import HostData, LiveData
-from anydnn.errors import ArgumentError
 from anydnn.graph.op import Arguments, op
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.arguments import A
 from anydnn.ops.random import Rng, key
-from anydnn.problems import checks
-from anydnn.problems.attention import Attention, MaskPeaks, check_operands, parse_mask
+from anydnn.problems import checks, indices
+from anydnn.problems.attention import (
+    Attention,
+    MaskPeaks,
+    check_operands,
+    parse_causal,
+    parse_mask,
+    per_query,
+)
 from anydnn.problems.dropout import Rate
+from anydnn.problems.elementwise import Copy
 from anydnn.problems.problem import Tensor
 
 _SPREAD = 0x9E3779B97F4A7C15  # odd, so no two counts give one seed
@@ -35,44 +40,58 @@ def _prepare(arguments: Arguments) -> dict[str, HostData | None]:
     return {"rng": LiveData(draw, 2, data.values.dtype)}
 
 
-@op(prepare=_prepare)
+def _check_lengths(t: Trace, lengths: Tensor, k: Tensor) -> None:
+    batch, _, keys, _ = k.shape
+    indices.integral("lengths", lengths)
+    checks.shaped("lengths", lengths, (batch,), "one for each item of the batch")
+    meaning = f"as there are {keys} keys"
+    t.check(lengths, lambda values: indices.within("lengths", values, keys + 1, meaning))
+
+
+def _for_engines(
+    t: Trace, lengths: Tensor | None, rng: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    if lengths and lengths.dtype not in (np.int32, np.int64):
+        t.assist(Copy(lengths, lengths := lengths.like(dtype=np.dtype(np.int64))))
+    return lengths and t.on_device(lengths), rng and t.on_device(rng)
+
+
+@op(prepare=_prepare, from_host=("lengths",))
 def _attention(
     t: Trace,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
+    lengths: Tensor | None,
     rng: Tensor | None,
     *,
     causal: Any,
+    window: Any,
     scale: Any,
     dropout: Any,
 ) -> Rule:
     check_operands(q, k, v)
     mask = mask and parse_mask(mask, q, k)
     scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale)
-    parameters = scale, checks.flag("causal", causal), Rate.parse("dropout", dropout)
-    if causal and q.shape[2] == 1 < k.shape[2]:
-        raise ArgumentError(
-            f"causal=True would let the one query see only the first of the {k.shape[2]} keys. To "
-            "decode, leave causal off: the newest token may see every key"
-        )
+    causal, window = parse_causal(causal, window, q.shape[2], k.shape[2])
+    parameters = scale, causal, window, Rate.parse("dropout", dropout)
+    if lengths:
+        _check_lengths(t, lengths, k)
     y = t.result((*q.shape[:3], v.shape[3]), q.dtype, q.order)
-    statistics = None
-    if t.wants():
-        statistics = t.saved((2 * math.prod(q.shape[:3]),), dtypes.accumulator(q.dtype))
+    statistics = t.keep(per_query(q)) if t.wants() else None
     peaks = None
-    if mask and mask.dtype != np.bool_:
+    if mask and mask.dtype != np.bool_ and t.device.is_gpu:
         rows = q.shape[2] if causal else mask.shape[2]
         peaks = (t.saved if t.wants() else Tensor.empty)((*mask.shape[:2], rows, 1), mask.dtype)
         t.assist(MaskPeaks(mask, peaks, bool(causal)))
-    operands = q, k, v, mask, peaks, rng and t.on_device(rng), y, statistics
+    operands = q, k, v, mask, peaks, *_for_engines(t, lengths, rng), y, statistics
     forward, family = t.emit_forward(Attention(*operands, *parameters, t.wants("mask")))
 
     def rule(t: Trace, dy: Tensor) -> None:
         gradients = {name: t.gradient(name) for name in ("q", "k", "v", "mask") if t.wants(name)}
         gradients = {name: d.unsqueeze(0, 4 - d.ndim) for name, d in gradients.items()}
-        t.emit(forward.backward(dy, rng and t.on_device(rng), gradients), family)
+        t.emit(forward.backward(dy, *_for_engines(t, lengths, rng), gradients), family)
 
     return rule
 
@@ -84,7 +103,9 @@ def attention(
     v: A,
     *,
     mask: A | None = None,
-    causal: bool = False,
+    causal: bool | Literal["end"] = False,
+    lengths: object = None,
+    window: int | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
     rng: Rng = None,
@@ -93,8 +114,8 @@ def attention(
     """``dropout(softmax(scale * q @ k.T + mask)) @ v`` for each head, of shape (B, H, L, E).
 
     The scores are never held whole, so memory grows with the length and not with its square.
-    A query that may see no key gives zeros. Most 16-bit calls run on cuDNN's fused kernel;
-    `plan` tells which.
+    A query that may see no key gives zeros. A key is seen only if `mask`, `causal`, `lengths` and
+    `window` all allow it. The last three also save the work on the keys that they hide.
 
     Parameters
     ----------
@@ -106,11 +127,18 @@ def attention(
     mask : array that broadcasts to (B, H, L, S), optional
         If boolean, True where a query may see a key. If float32, or of `q`'s dtype, it is added to
         the scores. Only differences within a row count, so a row that holds nothing but -1e9
-        hides nothing. cuDNN does not give the mask's gradient: unless the mask is learnt, pass
-        ``wrt=("q", "k", "v")`` to `vjp`, which is many times faster.
-    causal : bool
-        Query ``i`` sees only keys 0 to ``i``, whatever the two lengths. `mask` applies as well.
-        One query over several keys is an error: a step of decoding leaves `causal` off.
+        hides nothing. Unless the mask is learnt, pass ``wrt=("q", "k", "v")`` to `vjp`, which
+        saves the work on its gradient.
+    causal : bool or "end"
+        A query sees no key after its own place. True lines the first query up with the first key,
+        and is an error for one query over several keys. "end" lines the last query up with the
+        last valid key, as decoding from a cache needs.
+    lengths : list or integer array, shape (B,), optional
+        How many keys of each item are valid, from 0 to S. Later keys and values reach no result,
+        even as NaN, and their gradients are 0. On the host, or on the device of `q`. Queries are
+        not counted: each one gets a result, and passes its gradient on.
+    window : int, optional
+        A causal query sees only its last `window` keys, its own among them.
     scale : float, optional
         By default ``1 / sqrt(D)``.
     dropout : float, from 0 to 1
@@ -124,4 +152,11 @@ def attention(
     >>> v = np.array([2.0, 4.0, 9.0]).reshape(1, 1, 3, 1)
     >>> dnn.attention(q, k, v, causal=True).ravel()
     array([2., 3., 5.])
+    >>> dnn.attention(q, k, v, causal=True, window=2).ravel()
+    array([2. , 3. , 6.5])
+
+    The newest token, over a cache that has two of its three places filled:
+
+    >>> dnn.attention(q[:, :, :1], k, v, causal="end", lengths=[2]).ravel()
+    array([3.])
     """

@@ -3,12 +3,18 @@
 `q` is (B, H, L, D), `k` is (B, H / G, S, D) and `v` is (B, H / G, S, E): each G neighbouring query
 heads share a key head. The scores are (B, H, L, S), and a mask broadcasts to them.
 
+An item has ``n = lengths[b]`` valid keys, or S. Its query at position ``p`` sees key ``j`` if
+``j < n`` and, when causal, ``p - window < j <= p``. Keys, values and a mask's values from ``n`` on
+reach no result or gradient, even as NaN, and their own gradients are 0.
+
 Each family of engines has its own form of the statistics and its own dropout mask. So one family
 runs both passes, and it takes a forward pass with statistics only if it would take the backward.
 """
 
 import math
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +26,23 @@ from anydnn.problems.dropout import Rate
 from anydnn.problems.problem import Problem, Tensor
 
 FAR = 128.0
-"""Added to a float32 score, a larger number would round off digits that count."""
+"""Added to a float32 score, a larger number would round off digits that count.
+
+So an engine takes a peak off each query's row of an additive mask, which does not change its
+softmax: the largest value among the keys that the query sees, if that is finite and beyond this.
+"""
+PER_QUERY = 4
+"""The numbers that each query has in `statistics`, and in `sums`."""
+
+
+class Causal(IntEnum):
+    """Where the queries stand among the keys."""
+
+    NONE = 0
+    START = 1
+    """Query ``i`` has position ``i``."""
+    END = 2
+    """Query ``i`` has position ``i + n - L``: the last query is at the last valid key."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +84,16 @@ class AttentionPass(Problem):
     mask: Tensor | None
     peaks: Tensor | None
     """From `MaskPeaks`. They are taken off the mask before it is added."""
+    lengths: Tensor | None
+    """(B,), int32 or int64. On a GPU, one outside [0, S] makes all of its item's outputs NaN."""
     key: Tensor | None
     y: Tensor
     statistics: Tensor | None
-    """Two numbers for each query, in a flat array, from which its softmax can be redone."""
+    """A flat array, from which each query's softmax can be redone."""
     scale: float
-    causal: bool
+    causal: Causal
+    window: int | None
+    """At least 1, and only if causal."""
     rate: Rate
 
     private = ("statistics", "sums")
@@ -100,26 +126,33 @@ class Attention(AttentionPass):
     outputs = ("y", "statistics")
 
     def backward(
-        self, dy: Tensor, key: Tensor | None, gradients: dict[str, Tensor]
+        self, dy: Tensor, lengths: Tensor | None, key: Tensor | None, gradients: dict[str, Tensor]
     ) -> "AttentionBackward":
         """For the gradients of the inputs that `gradients` names."""
-        sums = Tensor.empty((math.prod(self.q.shape[:3]),), dtypes.accumulator(self.q.dtype))
-        given = (self.q, self.k, self.v, self.mask, self.peaks, key, self.y, self.statistics)
+        given = (self.q, self.k, self.v, self.mask, self.peaks, lengths, key, self.y)
+        parameters = self.scale, self.causal, self.window, self.rate
         wanted = (gradients.get(name) for name in ("q", "k", "v", "mask"))
-        return AttentionBackward(*given, self.scale, self.causal, self.rate, dy, sums, *wanted)
+        return AttentionBackward(
+            *given, self.statistics, *parameters, dy, per_query(self.q), *wanted
+        )
 
 
 @dataclass(frozen=True)
 class AttentionBackward(AttentionPass):
     dy: Tensor
     sums: Tensor
-    """Scratch for ``sum(dy * y)`` of each query, so that no workspace is needed."""
+    """Flat scratch for each query's ``sum(dy * y)`` and the like, in the place of a workspace."""
     dq: Tensor | None = None
     dk: Tensor | None = None
     dv: Tensor | None = None
     dmask: Tensor | None = None
 
     outputs = ("sums", "dq", "dk", "dv", "dmask")
+
+
+def per_query(q: Tensor) -> Tensor:
+    """A new tensor for `statistics` or `sums`."""
+    return Tensor.empty((PER_QUERY * math.prod(q.shape[:3]),), dtypes.accumulator(q.dtype))
 
 
 def check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -139,6 +172,29 @@ def check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
             f"k's {key_heads} heads must divide q's {heads}; shapes are "
             f"(batch, heads, length, width), and got {q.shape} and {k.shape}"
         )
+
+
+def parse_causal(causal: Any, window: Any, queries: int, keys: int) -> tuple[Causal, int | None]:
+    """Without what would hide nothing, however many keys there were."""
+    if isinstance(causal, str) and causal == "end":
+        kind = Causal.END
+    elif isinstance(causal, int | np.bool_ | np.integer) and causal in (0, 1):
+        kind = Causal(int(causal))
+    else:
+        raise ArgumentError(f"causal must be True, False or 'end'; got {causal!r}")
+    if kind is Causal.START and queries == 1 < keys:
+        raise ArgumentError(
+            f"causal=True would let the one query see only the first of the {keys} keys. To "
+            'decode, pass causal="end", which lines the last query up with the last key'
+        )
+    if window is None:
+        return Causal.NONE if kind is Causal.END and queries == 1 else kind, None
+    window = checks.integer("window", window, 1)
+    if not kind:
+        raise ArgumentError(
+            f'window={window} counts the keys up to each query, so it needs causal=True or "end"'
+        )
+    return kind, None if kind is Causal.START and window >= queries else window
 
 
 def parse_mask(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:

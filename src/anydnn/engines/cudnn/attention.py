@@ -9,7 +9,7 @@ from anydnn.arrays.operands import ALIGNMENT
 from anydnn.engines.cudnn import faults, graphs
 from anydnn.engines.cudnn.attention_graph import AttentionGraph
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers, solves
-from anydnn.engines.kernels.attention.tiled import backward_afresh
+from anydnn.engines.kernels.attention.tiled import backward_afresh, refuse_ranges
 from anydnn.errors import UnsupportedError
 from anydnn.problems.attention import Attention, AttentionBackward, AttentionPass
 from anydnn.problems.problem import Tensor
@@ -40,6 +40,7 @@ def _last_resort(problem: AttentionBackward, target: Target) -> Kernel:
 
 
 def _refuse_sizes(problem: AttentionPass, target: Target) -> None:
+    refuse_ranges(problem)
     widths = problem.q.shape[3], problem.v.shape[3]
     is_backward, capability = isinstance(problem, AttentionBackward), target.device.capability
     widest = 128 if is_backward and capability // 10 != 9 else 256
@@ -81,7 +82,7 @@ def _require_backward(problem: Attention, target: Target) -> None:
     if problem.learns_mask:
         raise UnsupportedError("has no gradient for the mask")
     limit = target.options.workspace_limit
-    candidates = _attention(problem.backward(problem.y, problem.key, {}), target)
+    candidates = _attention(problem.backward(problem.y, None, problem.key, {}), target)
     if not any(limit is None or c.build().workspace_size <= limit for c in candidates):
         raise UnsupportedError(f"needs a workspace over {limit} bytes for the backward pass")
 

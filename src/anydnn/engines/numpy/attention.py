@@ -1,29 +1,92 @@
 """Attention, one tile of the scores at a time.
 
 Arrays have five axes here: (B, H / G, G, length, width), with G = 1 for the keys and values. The
-statistics are each query's largest score, then the inverse of its sum of ``exp(score - largest)``.
+statistics are each query's largest score, the inverse of its sum of ``exp(score - largest)``, and
+the peak that was taken off its row of the mask.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, product
-from typing import Any
+from itertools import product
 
 import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.engines.engine import Kernel, Target, solves
-from anydnn.engines.numpy.host import Output, kernel, tiled, widen
+from anydnn.engines.numpy.host import Output, kernel, widen
 from anydnn.engines.numpy.philox import kept
 from anydnn.engines.numpy.products import matmul
 from anydnn.engines.numpy.sharing import each
 from anydnn.engines.numpy.sums import total
-from anydnn.engines.numpy.tiles import Box, Grid, Lanes, budget, fit, narrowed, part, sizes
-from anydnn.problems.attention import FAR, Attention, AttentionBackward, AttentionPass, MaskPeaks
+from anydnn.engines.numpy.tiles import Box, Grid, Lanes, budget, cut, fit, narrowed, part, sizes
+from anydnn.problems.attention import (
+    FAR,
+    PER_QUERY,
+    Attention,
+    AttentionBackward,
+    AttentionPass,
+    Causal,
+)
 
 _LEAST = (1, 1, 1, 256, 1024)
 """A tile that is large enough for BLAS."""
+_CAUSAL_ROWS = 128
+"""A taller tile would have more of its scores hidden."""
+
+
+class _Sight:
+    """Which keys the queries of a box see: a range for each, whatever the mask says.
+
+    The bounds broadcast to the box's scores, and grow from one query to the next.
+    """
+
+    def __init__(self, problem: AttentionPass, lengths: np.ndarray | None, rows: Box) -> None:
+        self.rows, (*_, queries, keys) = rows, problem.scores_shape
+        self.valid = np.array([keys]) if lengths is None else lengths[rows[0]].astype(np.int64)
+        self.valid = self.stop = self.valid.reshape(-1, 1, 1, 1, 1)
+        self.start = None
+        if problem.causal:
+            after = np.arange(rows[3].start + 1, rows[3].stop + 1)[:, None]
+            after = after + (self.valid - queries) if problem.causal is Causal.END else after
+            self.stop = np.minimum(after, self.valid)
+            self.start = None if problem.window is None else after - problem.window
+        self._fewest = keys if lengths is None else int(self.valid.min())
+        starts = _extremes(self.start) if self.start is not None else (0, 0)
+        stops = _extremes(self.stop)
+        self._by_some = max(starts[0], 0), stops[1]
+        self._by_all = starts[1], stops[0]
+
+    def boxes(self, step: int, among: slice | None = None) -> list[Box]:
+        """They cover the keys that any query sees."""
+        start, stop = self._by_some
+        if among:
+            start, stop = max(start, among.start), min(stop, among.stop)
+        return [(*self.rows, columns) for columns in cut(start, stop, step)]
+
+    def is_clear(self, box: Box) -> bool:
+        return bool(self._by_all[0] <= box[4].start and box[4].stop <= self._by_all[1])
+
+    def hide(self, tile: np.ndarray, box: Box, fill: float) -> None:
+        """Overwrite what its query does not see. Only the edges are looked at."""
+        first, last = box[4].start, box[4].stop
+        if self.start is not None and (edge := min(self._by_all[0], last)) > first:
+            np.copyto(tile[..., : edge - first], fill, where=np.arange(first, edge) < self.start)
+        if (edge := max(self._by_all[1], first)) < last:
+            np.copyto(tile[..., edge - first :], fill, where=np.arange(edge, last) >= self.stop)
+
+    def keys(self, array: np.ndarray, box: Box) -> np.ndarray:
+        """Keys or values, with zeros past an item's length: a weight of 0 would not stop a NaN."""
+        tile = array[*box[:2], :, box[4]]
+        if box[4].stop > self._fewest:
+            _clear_padding(tile := tile.copy(), self.valid.ravel() - box[4].start)
+        return _for_blas(tile)
+
+
+def _extremes(bounds: np.ndarray) -> tuple[int, int]:
+    ends = bounds[..., :: max(bounds.shape[-2] - 1, 1), :].ravel().tolist()
+    return min(ends), max(ends)
 
 
 @dataclass(frozen=True)
@@ -34,31 +97,24 @@ class _Scores:
     q: np.ndarray
     k: np.ndarray
     mask: np.ndarray | None
-    peaks: np.ndarray | None
+    lengths: np.ndarray | None
     key: np.ndarray | None
+    peaks: np.ndarray | None
 
-    def seen(self, boxes: list[Box]) -> list[Box]:
-        """Without the keys that lie in the future of every query of their box."""
-        if not self.problem.causal:
-            return boxes
-        cut = [(*b[:4], slice(b[4].start, min(b[4].stop, b[3].stop))) for b in boxes]
-        return [box for box in cut if box[4].start < box[4].stop]
+    def sight(self, box: Box) -> _Sight:
+        return _Sight(self.problem, self.lengths, box[:4])
 
-    def __getitem__(self, box: Box) -> np.ndarray:
-        scores = matmul(_queries(self.q, box), _transposed(_keys(self.k, box)))
+    def tile(self, sight: _Sight, box: Box) -> np.ndarray:
+        scores = _by_head(_queries(self.q, box), _transposed(sight.keys(self.k, box)))
         scores *= self.problem.scale
         if self.mask is not None:
             mask = part(self.mask, box)
             if mask.dtype == np.bool_:
                 mask = np.where(mask, np.float32(0), np.float32(-np.inf))
             elif self.peaks is not None and (peaks := part(self.peaks, box)).any():
-                mask = widen(mask) - widen(peaks)
+                mask = widen(mask) - peaks
             scores += widen(mask)
-        rows, columns = box[3:]
-        if self.problem.causal and columns.stop > rows.start + 1:
-            first = max(rows.start, columns.start)
-            future = np.arange(first, columns.stop) > np.arange(rows.start, rows.stop)[:, None]
-            np.copyto(scores[..., first - columns.start :], -np.inf, where=future)
+        sight.hide(scores, box, -np.inf)
         return scores
 
     def dropout(self, box: Box) -> np.ndarray | None:
@@ -71,65 +127,79 @@ class _Scores:
         return factors
 
 
-@solves(MaskPeaks, name="tiled")
-def mask_peaks(problem: MaskPeaks, target: Target) -> Kernel:
-    """A mask with one row for all queries is read once, whatever their number."""
-    lanes = Lanes.over(problem.mask, (3,))
-
-    def run(mask: np.ndarray, peaks: Output) -> None:
-        if problem.causal and mask.shape[2] == 1:
-            last = np.minimum(np.arange(peaks.array.shape[2]), mask.shape[3] - 1)
-            peaks[...] = _far(np.maximum.accumulate(widen(mask), 3)[:, :, 0, last, None])
-            return
-        for boxes in lanes:
-            peak = np.float32(-np.inf)
-            for box in boxes:
-                rows, columns = np.ogrid[box[2:]]
-                seen = columns <= rows if problem.causal else True
-                peak = np.maximum(peak, widen(mask[box]).max(3, initial=-np.inf, where=seen))
-            peaks[*boxes[0][:3], 0] = _far(peak)
-
-    return kernel(problem, run)
+def _peaks_shape(problem: AttentionPass) -> Shape | None:
+    """Queries that see the same part of the same row of an additive mask share a peak."""
+    mask = _grouped(problem).mask
+    if mask is None or mask.dtype == np.bool_:
+        return None
+    batch = problem.q.shape[0] if problem.lengths else mask.shape[0]
+    return batch, *mask.shape[1:3], problem.q.shape[2] if problem.causal else mask.shape[3], 1
 
 
-def _far(peaks: Any) -> np.ndarray:
-    return np.where(np.isfinite(peaks) & (abs(peaks) > FAR), peaks, 0)
+def _find_peaks(scores: _Scores, peaks: np.ndarray, step: int, rows: Box) -> None:
+    assert scores.mask is not None
+    sight, peak = scores.sight(rows), np.float32(-np.inf)
+    for box in sight.boxes(step):
+        tile = widen(part(scores.mask, box))
+        if not sight.is_clear(box):
+            tile = np.broadcast_to(tile, sizes(box)).copy()
+            sight.hide(tile, box, -np.inf)
+        peak = np.maximum(peak, tile.max(4, keepdims=True))
+    peaks[rows] = np.where(np.isfinite(peak) & (abs(peak) > FAR), peak, 0)
 
 
 @solves(Attention, name="tiled", blends=True)
 def attention(problem: Attention, target: Target) -> Kernel:
-    grid, dtype = _grid(problem), dtypes.accumulator(problem.q.dtype)
+    grid, dtype, shape = _grid(problem), dtypes.accumulator(problem.q.dtype), _peaks_shape(problem)
+    queries = list(product(*grid.cuts[:4]))
+    mask_rows = list(product(*Grid(shape, grid.tile).cuts[:4])) if shape else []
 
     def run(
-        rows: Box,
         q: np.ndarray,
         k: np.ndarray,
         v: np.ndarray,
         y: Output,
         mask: np.ndarray | None = None,
-        peaks: np.ndarray | None = None,
+        lengths: np.ndarray | None = None,
         key: np.ndarray | None = None,
         statistics: Output | None = None,
     ) -> None:
-        scores = _Scores(problem, q, k, mask, peaks, key)
-        # The lowest number stands for -inf, which could not be subtracted from itself.
-        peak = np.full((*sizes(rows), 1), np.finfo(dtype).min, dtype)
-        weight, result = np.zeros_like(peak), np.zeros((*sizes(rows), v.shape[4]), dtype)
-        for box in scores.seen(_within(grid, rows)):
-            weights = scores[box]
-            old_peak, peak = peak, np.maximum(peak, weights.max(4, keepdims=True))
-            np.exp(np.subtract(weights, peak, out=weights), out=weights)
-            decay = np.exp(old_peak - peak)
-            weight = weight * decay + weights.sum(4, keepdims=True)
-            if (factors := scores.dropout(box)) is not None:
-                weights *= factors
-            result = result * decay + matmul(weights, _keys(v, box))
-        inverse = np.where(weight == 0, 0, 1 / weight)
-        y[rows] = result * inverse
-        if statistics is not None:
-            statistics.array.reshape(2, *q.shape[:4], 1)[:, *rows] = peak, inverse
+        scores = _Scores(
+            problem, q, k, mask, lengths, key, np.empty(shape, dtype) if shape else None
+        )
+        notes = None if statistics is None else _per_query(statistics.array, q)
+        if scores.peaks is not None:
+            each(partial(_find_peaks, scores, scores.peaks, grid.tile[4]), mask_rows)
+        if notes is not None:
+            notes[2:] = 0 if scores.peaks is None else scores.peaks
+        each(partial(_attend, scores, v, y, notes, grid.tile[4]), queries)
 
-    return tiled(_grouped(problem), product(*grid.cuts[:4]), run)
+    return kernel(_grouped(problem), run)
+
+
+def _attend(
+    scores: _Scores, v: np.ndarray, y: Output, notes: np.ndarray | None, step: int, rows: Box
+) -> None:
+    sight, dtype = scores.sight(rows), dtypes.accumulator(v.dtype)
+    # The lowest number stands for -inf, which could not be subtracted from itself.
+    peak = np.full((*sizes(rows), 1), np.finfo(dtype).min, dtype)
+    weight = result = np.zeros(peak.shape, dtype)
+    for index, box in enumerate(sight.boxes(step)):
+        weights = scores.tile(sight, box)
+        old_peak, peak = peak, np.maximum(peak, weights.max(4, keepdims=True))
+        np.exp(np.subtract(weights, peak, out=weights), out=weights)
+        old, weight = (weight, result), weights.sum(4, keepdims=True)
+        if (factors := scores.dropout(box)) is not None:
+            weights *= factors
+        result = _by_head(weights, sight.keys(v, box))
+        if index:
+            decay = np.exp(old_peak - peak)
+            weight += old[0] * decay
+            result += old[1] * decay
+    inverse = np.where(weight == 0, 0, 1 / weight)
+    y[rows] = result * inverse
+    if notes is not None:
+        notes[:2, *rows] = peak, inverse
 
 
 @dataclass(frozen=True)
@@ -142,13 +212,13 @@ class _Slopes:
     statistics: np.ndarray
     sums: np.ndarray
 
-    def __getitem__(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
+    def tile(self, sight: _Sight, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """The weights after dropout, and the gradient of the scores."""
-        peak, inverse = self.statistics[:, *box[:4]]
-        weights = self.scores[box]
+        peak, inverse = self.statistics[:2, *box[:4]]
+        weights = self.scores.tile(sight, box)
         np.exp(np.subtract(weights, peak, out=weights), out=weights)
         weights *= inverse
-        slopes = matmul(_queries(self.dy, box), _transposed(_keys(self.v, box)))
+        slopes = _by_head(_queries(self.dy, box), _transposed(sight.keys(self.v, box)))
         factors = self.scores.dropout(box)
         if factors is not None:
             slopes *= factors
@@ -159,7 +229,7 @@ class _Slopes:
 
 @solves(AttentionBackward, name="tiled", blends=True)
 def attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
-    grid = _grid(problem)
+    grid, shape = _grid(problem), _peaks_shape(problem)
     queries, heads = list(product(*grid.cuts[:4])), list(product(*grid.cuts[:2]))
 
     def run(
@@ -171,21 +241,21 @@ def attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
         statistics: np.ndarray,
         sums: Output,
         mask: np.ndarray | None = None,
-        peaks: np.ndarray | None = None,
+        lengths: np.ndarray | None = None,
         key: np.ndarray | None = None,
         dmask: Output | None = None,
         **gradients: Output,
     ) -> None:
-        totals = sums.array.reshape(*q.shape[:4], 1)
-        scores = _Scores(problem, q, k, mask, peaks, key)
-        slopes = _Slopes(scores, v, dy, statistics.reshape(2, *totals.shape), totals)
+        notes, totals = _per_query(statistics, q), _per_query(sums.array, q)[0]
+        peaks = notes[2][tuple(map(slice, shape))] if shape else None
+        slopes = _Slopes(_Scores(problem, q, k, mask, lengths, key, peaks), v, dy, notes, totals)
 
         def add_up(rows: Box) -> None:
             totals[rows] = (_queries(dy, rows) * _queries(y, rows)).sum(4, keepdims=True)
 
         each(add_up, queries)
         if gradients:
-            each(lambda some: _differentiate_heads(slopes, gradients, _within(grid, some)), heads)
+            each(partial(_differentiate_heads, slopes, gradients, grid), heads)
         if dmask is not None:
             axes = tuple(axis for axis, n in enumerate(dmask.array.shape) if n == 1)
             each(partial(_differentiate_mask, slopes, dmask, axes), list(Lanes(grid, axes)))
@@ -196,21 +266,33 @@ def attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
 def _differentiate_mask(
     slopes: _Slopes, dmask: Output, axes: tuple[int, ...], boxes: list[Box]
 ) -> None:
-    terms = (slopes[box][1].sum(axes, keepdims=True) for box in boxes)
-    dmask[narrowed(boxes[0], dmask.array.shape)] = total(terms)
+    def term(whole: Box) -> np.ndarray:
+        sight, columns = slopes.scores.sight(whole), whole[4]
+        found = np.zeros(sizes(narrowed(whole, dmask.array.shape)), slopes.sums.dtype)
+        for box in sight.boxes(columns.stop - columns.start, columns):
+            _, slope = slopes.tile(sight, box)
+            sight.hide(slope, box, 0)
+            seen = slice(box[4].start - columns.start, box[4].stop - columns.start)
+            found[..., slice(1) if 4 in axes else seen] = slope.sum(axes, keepdims=True)
+        return found
+
+    dmask[narrowed(boxes[0], dmask.array.shape)] = total(map(term, boxes))
 
 
-def _differentiate_heads(slopes: _Slopes, gradients: dict[str, Output], boxes: list[Box]) -> None:
-    """For the key heads whose scores `boxes` cover."""
-    scores, heads = slopes.scores, boxes[0][:2]
+def _differentiate_heads(
+    slopes: _Slopes, gradients: dict[str, Output], grid: Grid, heads: Box
+) -> None:
+    """For a range of items and key heads."""
+    scores = slopes.scores
     q, k, scale, dtype = scores.q, scores.k, scores.problem.scale, slopes.sums.dtype
     dk, dv = (np.zeros(array[heads].shape, dtype) for array in (k, slopes.v))
-    for rows, lane in groupby(boxes, lambda box: box[:4]):
+    for inner in product(*grid.cuts[2:4]):
+        sight = scores.sight(rows := (*heads, *inner))
         dq = np.zeros(q[rows].shape, dtype)
-        for box in scores.seen(list(lane)):
-            weights, slope = slopes[box]
+        for box in sight.boxes(grid.tile[4]):
+            weights, slope = slopes.tile(sight, box)
             if "dq" in gradients:
-                dq += matmul(slope, _keys(k, box))
+                dq += _by_head(slope, sight.keys(k, box))
             if "dk" in gradients:
                 queries = _joined(_queries(q, box))
                 dk[..., box[4], :] += matmul(_transposed(_joined(slope)), queries)
@@ -219,10 +301,20 @@ def _differentiate_heads(slopes: _Slopes, gradients: dict[str, Output], boxes: l
                 dv[..., box[4], :] += matmul(_transposed(_joined(weights)), dy)
         if "dq" in gradients:
             gradients["dq"][rows] = dq * scale
-    if "dk" in gradients:
-        gradients["dk"][heads] = np.multiply(dk, scale, out=dk)
-    if "dv" in gradients:
-        gradients["dv"][heads] = dv
+    for name, gradient in {"dk": np.multiply(dk, scale, out=dk), "dv": dv}.items():
+        if name in gradients:
+            if scores.lengths is not None:  # a query's NaN would reach keys that it does not see
+                _clear_padding(gradient, scores.lengths[heads[0]])
+            gradients[name][heads] = gradient
+
+
+def _clear_padding(keys: np.ndarray, lengths: np.ndarray) -> None:
+    """Zero the keys or values of each item from its length on."""
+    np.moveaxis(keys, 3, 1)[np.arange(keys.shape[3]) >= lengths[:, None]] = 0
+
+
+def _per_query(flat: np.ndarray, q: np.ndarray) -> np.ndarray:
+    return flat.reshape(PER_QUERY, *q.shape[:4], 1)
 
 
 def _grouped(problem: AttentionPass) -> AttentionPass:
@@ -240,24 +332,29 @@ def _grid(problem: AttentionPass) -> Grid:
     shape = (*grouped.q.shape[:4], grouped.k.shape[3])
     width = max(problem.q.shape[3], problem.v.shape[3])
 
+    *outer, rows, columns = shape
+    if problem.causal:
+        rows = math.ceil(rows / math.ceil(rows / _CAUSAL_ROWS))
+    if problem.window:
+        columns = min(columns, rows + problem.window - 1)
+
     def cost(tile: Shape) -> int:
         batch, heads, group, queries, keys = tile
         return batch * heads * (group * queries * (keys + width) + keys * width)
 
-    return Grid(shape, fit(shape, range(5), budget(8), cost, _LEAST))
-
-
-def _within(grid: Grid, outer: Box) -> list[Box]:
-    """The boxes that start with these ranges. All of them would be too many to keep in a plan."""
-    return [(*outer, *rest) for rest in product(*grid.cuts[len(outer) :])]
+    batch, *inner = fit((*outer, rows, columns), range(5), budget(8), cost, _LEAST)
+    if problem.lengths and cost((1, *inner)) * 4 > budget():
+        batch = 1  # items that share a tile are all worked to the longest length
+    return Grid(shape, (batch, *inner))
 
 
 def _queries(array: np.ndarray, box: Box) -> np.ndarray:
     return _for_blas(array[box[:4]])
 
 
-def _keys(array: np.ndarray, box: Box) -> np.ndarray:
-    return _for_blas(array[*box[:2], :, box[4]])
+def _by_head(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """The product with each key head's matrix, which is read once for all of its group."""
+    return matmul(_joined(rows), matrices).reshape(*rows.shape[:4], -1)
 
 
 def _for_blas(tile: np.ndarray) -> np.ndarray:

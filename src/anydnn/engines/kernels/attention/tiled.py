@@ -10,12 +10,15 @@ from anydnn.engines.engine import Kernel, Rank, Target, solves
 from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
 from anydnn.engines.kernels.pointwise.dropout import encoded
+from anydnn.errors import UnsupportedError
 from anydnn.problems.attention import (
     FAR,
+    PER_QUERY,
     AdditiveMask,
     Attention,
     AttentionBackward,
     AttentionPass,
+    Causal,
     MaskPeaks,
 )
 from anydnn.problems.problem import Tensor
@@ -40,6 +43,11 @@ def backward_afresh(problem: AttentionBackward, target: Target) -> Kernel:
     return assemble(problem, target, _writing(own, "attend", problem.y.like()), *_gradients(own))
 
 
+def refuse_ranges(problem: AttentionPass) -> None:
+    if problem.lengths or problem.window or problem.causal is Causal.END:
+        raise UnsupportedError('has no lengths, window or causal="end"')
+
+
 def _gradients(problem: AttentionBackward) -> list[Launch]:
     height = BLOCK // _LANES
     launches = [
@@ -48,7 +56,7 @@ def _gradients(problem: AttentionBackward) -> list[Launch]:
             (problem.q.dtype,),
             (_inputs(problem), problem.y),
             (_geometry(problem), _strides(problem.y)),
-            (blocks(problem.sums.size, height),),
+            (blocks(problem.sums.size // PER_QUERY, height),),
             (_LANES, height),
         )
     ]
@@ -123,13 +131,14 @@ def _inputs(problem: AttentionPass) -> list[Any]:
 
 
 def _geometry(problem: AttentionPass) -> list[object]:
+    refuse_ranges(problem)
     q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
     batch, heads, queries, keys = problem.scores_shape
     sizes = (batch, heads, heads // k.shape[1], queries, keys, q.shape[3], v.shape[3])
     mask_type = 1 + [np.bool_, q.dtype, dtypes.FLOAT32].index(mask.dtype) if mask else 0
     masks = (t and t.broadcast(problem.scores_shape) for t in (mask, problem.peaks))
     strides = [_strides(tensor or q) for tensor in (q, k, v, *masks, problem.tensors.get("dy"))]
-    return [sizes, problem.causal, mask_type, problem.scale, encoded(problem.rate), strides]
+    return [sizes, bool(problem.causal), mask_type, problem.scale, encoded(problem.rate), strides]
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
