@@ -2,6 +2,7 @@
 
 A ratio is PyTorch's time over ours. The exit status is 1 if a call fails or gives a wrong result.
 On a GPU it is also 1 if a call is over 10% slower, or the geometric mean of all is under 1.5.
+Attention is also timed on each of PyTorch's back ends, and must reach 0.85 of the fastest.
 """
 
 import argparse

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 import anydnn as dnn
+from benchmarks import sdpa
 from benchmarks.accuracy import TOLERANCE, check
 from benchmarks.sweep import data, planning, pytorch, reference
 from benchmarks.sweep.case import Case
 from benchmarks.sweep.report import Result
-from benchmarks.timing import Replayed, medians, queued, wall_time
+from benchmarks.timing import Replayed, Step, medians, queued, wall_time
 
 _LOSS_SCALE = 2.0**14
 """The `dy` of a scalar, without which the gradient of a mean would underflow float16."""
@@ -79,8 +80,13 @@ class Trial:
         pairs = zip(found.items(), expected, strict=True)
         return max(check(name, result, exact, tolerance) for (name, result), exact in pairs)
 
+    def peers(self) -> dict[str, Step]:
+        """PyTorch as it comes, and for attention each of its back ends that takes the call."""
+        backends = sdpa.accepting(self.eager) if self.case.op == "attention" else {}
+        return {"eager": self.eager, **backends}
+
     def times(self) -> dict[str, float]:
-        steps = {"ours": self.ours, "eager": self.eager}
+        steps = {"ours": self.ours, **self.peers()}
         if self.device == "cpu":
             samplers = {name: partial(wall_time, step) for name, step in steps.items()}
             first = medians(samplers, rounds=1, warm_up=0)
@@ -114,6 +120,7 @@ def warm_up(case: Case, device: str) -> None:
             trial.ours()
             trial.engine()
             trial.eager()
+            trial.peers()
 
 
 def measure(case: Case, device: str) -> Result:
@@ -133,7 +140,8 @@ def measure(case: Case, device: str) -> Result:
                 return result
             stage = "timing"
             times = trial.times()
-        result.ours, result.eager = times["ours"], times["eager"]
+        result.ours, result.eager = times.pop("ours"), times.pop("eager")
+        result.backends = times
     except Exception as error:
         result.failure = f"{stage}: {type(error).__name__}: {error}"
     return result

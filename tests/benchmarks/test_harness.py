@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import anydnn as dnn
 from benchmarks import report, runner
 from benchmarks.accuracy import TOLERANCE, WrongResultError, check
 from benchmarks.row import Outcome, Row, Timing
-from benchmarks.rows import conv, cpu, dense, new_shape, pool
+from benchmarks.rows import attention, conv, cpu, dense, new_shape, pool
+from benchmarks.sweep.case import Operand
 from benchmarks.timing import Replayed, medians
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
@@ -47,6 +49,27 @@ def test_each_sample_of_the_new_shape_row_has_a_size_of_its_own(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "conv2d", noted)
     timing = new_shape.NewShape(1, 4, range(3, 11), "cpu").measure(Outcome(), False)
     assert len(sizes) == len(set(sizes)) == new_shape.WARM_UP + new_shape.ROUNDS
+    assert 0 < timing.error <= TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"mask": Operand((1, 2, 9, 9))}, {"key_heads": 1, "dropout": 0.1, "rng": 0}]
+)
+def test_attention_is_timed_against_each_back_end_that_takes_the_call(keywords):
+    work = replace(attention.training((3, 2, 9, 8), **keywords), device="cpu")
+    timing = work.measure(Outcome(), False)
+    assert {"eager", "math"} <= timing.peers.keys() <= {"eager", "math", "flash"}
+    assert 0 < timing.error <= TOLERANCE[torch.bfloat16]
+
+
+def test_each_call_of_the_decoding_row_has_one_more_key(monkeypatch):
+    lengths, attend, plan = [], dnn.attention, dnn.plan
+    monkeypatch.setattr(dnn, "attention", lambda *a: lengths.append(a[1].shape[2]) or attend(*a))
+    monkeypatch.setattr(dnn, "plan", lambda _, *arrays: plan(attend, *arrays))
+    outcome = Outcome()
+    timing = attention.Growing(2, 8, 5, "cpu").measure(outcome, False)
+    assert lengths == [lengths[0] + i for i in range(attention.WARM_UP + attention.ROUNDS)]
+    assert not outcome.failures
     assert 0 < timing.error <= TOLERANCE[torch.bfloat16]
 
 

@@ -143,3 +143,12 @@ def test_the_bar_is_on_the_worst_call_and_on_the_mean(eager, is_met):
     assert report.meets_the_bar(results) == is_met
     assert report.figures(results)["dense"]["worst_call"] == f"dense-{eager[0]}"
     assert report.summary(results).startswith(f"{int(eager[0] == 9)} calls are over 10% slower")
+
+
+@pytest.mark.parametrize(("flash", "is_met"), [(8.6, True), (8.4, False), (30, True)])
+def test_attention_is_also_held_to_the_best_back_end(flash, is_met):
+    times = {"ours": 10, "eager": 20, "backends": {"math": 90, "flash": flash}}
+    result = report.Result("attention-0", "attention", "", "", **times)
+    assert (result.ratio, result.best_ratio) == (2, min(flash, 20) / 10)
+    assert report.meets_the_bar([result]) == is_met
+    assert f"worst {result.best_ratio:.2f}" in report.summary([result])
