@@ -56,6 +56,18 @@ def check(op, reference, arrays, *, wrt=None, blend=None, form=None, on=None, **
                 raise
 
 
+def sight(q, k, causal=False, lengths=None, window=None):
+    """True where a query of `attention` sees a key."""
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    seen = torch.zeros(batch, 1, queries, keys, dtype=torch.bool)
+    for item, n in enumerate([keys] * batch if lengths is None else map(int, lengths)):
+        valid = torch.ones(queries, n, dtype=torch.bool)
+        diagonal = n - queries if causal == "end" else 0
+        valid = valid.tril(diagonal) if causal else valid
+        seen[item, ..., :n] = valid.triu(diagonal - window + 1) if window else valid
+    return seen
+
+
 def _targets():
     return [
         (device, engine)

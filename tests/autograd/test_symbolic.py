@@ -65,6 +65,14 @@ def test_one_graph_serves_other_batches_and_images(name, place):
     check(IMAGES[name], [drawn(place, shape, (4, 4, 3, 3)) for shape in shapes])
 
 
+def test_one_graph_serves_a_cache_that_grows(place):
+    def attend(q, k):
+        lengths = torch.arange(len(q), device=place) + k.shape[2] - len(q)
+        return ours.attention(q, k, k, causal="end", lengths=lengths, window=5)
+
+    check(attend, [drawn(place, (b, 4, 3, 8), (b, 2, n, 8)) for b, n in [(5, 9), (5, 10), (6, 70)]])
+
+
 def test_what_does_not_fit_the_block_is_computed_again(place, monkeypatch):
     monkeypatch.setattr(_symbolic, "room", lambda call, result: 0)
     weights = dnn.RNNWeights("gru", 4, 3, layers=2)

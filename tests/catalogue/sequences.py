@@ -102,6 +102,7 @@ def _mask(d, scores):
 def _odd_attention(a):
     q, k = a.floats(2, 4, 67, 3 * a.c), a.floats(2, 2, 45, 3 * a.c)
     yield call(q, k, k, mask=a.floats(67, 45), causal=True, dropout=0.1)
+    yield call(q, k, k, causal="end", lengths=[45, 0], window=9)
 
 
 @record(
@@ -127,12 +128,15 @@ def attention(d):
     keys = d.one_of(keys, queries, 64) if d.is_large else keys
     width = d.one_of(d.between(1, 20), d.one_of(8, 32, 64, 128))
     scores = batch, key_heads * shared, queries, keys
+    causal = d.one_of(False, False, False, "end", "end" if queries == 1 < keys else True)
     return {
         "q": d.floats(*scores[:3], width),
         "k": d.floats(batch, key_heads, keys, width),
         "v": d.floats(batch, key_heads, keys, d.one_of(width, width, d.channels())),
         "mask": d.maybe(_mask(d, scores)),
-        "causal": d.chance(0.3) and not queries == 1 < keys,
+        "causal": causal,
+        "lengths": _lengths(d, d.integers(keys + 1, batch)) if d.chance(0.4) else None,
+        "window": d.maybe(d.between(1, keys)) if causal else None,
         "scale": d.one_of(None, 0.1),
     }
 

@@ -86,16 +86,23 @@ def _attention(
     softmax_precision=None,
 ):
     exclude_if(softcap, "`attention` has no soft cap")
-    exclude_if(max(left_window_size, right_window_size) >= 0, "`attention` has no sliding window")
-    exclude_if(key_counts is not None, "`attention` takes a mask, not a count of keys")
-    exclude_if(is_causal and past_k is not None, "`causal` has no offset for past keys")
+    is_causal = is_causal or right_window_size == 0
+    has_window = max(left_window_size, right_window_size) >= 0
+    exclude_if(has_window and not is_causal, "`window` is for causal attention")
     is_flat = q.ndim == 3
     if is_flat:
         heads = (q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads)
         q, k, v = (a.reshape(*a.shape[:2], count, -1).swapaxes(1, 2) for a, count in heads)
+    causal = bool(is_causal) and (True if past_k is None and key_counts is None else "end")
     if past_k is not None:
+        if is_causal:  # ONNX puts the first query just after the past keys
+            exclude_if(q.shape[2] > k.shape[2], "`causal` puts no query after the last key")
+            key_counts = np.full(len(q), past_k.shape[2] + q.shape[2])
         k, v = ops.concat([past_k, k], axis=2), ops.concat([past_v, v], axis=2)
-    y = ops.attention(q, k, v, mask=mask, causal=bool(is_causal), scale=scale)
+    keys = k.shape[2] if mask is None else mask.shape[-1]  # a short mask hides the other keys
+    window = left_window_size + 1 or None
+    keywords = {"mask": mask, "causal": causal, "lengths": key_counts, "window": window}
+    y = ops.attention(q, k[:, :, :keys], v[:, :, :keys], scale=scale, **keywords)
     if is_flat:
         y = y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1)
     return [y, k, v, "`attention` never holds the scores"]

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import anydnn
+from tests.reference import sight
 from tests.samples import TOLERANCES
 
 torch = pytest.importorskip("torch")
@@ -299,10 +300,10 @@ def _dropout(x, p, rng):
     return x * torch.tensor(anydnn.dropout(np.ones(x.shape), p, rng=rng))
 
 
-def _attention(q, k, v, causal):
-    scores = q @ k.mT / math.sqrt(q.shape[-1])
-    seen = torch.ones(scores.shape[-2:], dtype=torch.bool)
-    return scores.masked_fill(~seen.tril() if causal else ~seen, -math.inf).softmax(-1) @ v
+def _attention(q, k, v, **hiding):
+    scores, seen = q @ k.mT / math.sqrt(q.shape[-1]), sight(q, k, **hiding)
+    hidden = ~seen & seen.any(-1, keepdim=True)
+    return (scores.masked_fill(hidden, -math.inf).softmax(-1) * seen) @ v
 
 
 def _rnn(x, weights):

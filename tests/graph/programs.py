@@ -611,7 +611,12 @@ class _Writer:
         self.once_only()
         q = self.pick(lambda v: v.ndim == 4 and v.size)
         k, v = (self.operand(self.shape(q), self.values[q].dtype) for _ in range(2))
-        self.call("attention", q, k, v, f"causal={self.chance(0.5)}")
+        (batch, _, keys, _), causal = self.shape(q), self.choose(False, True, "end")
+        window = self.choose(None, 1, 2) if causal else None
+        lengths = self.choose(None, [self.random.randint(0, keys) for _ in range(batch)])
+        if self.chance(0.3):
+            lengths = self.input((batch,), mirror.INT64, None, False, scale=keys + 1)
+        self.call("attention", q, k, v, f"{causal=}", f"lengths={lengths}", f"{window=}")
 
     def rnn(self):
         self.once_only()

@@ -12,23 +12,11 @@ from anydnn.engines.kernels.attention.tiled import backward_afresh
 from anydnn.engines.numpy import attention as numpy_engine
 from anydnn.problems.attention import AttentionBackward
 from tests.cases import draws
-from tests.reference import check, torch
+from tests.reference import check, sight, torch
 from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
 
 FLOAT16, BFLOAT16 = DTYPES[:2]
 QKV = ("q", "k", "v")
-
-
-def sight(q, k, causal=False, lengths=None, window=None):
-    """True where a query sees a key."""
-    (batch, _, queries, _), keys = q.shape, k.shape[2]
-    seen = torch.zeros(batch, 1, queries, keys, dtype=torch.bool)
-    for item, n in enumerate([keys] * batch if lengths is None else map(int, lengths)):
-        valid = torch.ones(queries, n, dtype=torch.bool)
-        diagonal = n - queries if causal == "end" else 0
-        valid = valid.tril(diagonal) if causal else valid
-        seen[item, ..., :n] = valid.triu(diagonal - window + 1) if window else valid
-    return seen
 
 
 def formula(q, k, v, mask=None, scale=None, **hiding):
@@ -90,9 +78,13 @@ def test_any_shape_mask_and_form(dtype, device, draw):
     arrays, keywords = draw.placed(arrays, has_layout=False)
     keywords.pop("blend")
     causal = draw.one_of(False, True) and not lengths[0] == 1 < lengths[1]
+    causal = draw.one_of(causal, causal, "end")
     keywords |= {"causal": causal, "scale": draw.one_of(None, 0.2, -0.1)}
+    keywords["window"] = draw.one_of(None, 5, 65) if causal else None
+    keywords["lengths"] = draw.one_of(None, [lengths[1], draw.between(0, lengths[1])][-batch:])
     # Where these are zero in exact arithmetic, their rounding has no scale to be judged by.
-    is_flat = lengths[1] == 1
+    hiding = {name: keywords[name] for name in ("causal", "lengths", "window")}
+    is_flat = sight(arrays["q"], arrays["k"], **hiding).sum(3).max() <= 1
     is_shift = "mask" in arrays and arrays["mask"].shape[-1] == 1
     wrt = ("v",) if is_flat else QKV if is_shift else None
     check(dnn.attention, formula, arrays, wrt=wrt, on=ours(device), **keywords)
@@ -142,21 +134,29 @@ def test_lengths_causality_and_windows(case, device):
 
 
 FUSED = {
-    "plain": (FLOAT16, {"lengths": (128, 256), "widths": (64, 64)}, None, False),
-    "causal": (BFLOAT16, {"lengths": (200, 200), "widths": (128, 128)}, None, True),
-    "more-queries": (FLOAT16, {"lengths": (150, 64), "heads": (6, 2)}, None, True),
-    "more-keys": (BFLOAT16, {"lengths": (33, 77), "widths": (72, 40)}, None, True),
-    "causal-mask": (FLOAT16, {"lengths": (77, 77)}, ((77, 77), bool), True),
+    "plain": (FLOAT16, {"lengths": (128, 256), "widths": (64, 64)}, False),
+    "causal": (BFLOAT16, {"lengths": (200, 200), "widths": (128, 128)}, True),
+    "more-queries": (FLOAT16, {"lengths": (150, 64), "heads": (6, 2)}, True),
+    "more-keys": (BFLOAT16, {"lengths": (33, 77), "widths": (72, 40)}, True),
+}
+MASKED = {
+    "causal": (FLOAT16, {"lengths": (77, 77)}, ((77, 77), bool), True),
     "additive": (FLOAT16, {"batch": 1}, ((2, 40, 72), FLOAT16), False),
-    "float32-mask": (BFLOAT16, {}, ((2, 1, 40, 72), np.float32), False),
+    "float32": (BFLOAT16, {}, ((2, 1, 40, 72), np.float32), False),
 }
 
 
 @pytest.mark.parametrize("case", FUSED)
 def test_the_fused_kernel(case, fused):
-    dtype, sizes, mask, causal = FUSED[case]
-    arrays = operands(dtype, **sizes) | ({"mask": masking(*mask)} if mask else {})
-    check(dnn.attention, formula, arrays, causal=causal, wrt=QKV, on=fused)
+    dtype, sizes, causal = FUSED[case]
+    check(dnn.attention, formula, operands(dtype, **sizes), causal=causal, on=fused)
+
+
+@pytest.mark.parametrize("case", MASKED)
+def test_masks_of_16_bit_data(case, device):
+    dtype, sizes, mask, causal = MASKED[case]
+    arrays = operands(dtype, **sizes) | {"mask": masking(*mask)}
+    check(dnn.attention, formula, arrays, causal=causal, on=[(device, None)])
 
 
 def test_the_fused_kernel_reads_the_slices_of_one_projection_in_place(fused):
@@ -197,10 +197,9 @@ def test_a_query_that_sees_nothing_gives_zeros(kind, anywhere):
     assert not values(dnn.attention(q, k, v, mask=mask))[1].any()
 
 
-def unrounded(q, k, v, mask, causal):
+def unrounded(q, k, v, mask, **hiding):
     """PyTorch would lose the scores in the rounding of a huge mask, even in float64."""
-    seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril() | (not causal)
-    mask = torch.where(seen, mask, -math.inf)
+    mask = torch.where(sight(q, k, **hiding), mask, -math.inf)
     return formula(q, k, v, mask - mask.amax(-1, keepdim=True).detach())
 
 
@@ -221,6 +220,111 @@ def test_rows_of_huge_negative_numbers(dtype, kind, rows, causal, device):
         mask[0, ..., :270] = mask[1, :, ::7] = hidden
         on = [*ours(device), (device, None)]
         check(dnn.attention, unrounded, arrays, causal=causal, wrt=QKV, on=on)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("hiding", [{}, {"causal": "end", "window": 7}], ids=str)
+def test_a_masks_peak_is_among_the_keys_that_its_query_sees(hiding, rows, device):
+    """The keys outside the window, or past the length, have far larger values in the mask."""
+    arrays = operands(np.float32, 3, lengths=(20, 150))
+    mask = arrays["mask"] = random((1, 1, rows, 150))
+    mask[..., : 140 if hiding else 100], mask[..., : 30 if hiding else 0] = -1e9, 0
+    check(dnn.attention, unrounded, arrays, lengths=[150, 100, 41], **hiding, on=[(device, None)])
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("dtype", "queries", "causal"),
+    [(FLOAT16, 40, False), (FLOAT16, 1, "end"), (np.float32, 9, True)],
+)
+def test_what_lies_past_the_length_reaches_nothing(dtype, queries, causal, poison, device):
+    lengths = [72, 0, 37, 64]
+    clean = operands(dtype, 4, (4, 2), (queries, 72)) | {"mask": random((4, 1, queries, 72), dtype)}
+    dirty = {name: a.copy() for name, a in clean.items()}
+    for item, n in enumerate(lengths):
+        dirty["k"][item, :, n:] = dirty["v"][item, :, n:] = dirty["mask"][item, ..., n:] = poison
+
+    def run(arrays):
+        arrays = {name: on(device, a) for name, a in arrays.items()}
+        with dnn.options(deterministic=True):
+            y, backward = dnn.vjp(dnn.attention, **arrays, causal=causal, lengths=lengths)
+            return {name: values(a) for name, a in ({"y": y} | backward(arrays["q"])).items()}
+
+    found = run(dirty)
+    for name, expected in run(clean).items():
+        assert np.isfinite(expected).all()
+        assert_equal(found[name], expected)
+    for item, n in enumerate(lengths):
+        past = found["k"][item, :, n:], found["v"][item, :, n:], found["mask"][item, ..., n:]
+        assert not any(gradient.any() for gradient in past)
+
+
+def test_a_query_of_nan_leaves_the_gradients_past_the_length_zero(device):
+    """As in self-attention, where the padding is among the queries too."""
+    x = random((2, 2, 40, 16), FLOAT16)
+    x[1, :, 21:] = np.nan
+    y, backward = dnn.vjp(dnn.attention, *on(device, x, x, x), lengths=[40, 21])
+    assert_equal(np.isnan(values(y)), np.isnan(x))
+    _, dk, dv = map(values, backward(y).values())
+    assert not np.stack([dk, dv])[:, 1, :, 21:].any()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint8, np.int16], ids=str)
+def test_lengths_on_the_device_may_change_between_replays(dtype, device):
+    arrays = on(device, *operands(FLOAT16, lengths=(3, 72)).values())
+
+    def loss(q, k, v, lengths):
+        return dnn.attention(q, k, v, causal="end", lengths=lengths, window=20).sum()
+
+    both = dnn.value_and_grad(loss, (0, 1, 2))
+    step = dnn.capture(lambda table: both(*arrays, table[:, 1]))
+    for lengths in [72, 5], [2, 41]:
+        _, gradients = step(on(device, np.array([[99, 99], lengths], dtype).T.copy()))
+        for found, expected in zip(gradients, both(*arrays, lengths)[1], strict=True):
+            assert_close(found, values(expected))
+
+
+def test_decoding_from_a_cache_gives_the_rows_of_causal_attention(device):
+    q, k, v = on(device, *operands(np.float32, lengths=(9, 9)).values())
+    whole = values(dnn.attention(q, k, v, causal=True, window=4))
+    for start, stop in (0, 4), (4, 5), (5, 6), (6, 9):
+        new, keywords = q[:, :, start:stop], {"causal": "end", "window": 4}
+        expected = whole[:, :, start:stop]
+        assert_close(dnn.attention(new, k, v, lengths=[stop] * 2, **keywords), expected)
+        assert_close(dnn.attention(new, k[:, :, :stop], v[:, :, :stop], **keywords), expected)
+
+
+@pytest.mark.parametrize("bad", [-1, 73, 1 << 40])
+def test_a_bad_length_is_an_error_on_the_host_and_nan_on_a_gpu(bad, device):
+    arrays, lengths = on(device, *operands(FLOAT16).values()), np.array([50, bad])
+    with pytest.raises(dnn.ArgumentError, match=rf"lengths must lie in \[0, 73\).* got {bad} at"):
+        dnn.attention(*arrays, lengths=lengths)
+    if device != "cpu":
+        y, backward = dnn.vjp(dnn.attention, *arrays, lengths=on(device, lengths))
+        for found in map(values, (y, *backward(arrays[0]).values())):
+            assert np.isfinite(found[0]).all()
+            assert np.isnan(found[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "share"),
+    [
+        ({"causal": True}, 0.6),
+        ({"causal": "end", "window": 64}, 0.1),
+        ({"lengths": [9, 400]}, 0.11),
+    ],
+    ids=str,
+)
+def test_the_cpu_skips_hidden_keys(keywords, share, monkeypatch):
+    def counting(a, b):
+        products.append(a.size * b.shape[-1])
+        return a @ b
+
+    products, q = [], random((2, 1, 2048, 4))
+    monkeypatch.setattr(numpy_engine, "matmul", counting)
+    with dnn.options(engine="numpy"):
+        dnn.vjp(dnn.attention, q, q, q, **keywords)[1](q)
+    assert 0 < sum(products) < share * 7 * q.size * 2048  # two products forward, five backward
 
 
 @pytest.mark.parametrize(
@@ -295,14 +399,21 @@ def revealing(device, keys=72):
 
 
 @pytest.mark.parametrize(
-    ("options", "causal"), [({}, False), ({}, True), ({"workspace_limit": 0}, False)], ids=str
+    ("options", "hiding"),
+    [
+        ({}, {}),
+        ({}, {"causal": True}),
+        ({"workspace_limit": 0}, {}),
+        ({}, {"causal": "end", "lengths": [72, 55], "window": 45}),
+    ],
+    ids=str,
 )
-def test_both_passes_drop_the_same_weights(options, causal, anywhere):
+def test_both_passes_drop_the_same_weights(options, hiding, anywhere):
     arrays = revealing(anywhere)
     with dnn.options(**options):
-        y, backward = dnn.vjp(dnn.attention, *arrays, causal=causal, dropout=0.3, rng=5)
+        y, backward = dnn.vjp(dnn.attention, *arrays, **hiding, dropout=0.3, rng=5)
     q, k, v = (torch.tensor(values(a), requires_grad=True) for a in arrays)
-    weights = formula(q, k, v.detach(), causal=causal)
+    weights = formula(q, k, v.detach(), **hiding)
     kept = torch.tensor(values(y) != 0)
     assert abs(kept.sum() / (weights > 0).sum() - 0.7) < 0.015
     expected = (weights * kept / 0.7) @ v.repeat_interleave(2, 1)
@@ -321,6 +432,18 @@ def test_each_replay_drops_other_weights(anywhere):
     # At every shift, since streams that overlap would give the same mask in another place.
     overlap = np.fft.irfftn(np.fft.rfftn(first) * np.fft.rfftn(second).conj())
     assert np.abs(overlap).max() < 6 * 0.21 * math.sqrt(first.size)
+
+
+def test_masks_of_other_seeds_heads_and_rows_are_uncorrelated(device):
+    q, v = np.zeros((2, 4, 128, 8), FLOAT16), np.tile(np.eye(128, dtype=FLOAT16), (2, 2, 1, 1))
+    arrays, seeds = on(device, q, q[:, :2], v), [0, 1, 2, 3, 1 << 32, (1 << 32) + 1, 1 << 63]
+    kept = np.stack([values(dnn.attention(*arrays, dropout=0.3, rng=s)) != 0 for s in seeds])
+    scaled = (kept - 0.7) / math.sqrt(0.21)
+    assert abs(scaled.mean()) < 5 / math.sqrt(kept.size)
+    for axis, size in enumerate(kept.shape):  # seeds, items, heads, queries and keys
+        masks = np.moveaxis(scaled, axis, 0).reshape(size, -1)
+        deviations = masks @ masks.T / math.sqrt(masks.shape[1])
+        assert abs(deviations[np.triu_indices(size, 1)]).max() < 5.5, axis
 
 
 def test_dropout_of_0_draws_nothing_and_of_1_drops_all(anywhere):
@@ -349,6 +472,11 @@ def test_a_plan_takes_other_arrays(device):
         ({"dropout": 1.5}, dnn.ArgumentError, "dropout must be a probability"),
         ({"scale": np.inf}, dnn.ArgumentError, "scale must be a finite number"),
         ({"causal": "yes"}, dnn.ArgumentError, "causal must be True, False or 'end'"),
+        ({"causal": "end", "window": 0}, dnn.ArgumentError, "window must be at least 1"),
+        ({"causal": True, "window": 2.0}, dnn.ArgumentError, "window must be an integer"),
+        ({"window": 3}, dnn.ArgumentError, "window=3 .* needs causal"),
+        ({"lengths": [3]}, dnn.ArgumentError, r"lengths must have shape \(2,\)"),
+        ({"lengths": [3.0, 4.0]}, dnn.DTypeError, "lengths has dtype float64"),
         ({"rng": -1}, dnn.ArgumentError, "rng must be"),
     ],
 )
@@ -374,5 +502,5 @@ def test_a_backward_pass_that_cudnn_cannot_compile_still_runs(causal, fused, mon
     build = cudnn_attention._build
     monkeypatch.setattr(cudnn_attention, "backward_afresh", backward_afresh)
     monkeypatch.setattr(cudnn_attention, "_build", broken)
-    arrays = operands(FLOAT16, lengths=(34, 115)) | {"mask": masking((34, 115), bool)}
+    arrays = operands(FLOAT16, lengths=(34, 115))
     check(dnn.attention, formula, arrays, causal=causal, wrt=QKV, on=fused)

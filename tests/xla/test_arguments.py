@@ -86,6 +86,16 @@ def test_traced_lengths_are_read_in_each_call():
             assert_close(np.asarray(y), expected)
 
 
+def test_attention_takes_traced_lengths_under_vmap_and_grad():
+    def loss(q, k, lengths):
+        return dnn.attention(q, k, k, causal="end", lengths=lengths, window=4).sum()
+
+    q, k, lengths = random((2, 2, 3, 8)), random((2, 1, 9, 8)), np.int16([[9, 2], [0, 6]])
+    found = jax.jit(jax.vmap(jax.grad(loss, 1), (None, None, 0)))(q, k, lengths)
+    for gradient, own in zip(found, lengths, strict=True):
+        assert_close(np.asarray(gradient), dnn.grad(loss, 1)(q, k, own))
+
+
 @pytest.mark.brief_on_cpu
 def test_lengths_that_are_known_are_checked_while_tracing():
     with pytest.raises(dnn.ArgumentError, match="rnn: lengths"):

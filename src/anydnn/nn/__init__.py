@@ -14,6 +14,7 @@ Examples
 array([0, 1, 1, 0])
 """
 
+from anydnn.nn.attention import MultiHeadAttention
 from anydnn.nn.checkpoint import load, save
 from anydnn.nn.containers import Concat, Residual, Sequential
 from anydnn.nn.fusion import fuse
@@ -51,6 +52,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "MaxPool",
+    "MultiHeadAttention",
     "Permute",
     "Residual",
     "Sequential",

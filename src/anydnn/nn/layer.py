@@ -90,8 +90,8 @@ class Layer(Stateful):
         """The result of `forward`.
 
         `training` turns on dropout and the batch's own statistics. `lengths` is for recurrent
-        layers; see `anydnn.rnn`. Both reach every layer below, unless a call there gives its own.
-        At first they are False and None.
+        layers and attention; see `anydnn.rnn` and `anydnn.attention`. Both reach every layer below,
+        unless a call there gives its own. At first they are False and None.
         """
         return type(self)._caller(self, self.forward, args, kwargs, training, lengths)
 

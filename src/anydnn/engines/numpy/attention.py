@@ -6,9 +6,11 @@ the peak that was taken off its row of the mask.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -33,30 +35,30 @@ from anydnn.problems.attention import (
 _LEAST = (1, 1, 1, 256, 1024)
 """A tile that is large enough for BLAS."""
 _CAUSAL_ROWS = 128
-"""A taller tile would have more of its scores hidden."""
+"""A causal tile is this tall, or a 16th of the keys in sight: more would be work on hidden ones."""
 
 
 class _Sight:
-    """Which keys the queries of a box see: a range for each, whatever the mask says.
-
-    The bounds broadcast to the box's scores, and grow from one query to the next.
-    """
+    """Which keys the queries of a box see: a range for each, whatever the mask says."""
 
     def __init__(self, problem: AttentionPass, lengths: np.ndarray | None, rows: Box) -> None:
-        self.rows, (*_, queries, keys) = rows, problem.scores_shape
-        self.valid = np.array([keys]) if lengths is None else lengths[rows[0]].astype(np.int64)
-        self.valid = self.stop = self.valid.reshape(-1, 1, 1, 1, 1)
-        self.start = None
-        if problem.causal:
-            after = np.arange(rows[3].start + 1, rows[3].stop + 1)[:, None]
-            after = after + (self.valid - queries) if problem.causal is Causal.END else after
-            self.stop = np.minimum(after, self.valid)
-            self.start = None if problem.window is None else after - problem.window
-        self._fewest = keys if lengths is None else int(self.valid.min())
-        starts = _extremes(self.start) if self.start is not None else (0, 0)
-        stops = _extremes(self.stop)
-        self._by_some = max(starts[0], 0), stops[1]
-        self._by_all = starts[1], stops[0]
+        self.rows, self._problem = rows, problem
+        self._valid: Any = problem.k.shape[2]
+        self._fewest = most = self._valid
+        if lengths is not None:
+            self._valid = lengths[rows[0], None, None, None, None].astype(np.int64)
+            self._fewest, most = int(self._valid.min()), int(self._valid.max())
+        low = self._range(rows[3].start, self._fewest, min)
+        high = self._range(rows[3].stop - 1, most, min)
+        self._by_some, self._by_all = (max(low[0], 0), high[1]), (high[0], low[1])
+
+    def _range(self, query: Any, valid: Any, minimum: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+        """For numbers or for arrays. Both ends grow with `query` and with `valid`."""
+        causal, window = self._problem.causal, self._problem.window
+        if not causal:
+            return 0, valid
+        after = query + (1 + valid - self._problem.q.shape[2] if causal is Causal.END else 1)
+        return after - window if window else 0, minimum(after, valid)
 
     def boxes(self, step: int, among: slice | None = None) -> list[Box]:
         """They cover the keys that any query sees."""
@@ -70,23 +72,22 @@ class _Sight:
 
     def hide(self, tile: np.ndarray, box: Box, fill: float) -> None:
         """Overwrite what its query does not see. Only the edges are looked at."""
+        if self.is_clear(box):
+            return
         first, last = box[4].start, box[4].stop
-        if self.start is not None and (edge := min(self._by_all[0], last)) > first:
-            np.copyto(tile[..., : edge - first], fill, where=np.arange(first, edge) < self.start)
+        queries = np.arange(box[3].start, box[3].stop)[:, None]
+        start, stop = self._range(queries, self._valid, np.minimum)
+        if (edge := min(self._by_all[0], last)) > first:
+            np.copyto(tile[..., : edge - first], fill, where=np.arange(first, edge) < start)
         if (edge := max(self._by_all[1], first)) < last:
-            np.copyto(tile[..., edge - first :], fill, where=np.arange(edge, last) >= self.stop)
+            np.copyto(tile[..., edge - first :], fill, where=np.arange(edge, last) >= stop)
 
     def keys(self, array: np.ndarray, box: Box) -> np.ndarray:
         """Keys or values, with zeros past an item's length: a weight of 0 would not stop a NaN."""
         tile = array[*box[:2], :, box[4]]
         if box[4].stop > self._fewest:
-            _clear_padding(tile := tile.copy(), self.valid.ravel() - box[4].start)
+            _clear_padding(tile := tile.copy(), self._valid.ravel() - box[4].start)
         return _for_blas(tile)
-
-
-def _extremes(bounds: np.ndarray) -> tuple[int, int]:
-    ends = bounds[..., :: max(bounds.shape[-2] - 1, 1), :].ravel().tolist()
-    return min(ends), max(ends)
 
 
 @dataclass(frozen=True)
@@ -334,7 +335,8 @@ def _grid(problem: AttentionPass) -> Grid:
 
     *outer, rows, columns = shape
     if problem.causal:
-        rows = math.ceil(rows / math.ceil(rows / _CAUSAL_ROWS))
+        tallest = max(_CAUSAL_ROWS, min(columns, problem.window or columns) // 16)
+        rows = math.ceil(rows / math.ceil(rows / tallest))
     if problem.window:
         columns = min(columns, rows + problem.window - 1)
 
