@@ -14,7 +14,17 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import View
 from anydnn.engines import onednn
 from anydnn.engines.numpy import products
-from anydnn.engines.onednn import api, batch_norm, conv, library, pipeline, primitives, sgemm, sums
+from anydnn.engines.onednn import (
+    api,
+    channel_norm,
+    channels,
+    conv,
+    library,
+    pipeline,
+    primitives,
+    sgemm,
+    sums,
+)
 from tests import formulas
 from tests.cases import KINDS, draws, filters
 from tests.reference import check
@@ -265,9 +275,22 @@ def test_batch_norm_over_several_runs(names, activation, training, ran, monkeypa
     assert sum("bnorm" in name for name, _ in ran) == 3 + 3 * training
 
 
-@pytest.mark.parametrize("channels", [16, 17, 24, 31, 100])
-def test_batch_norm_with_relu_has_a_gradient_on_any_count_of_channels(channels, ran):
-    _assert_as_in_float64(dnn.batch_norm, random((8, channels)), training=True, activation="relu")
+@both_orders
+@pytest.mark.parametrize("activation", [None, "relu", "swish", "leaky_relu"])
+@pytest.mark.parametrize("groups", [1, 5, 20])
+def test_group_norm_over_several_pieces(groups, activation, form, ran, monkeypatch):
+    monkeypatch.setattr(sums, "RUN", 200)
+    monkeypatch.setattr(channels, "_CACHED", 9000)
+    monkeypatch.setattr(channels, "LONGEST", 400)
+    x = form(random((3, 20, 3, 11, 13)) + random((3, 20, 1, 1, 1)))
+    keywords = {"groups": groups, "activation": activation}
+    _assert_as_in_float64(dnn.group_norm, x, random(20), random(20), **keywords)
+    assert sum("bnorm" in name for name, _ in ran) >= 3
+
+
+@pytest.mark.parametrize("count", [16, 17, 24, 31, 100])
+def test_batch_norm_with_relu_has_a_gradient_on_any_count_of_channels(count, ran):
+    _assert_as_in_float64(dnn.batch_norm, random((8, count)), training=True, activation="relu")
     assert sum("bnorm" in name for name, _ in ran) == 2
 
 
@@ -276,7 +299,7 @@ def test_a_primitive_that_does_not_compile_is_declined_and_spoils_no_later_one(m
     if "avx512" not in _name_of_a_kernel():
         pytest.skip("needs AVX-512")
     x, keywords = random((8, 101)), {"training": True, "activation": "relu"}
-    monkeypatch.setattr(batch_norm, "dtypes", Mock(FLOAT32=dtypes.FLOAT32, UINT8=dtypes.FLOAT32))
+    monkeypatch.setattr(channel_norm, "dtypes", Mock(FLOAT32=dtypes.FLOAT32, UINT8=dtypes.FLOAT32))
     with dnn.options(engine="onednn"), pytest.raises(dnn.UnsupportedError, match="cannot compile"):
         _both_passes(dnn.batch_norm, x, **keywords)
     _assert_as_in_float64(dnn.batch_norm, x, **keywords)

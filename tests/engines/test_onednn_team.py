@@ -94,7 +94,7 @@ def _calls():
     x, vector = random((6, 5, 12, 14)), random(5)
     x[1, 2, 3, 4] = np.inf  # NumPy must stay silent in every thread
     labels = np.arange(6 * 12 * 14).reshape(6, 12, 14) % 5
-    planes, tall = random((2, 40, 10, 30)), random(40)
+    planes, tall = random((2, 40, 10, 31))[..., 1:], random(40)  # with gaps, no primitive takes it
     given = {"running_mean": tall, "running_var": tall**2}
     return [
         (dnn.dropout, [x], {"p": 0.3, "rng": 1}),

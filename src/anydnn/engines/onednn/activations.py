@@ -62,6 +62,16 @@ def finish(
             _activate(steps, activation, x, y)
 
 
+def slope(steps: Pipeline, activation: Activation, dy: Tensor, z: Tensor, dz: Tensor) -> None:
+    """Add ``dz = dy * activation'(z)``. It is NaN at an infinity, and where a step overflows."""
+    if activation.kind not in (*_GATED, "leaky_relu"):
+        raise UnsupportedError(f"has no slope of {activation.kind}")
+    dy, z, dz = _flat(dy, z, dz)
+    operands = *[Layout.of(z)] * 3, activation.coef, 0, _eltwise(activation, z)
+    primitive = Primitive("eltwise_backward", _ALGORITHMS[activation.kind], *operands)
+    steps.run(primitive.optimized(), {Arg.SRC: z, Arg.DIFF_DST: dy}, {Arg.DIFF_SRC: dz})
+
+
 def require_extremes(activation: Activation) -> None:
     """Decline unless it is right on NaN and far from 0. oneDNN promises nothing there."""
     if not _is_right_on(activation, _EXTREMES):
@@ -157,11 +167,8 @@ def _backward(problem: Apply, target: Target, activation: Activation) -> Kernel:
     exact = numpy_elementwise.apply(problem, target)
 
     def fill(steps: Pipeline) -> None:
-        dy, z, dx = _flat(*problem.tensors.values())
-        operands = *[Layout.of(z)] * 3, activation.coef, 0, _eltwise(activation, z)
-        primitive = Primitive("eltwise_backward", _ALGORITHMS[activation.kind], *operands)
-        steps.run(primitive.optimized(), {Arg.SRC: z, Arg.DIFF_DST: dy}, {Arg.DIFF_SRC: dx})
-        # The slope is NaN at an infinity, and where a step on the way to it overflows.
+        dy, z, dx = problem.tensors.values()
+        slope(steps, activation, dy, z, dx)
         steps.unless(lambda dx: not np.isnan(dx.max()), [dx], exact)
 
     return _unless_in_place(kernel(problem, target, fill), exact, 0, 2)

@@ -47,10 +47,10 @@ def _operands(
     return matrix, statistics, parameters
 
 
-def _forward(x: Tensor, eps: float) -> Primitive:
+def forward(x: Tensor, eps: float, flags: int = _BOTH) -> Primitive:
     layouts = Layout.of(x), Layout.of(x), None
     kind = "layer_normalization_forward"
-    return Primitive(kind, Prop.FORWARD_TRAINING, *layouts, eps, _BOTH)
+    return Primitive(kind, Prop.FORWARD_TRAINING, *layouts, eps, flags)
 
 
 @solves(Normalize, name="rows")
@@ -58,7 +58,7 @@ def normalize(problem: Normalize, target: Target) -> Kernel:
     def fill(steps: Pipeline) -> None:
         x, statistics, parameters = _operands(steps, problem)
         _, y = as_rows(problem.formula.axes, problem.x, problem.y)
-        primitive = _forward(x, problem.formula.eps)
+        primitive = forward(x, problem.formula.eps)
         steps.run(primitive, {Arg.SRC: x, **parameters}, {Arg.DST: y, **statistics})
         exact = numpy_norm.normalize(problem, target)
         is_sound = partial(is_well_conditioned, problem.formula.eps)
@@ -91,7 +91,7 @@ def backward(problem: NormalizeBackward, target: Target) -> Kernel:
             reads = {role: tensor.slice(0, *run) for role, tensor in reads.items()}
             own, layout = parts.select(1, index), Layout.of(reads[Arg.SRC])
             writes = {Arg.DIFF_SCALE: own.select(0, 0), Arg.DIFF_SHIFT: own.select(0, 1)}
-            operands = *[layout] * 3, None, eps, _BOTH, _forward(reads[Arg.SRC], eps)
+            operands = *[layout] * 3, None, eps, _BOTH, forward(reads[Arg.SRC], eps)
             primitive = Primitive("layer_normalization_backward", Prop.BACKWARD, *operands)
             # Older versions insist on the bias, and newer ones have no place for it.
             reads |= {role: t for role, t in parameters.items() if primitive.layout(role).size}
