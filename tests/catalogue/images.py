@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from anydnn.arrays import dtypes
 from tests.cases import MODES, extents
 from tests.catalogue import far
 from tests.catalogue.operands import IMAGE
@@ -95,12 +96,25 @@ def resize(d):
         lambda op, theta: op(theta, IMAGE),
         autocast="float32",  # PyTorch rounds a grid to 16 bits, as it happens to use bmm
     ),
-    odd=lambda a: [call(a.floats(3, 2, 3), a.x.shape)],
+    odd=lambda a: [call(a.floats(3, 2, 3), a.x.shape), call(a.floats(2, 3, 4), (2, 1, 3, 5, 37))],
 )
 def affine_grid(d):
-    shape = (d.batch(), d.channels(), *d.extent((1, 1)))
-    arguments = {"theta": d.floats(shape[0], 2, 3), "shape": shape, "align_corners": d.flag()}
+    dims = d.one_of(2, 2, 3)
+    shape = (d.batch(), d.channels(), *d.extent((1,) * dims))
+    arguments = {
+        "theta": d.floats(shape[0], dims, dims + 1),
+        "shape": shape,
+        "align_corners": d.flag(),
+    }
     return d.laid_out(arguments, "shape")
+
+
+def _odd_samplings(a):
+    yield call(a.x, a.floats(3, 11, 13, 2))
+    for mode, padding in ("linear", "replicate"), ("nearest", "zeros"), ("cubic", "reflect"):
+        yield call(
+            a.floats(2, a.c, 3, 5, 7), a.floats(2, 3, 5, 7, 3), mode=mode, padding_mode=padding
+        )
 
 
 @record(
@@ -110,12 +124,20 @@ def affine_grid(d):
     kernels=lambda a: [
         call(a.array(*a.image, dtype=np.float32), a.array(2, 8, 8, 2, dtype=np.float32))
     ],
-    odd=lambda a: [call(a.x, a.floats(3, 11, 13, 2))],
+    odd=_odd_samplings,
 )
 def grid_sample(d):
     """The points keep clear of the lines through the pixels, where the slope jumps."""
-    x, aligned = d.image(ranks=(2,), least=2), d.flag()
-    shape, sizes = (len(x), *d.extent((1, 1), (0, 30)), 2), np.array(x.shape[:1:-1])
+    x, aligned = d.image(ranks=(2, 2, 3), least=2), d.flag()
+    dims, sizes = x.ndim - 2, np.array(x.shape[:1:-1])
+    shape = (len(x), *d.extent((1,) * dims, (0, 30, 9)), dims)
     cells = d.values.integers(-2, sizes + 1, shape) + d.values.uniform(0.25, 0.75, shape)
     grid = 2 * cells / (sizes - 1) - 1 if aligned else (2 * cells + 1) / sizes - 1
-    return d.laid_out({"x": x, "grid": grid.astype(d.dtype), "align_corners": aligned}, "x")
+    arguments = {
+        "x": x,
+        "grid": grid.astype(d.one_of(d.dtype, dtypes.accumulator(d.dtype))),
+        "mode": d.one_of("linear", "linear", "nearest", "cubic"),
+        "padding_mode": d.one_of("zeros", "replicate", "reflect"),
+        "align_corners": aligned,
+    }
+    return d.laid_out(arguments, "x")

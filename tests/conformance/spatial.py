@@ -132,13 +132,11 @@ def _upsample(ops, x, scales, *, mode):
 
 @operator("AffineGrid", "affine_grid")
 def _affine_grid(ops, theta, size, *, align_corners=0):
-    exclude_if(len(size) != 4, "`affine_grid` and `grid_sample` have two spatial axes")
     return ops.affine_grid(theta, size.tolist(), align_corners=bool(align_corners))
 
 
 @operator("GridSample", "grid_sample")
 def _grid_sample(ops, x, grid, *, mode="linear", padding_mode="zeros", align_corners=0):
-    exclude_if(x.ndim != 4, "`affine_grid` and `grid_sample` have two spatial axes")
-    is_ours = (mode, padding_mode) == ("linear", "zeros")
-    exclude_if(not is_ours, "`grid_sample` is bilinear, with zeros outside")
-    return ops.grid_sample(x, grid, align_corners=bool(align_corners))
+    padding = {"zeros": "zeros", "border": "replicate", "reflection": "reflect"}[padding_mode]
+    aligned = bool(align_corners)
+    return ops.grid_sample(x, grid, mode=mode, padding_mode=padding, align_corners=aligned)

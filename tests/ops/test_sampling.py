@@ -1,8 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
 
 import anydnn as dnn
+from anydnn.arrays import dtypes
 from tests.cases import draws, examples
 from tests.reference import check, torch
 from tests.samples import (
@@ -24,19 +27,54 @@ WAYS = {
 }
 
 
+MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
+PADDINGS = {"zeros": "zeros", "replicate": "border", "reflect": "reflection"}
+
+
 def affine_grid(theta, shape, align_corners=False):
     return F.affine_grid(theta, shape, align_corners=align_corners)
 
 
-def grid_sample(x, grid, align_corners=False, layout="channels_first"):
+def cubic(x, grid, padding_mode, align_corners):
+    """For any rank, which PyTorch's is not. Each axis is a matrix from its cells to the points."""
+    matrices = []
+    for size, line in zip(x.shape[2:], grid.flatten(1, -2).flip(-1).unbind(-1), strict=True):
+        at = (line * (size - align_corners) + size - 1) / 2
+        cells = at.detach().floor().long()[..., None] + torch.arange(-1, 3)
+        d, a = (at[..., None] - cells).abs(), -0.75
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        reach = int(cells.abs().max()) + 1
+        how = {"replicate": "edge", "reflect": "reflect" if align_corners else "symmetric"}
+        source = np.pad(np.arange(1, size + 1), reach, how.get(padding_mode, "constant"))
+        hits = F.one_hot(torch.tensor(source)[cells + reach], size + 1)[..., 1:]
+        matrices.append((torch.where(d <= 1, near, far)[..., None] * hits).sum(2))
+    y = torch.einsum("nc...w,npw->nc...p", x, matrices.pop())
+    while matrices:
+        y = torch.einsum("nc...hp,nph->nc...p", y, matrices.pop())
+    return y.reshape(*x.shape[:2], *grid.shape[1:-1])
+
+
+def grid_sample(
+    x, grid, mode="linear", padding_mode="zeros", align_corners=False, layout="channels_first"
+):
     if layout == "channels_last":
-        return grid_sample(x.movedim(-1, 1), grid, align_corners).movedim(1, -1)
-    return F.grid_sample(x, grid, align_corners=align_corners)
+        return grid_sample(x.movedim(-1, 1), grid, mode, padding_mode, align_corners).movedim(1, -1)
+    if mode == "cubic" and x.ndim == 5:
+        return cubic(x, grid, padding_mode, align_corners)
+    return F.grid_sample(x, grid, MODES[mode], PADDINGS[padding_mode], align_corners)
 
 
-def points(shape, dtype=np.float32):
+def points(shape, dtype=np.float32, spread=0.7, steps=1024):
     """Some lie outside. Their few bits keep rounding from moving one into the next cell."""
-    return (np.round(random((*shape, 2), scale=0.7) * 1024) / 1024).astype(dtype)
+    return (np.round(random((*shape, len(shape) - 1), scale=spread) * steps) / steps).astype(dtype)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("aligned", [False, True])
+def test_the_cubic_reference_is_pytorchs_on_images(padding, aligned):
+    x, grid = (torch.tensor(values(a)) for a in (random((2, 3, 5, 2)), points((2, 9, 9), spread=2)))
+    expected = grid_sample(x, grid, "cubic", padding, aligned)
+    torch.testing.assert_close(cubic(x, grid, padding, aligned), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Since version 1.3.0")
@@ -44,8 +82,9 @@ def points(shape, dtype=np.float32):
 @given(draw=draws())
 def test_affine_grid_of_any_size_and_form(draw):
     dtype = draw.one_of(*DTYPES)
-    shape = (draw.between(1, 3), 5, *draw.each(2, 1, 2, 9, 70))
-    arrays, keywords = draw.placed({"theta": random((shape[0], 2, 3), dtype)}, False, False)
+    shape = (draw.between(1, 3), 5, *draw.one_of((), (1,), (3,)), *draw.each(2, 1, 2, 9, 70))
+    theta = random((shape[0], len(shape) - 2, len(shape) - 1), dtype)
+    arrays, keywords = draw.placed({"theta": theta}, False, False)
     aligned = draw.one_of(False, True)
     check(dnn.affine_grid, affine_grid, arrays, shape=shape, align_corners=aligned, **keywords)
 
@@ -54,10 +93,12 @@ def test_affine_grid_of_any_size_and_form(draw):
 @given(draw=draws())
 def test_grid_sample_of_any_size_and_form(draw):
     dtype = draw.one_of(*DTYPES)
-    batch, ones = draw.between(1, 3), (1, 1)
+    batch, ones = draw.between(1, 3), (1,) * draw.between(2, 3)
     x = random((batch, draw.one_of(1, 3, 8, 20), *draw.spatial(ones)), dtype)
     arrays, keywords = draw.placed({"x": x}, has_blend=False)
-    arrays |= draw.placed({"grid": points((batch, *draw.spatial(ones)), dtype)}, False, False)[0]
+    grid = points((batch, *draw.spatial(ones)), draw.one_of(dtype, dtypes.accumulator(dtype)))
+    arrays |= draw.placed({"grid": grid}, False, False)[0]
+    keywords |= {"mode": draw.one_of(*MODES), "padding_mode": draw.one_of(*PADDINGS)}
     keywords |= {"align_corners": draw.one_of(False, True), "wrt": draw.one_of(None, None, ["x"])}
     with dnn.options(**draw.one_of(*WAYS.values())):
         check(dnn.grid_sample, grid_sample, arrays, **keywords)
@@ -69,6 +110,43 @@ def test_usual_samplings_are_pytorchs(form, way, dtype):
     arrays = {"x": form(random((2, 16, 18, 24), dtype)), "grid": points((2, 30, 20), dtype)}
     with dnn.options(**WAYS[way]):
         check(dnn.grid_sample, grid_sample, arrays)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("sides", [(5, 8), (4, 2, 7)], ids=str)
+def test_every_mode_far_outside_and_on_the_cells(sides, mode, padding):
+    """Eighths fall on the edges, on cells and halfway between them."""
+    shape = (2, *[7] * len(sides))
+    grid = np.concatenate([points(shape, spread=2.5, steps=8), points(shape)], 1)
+    arrays = {"x": random((2, 3, *sides)), "grid": grid}
+    for aligned, way in (False, "usual"), (True, "deterministic"), (False, "deterministic"):
+        keywords = {"mode": mode, "padding_mode": padding, "align_corners": aligned}
+        with dnn.options(**WAYS[way]):
+            check(dnn.grid_sample, grid_sample, arrays, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "form", "mode"),
+    [(DTYPES[0], channels_last, "linear"), (DTYPES[1], row_major, "cubic")],
+)
+def test_a_float32_grid_places_16_bit_data_finely(dtype, form, mode):
+    """16 bits could not tell these 3,000 cells apart."""
+    arrays = {
+        "x": form(random((1, 8, 2, 3, 3000), dtype)),
+        "grid": points((1, 4, 5, 6), steps=4096),
+    }
+    check(dnn.grid_sample, grid_sample, arrays, mode=mode)
+
+
+def test_points_next_to_halfway_take_the_cell_that_float64_does(device):
+    """Halving an image puts every point there, but for the rounding of the grid."""
+    x, grid = (
+        random((1, 1, 70, 90)),
+        dnn.affine_grid(np.eye(2, 3, dtype=np.float32)[None], (1, 1, 35, 45)),
+    )
+    expected = grid_sample(*(torch.tensor(values(a)) for a in (x, grid)), "nearest")
+    assert_equal(dnn.grid_sample(*on(device, x, grid), mode="nearest"), expected.numpy())
 
 
 def test_a_batch_of_65536():
@@ -94,6 +172,27 @@ def test_nan_and_huge_coordinates_reach_no_memory(device, way):
     assert_equal(y, [[[[2.5, np.nan, np.nan, *[0] * 14]]]])
     assert_equal(gradients["x"], np.full((1, 1, 2, 2), 0.25))
     assert_equal(gradients["grid"], [[[[1, 2], *[[np.nan] * 2] * 2, *[[0, 0]] * 14]]])
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("mode", MODES)
+def test_nan_and_huge_coordinates_in_every_mode(mode, padding, device):
+    far = [np.nan, np.inf, -np.inf, 3e38, -(2.0**32)]
+    grid = np.float32([np.roll([v, 0, 0], axis) for v, axis in itertools.product(far, range(3))])
+    x, dy = np.ones((1, 3, 4, 4, 4), np.float32), np.ones((1, 3, 1, 5, 3), np.float32)
+    x, grid, dy = on(device, x, grid.reshape(1, 1, 5, 3, 3), dy)
+    expected = np.full(dy.shape, float(padding != "zeros"))
+    expected[..., : 3 if padding == "reflect" else 1, :] = np.nan
+    for way in "usual", "deterministic":
+        with dnn.options(**WAYS[way]):
+            y, backward = dnn.vjp(dnn.grid_sample, x, grid, mode=mode, padding_mode=padding)
+        dx, dgrid = map(values, backward(dy).values())
+        assert_equal(y, expected)
+        assert dx.sum() == pytest.approx(np.nansum(expected))
+        assert_equal(
+            dgrid,
+            np.stack([0 * expected[:, 0]] * 3, -1) if mode != "nearest" else np.zeros(grid.shape),
+        )
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -137,9 +236,25 @@ def test_plans_and_graphs_see_new_maps(device):
         ("grid_sample", (1, 1, 4), random((1, 4, 4, 2)), r"x's shape must be \(N, C, H, W\)"),
         ("grid_sample", (1, 1, 4, 4), random((1, 2, 4, 4)), r"grid must have shape \(1, H, W, 2\)"),
         ("grid_sample", (2, 1, 4, 4), random((1, 4, 4, 2)), r"grid must have shape \(2, H, W, 2\)"),
+        ("affine_grid", (1, 2, 3), (1, 1, 4, 4, 4), r"theta must have shape \(1, 3, 4\)"),
+        ("grid_sample", (1, 1, 4, 4, 4), random((1, 4, 4, 2)), r"grid must .* \(1, D, H, W, 3\)"),
         ("grid_sample", (1, 1, 0, 4), random((1, 4, 4, 2)), "x has spatial size"),
     ],
 )
 def test_bad_shapes_are_named(op, first, second, words):
     with pytest.raises(dnn.ArgumentError, match=f"{op}: {words}"):
         getattr(dnn, op)(random(first), second)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"mode": "bilinear"}, dnn.ArgumentError, "mode must be one of .*'linear'"),
+        ({"padding_mode": "border"}, dnn.ArgumentError, "padding_mode must be .*'replicate'"),
+        ({"x": np.ones((1, 1, 2, 2))}, dnn.DTypeError, "grid has dtype float32 but x has float64"),
+        ({"x": np.ones((1, 1, 2, 2), np.uint8)}, dnn.DTypeError, "x has dtype uint8"),
+    ],
+)
+def test_bad_modes_and_dtypes_are_named(change, error, words):
+    with pytest.raises(error, match=f"grid_sample: {words}"):
+        dnn.grid_sample(**{"x": random((1, 1, 2, 2)), "grid": points((1, 2, 2))} | change)

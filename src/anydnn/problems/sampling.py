@@ -1,14 +1,33 @@
 """The spatial transformer: a grid of points, and an image sampled at them.
 
-A grid has shape (N, H, W, 2). Its last axis holds x, along the width, and then y, each from -1 to 1
-across the image: between its outer edges, or with `align_corners` between its outer cells' centres.
+A grid has shape (N, H, W, 2) or (N, D, H, W, 3). Its last axis holds x, along the width, then y and
+any z. Each runs from -1 to 1 across the image: between its outer edges, or with `align_corners`
+between its outer cells' centres. The grid of a 16-bit image may be float32.
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from anydnn.arrays import dtypes
 from anydnn.problems.elementwise import Copy
 from anydnn.problems.problem import Problem, Tensor
+
+TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+"""The cells that each mode reads along an axis."""
+PADDINGS = ("zeros", "replicate", "reflect")
+
+
+class Sampling(NamedTuple):
+    """How an image is read between its cells, and outside them.
+
+    The nearest of two cells is the even one. A cubic is Keys's, with a = -0.75. "reflect" mirrors
+    at coordinates -1 and 1, and takes an infinite one for NaN. Where "replicate" or "reflect" holds
+    a linear point to an outer cell's centre, or it lies just there, its slope is 0.
+    """
+
+    taps: int
+    padding: str
+    align_corners: bool
 
 
 def span(size: int, align_corners: bool) -> int:
@@ -18,7 +37,7 @@ def span(size: int, align_corners: bool) -> int:
 
 @dataclass(frozen=True)
 class AffineGrid(Problem):
-    """``grid[n, h, w] = theta[n] @ (x of w, y of h, 1)``."""
+    """``grid[n, h, w] = theta[n] @ (x of w, y of h, 1)``, and likewise with z."""
 
     theta: Tensor
     grid: Tensor
@@ -29,7 +48,7 @@ class AffineGrid(Problem):
 
 @dataclass(frozen=True)
 class AffineGridBackward(Problem):
-    """`shares`, of shape (N, H, 2, 3), is what each row of the grid adds to theta's gradient."""
+    """What each row of the grid adds to theta's gradient: (N, H, 2, 3) or (N, D, H, 3, 4)."""
 
     dgrid: Tensor
     shares: Tensor
@@ -40,12 +59,12 @@ class AffineGridBackward(Problem):
 
 @dataclass(frozen=True)
 class GridSample(Problem):
-    """Bilinear, with zeros outside `x`. A point with a NaN coordinate gives NaN."""
+    """A point with a NaN coordinate gives NaN."""
 
     x: Tensor
     grid: Tensor
     y: Tensor
-    align_corners: bool
+    sampling: Sampling
 
     outputs = ("y",)
 
@@ -57,7 +76,7 @@ class GridSampleBackwardData(Problem):
     dy: Tensor
     grid: Tensor
     dx: Tensor
-    align_corners: bool
+    sampling: Sampling
 
     outputs = ("dx",)
 
@@ -70,13 +89,13 @@ class GridSampleBackwardData(Problem):
 
 @dataclass(frozen=True)
 class GridSampleBackwardGrid(Problem):
-    """A point with a NaN coordinate gives NaN for both."""
+    """A point with a NaN coordinate gives NaN for all of them. There are two taps or more."""
 
     dy: Tensor
     x: Tensor
     grid: Tensor
     dgrid: Tensor
-    align_corners: bool
+    sampling: Sampling
 
     outputs = ("dgrid",)
 
@@ -90,7 +109,7 @@ class GridSampleBackward(Problem):
     grid: Tensor
     dx: Tensor
     dgrid: Tensor
-    align_corners: bool
+    sampling: Sampling
 
     outputs = ("dx", "dgrid")
 

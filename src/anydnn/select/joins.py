@@ -101,12 +101,12 @@ def _both_gradients(first: Task, second: Task) -> GridSampleBackward | None:
     if not (is_free and is_same and first[1:] == second[1:]):
         return None
     x, dx, dgrid = grid.x, data.dx, grid.dgrid
-    both = GridSampleBackward(grid.dy, x, grid.grid, dx, dgrid, grid.align_corners)
+    both = GridSampleBackward(grid.dy, x, grid.grid, dx, dgrid, grid.sampling)
     tensors = both.tensors.values()
     is_apart = all(sum(t.storage is out.storage for t in tensors) == 1 for out in (dx, dgrid))
     is_plain = all(t.size and not (t.widens or t.blend) for t in tensors)
     is_alike = x.shape == dx.shape and x.is_packed(dx.order) and dx.is_packed(dx.order)
-    is_alike &= data.align_corners == grid.align_corners
+    is_alike &= data.sampling == grid.sampling
     return both if is_apart and is_plain and is_alike else None
 
 

@@ -131,7 +131,7 @@ def _like_x(a: Any, y: Shape) -> Sizes:
 
 
 _RULES: dict[str, Rule] = {
-    "affine_grid": lambda a, y: (a.theta.shape[0], *_inner(a, a.shape)[2:], 2),
+    "affine_grid": lambda a, y: (a.theta.shape[0], *_inner(a, a.shape)[2:], y[-1]),
     "attention": lambda a, y: (*a.q.shape[:3], a.v.shape[3]),
     "avg_pool": _pool,
     "batch_norm": _like_x,
@@ -149,7 +149,7 @@ _RULES: dict[str, Rule] = {
     "dense": lambda a, y: (*a.x.shape[:-1], a.w.shape[0]),
     "dropout": _like_x,
     "embedding": lambda a, y: (*_shape(a.indices), a.w.shape[1]),
-    "grid_sample": lambda a, y: _outer(a, *_inner(a, a.x.shape)[:2], *a.grid.shape[1:3]),
+    "grid_sample": lambda a, y: _outer(a, *_inner(a, a.x.shape)[:2], *a.grid.shape[1:-1]),
     "group_norm": _like_x,
     "instance_norm": _like_x,
     "layer_norm": _like_x,

@@ -1,25 +1,29 @@
 """The spatial transformer, on tiles of points."""
 
 import math
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from anydnn.arrays import dtypes
-from anydnn.arrays.view import Shape
+from anydnn.arrays.view import Shape, packed_strides
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.host import Output, kernel, tiled, widen
 from anydnn.engines.numpy.sums import sum_over
-from anydnn.engines.numpy.tiles import Box, Grid, budget, cut, fit, sizes
+from anydnn.engines.numpy.tiles import Box, Grid, budget, cut, fit, part, sizes
+from anydnn.problems.problem import Tensor
 from anydnn.problems.sampling import (
     AffineGrid,
     AffineGridBackward,
     GridSample,
     GridSampleBackwardData,
     GridSampleBackwardGrid,
+    Sampling,
     span,
 )
 
-_SIDES = np.array([[0], [1]])
+_CUBIC = -0.75
 _FEWEST_VALUES = 6
 """The numbers that are kept for a point take the room of so many channels."""
 _FEWEST_TAKEN = 128
@@ -32,91 +36,154 @@ def _coordinates(size: int, align_corners: bool, dtype: dtypes.DType) -> np.ndar
 
 
 def _tiles(shape: Shape, depth: int, whole_rows: bool = False) -> Grid:
-    """Over the (N, H, W) of a grid, for work on `depth` values at each point."""
-    return Grid(shape[:3], fit(shape[:3], range(3 - whole_rows), max(budget() // depth, 1)))
+    """Over the points of a grid, for work on `depth` values at each."""
+    axes = range(len(shape) - 1 - whole_rows)
+    return Grid(shape[:-1], fit(shape[:-1], axes, max(budget() // depth, 1)))
+
+
+def _lines(grid: Tensor, align_corners: bool) -> list[np.ndarray]:
+    """x, y and any z of the cells, each shaped to broadcast against the grid's points."""
+    lines = [_coordinates(n, align_corners, grid.dtype) for n in grid.shape[1:-1]]
+    return [line[None] for line in np.ix_(*lines)][::-1]
 
 
 @solves(AffineGrid, name="tiled")
 def affine_grid(problem: AffineGrid, target: Target) -> Kernel:
-    shape = problem.grid.shape
-    ys, xs = (_coordinates(n, problem.align_corners, problem.theta.dtype) for n in shape[1:3])
-    tiles = _tiles(shape, 1)
+    lines, tiles = _lines(problem.grid, problem.align_corners), _tiles(problem.grid.shape, 1)
 
     def run(theta: np.ndarray, grid: Output) -> None:
-        for n, h, w in tiles:
-            for axis in range(2):
-                a, b, c = widen(theta[n, axis]).T[..., None, None]
-                grid[n, h, w, axis] = a * xs[w] + (b * ys[h, None] + c)
+        for box in tiles:
+            for axis in range(len(lines)):
+                *slopes, total = widen(theta[box[0], axis]).T[..., *[None] * len(lines)]
+                for slope, line in zip(slopes[::-1], lines[::-1], strict=True):
+                    total = total + slope * part(line, box)
+                grid[*box, axis] = total
 
     return kernel(problem, run)
 
 
 @solves(AffineGridBackward, name="tiled")
 def affine_grid_backward(problem: AffineGridBackward, target: Target) -> Kernel:
-    shape = problem.dgrid.shape
-    ys, xs = (_coordinates(n, problem.align_corners, problem.dgrid.dtype) for n in shape[1:3])
-    tiles = _tiles(shape, 2, whole_rows=True)
+    xs, *others = _lines(problem.dgrid, problem.align_corners)
+    tiles = _tiles(problem.dgrid.shape, 1 + len(others), whole_rows=True)
 
     def run(dgrid: np.ndarray, shares: Output) -> None:
-        for n, h, _ in tiles:
-            slopes = np.ascontiguousarray(dgrid[n, h].swapaxes(2, 3), xs.dtype)
-            plain = slopes.sum(3)
-            shares[n, h] = np.stack([(slopes * xs).sum(3), plain * ys[h, None], plain], 3)
+        for box in tiles:
+            slopes = np.ascontiguousarray(dgrid[box].mT, xs.dtype)
+            plain = slopes.sum(-1)
+            tilted = (plain * part(line, box) for line in others)
+            shares[box[:-1]] = np.stack([(slopes * xs.ravel()).sum(-1), *tilted, plain], -1)
 
     return kernel(problem, run)
 
 
-class _Corners:
-    """The four cells around each of some points, which come as (N, H, W, 2).
+class _Taps:
+    """Along one axis, the cells that bear on each of some points. Arrays are (N, tap, point)."""
 
-    Its arrays are (N, corner, point). The corners lie as in the image: two above, then two below.
-    """
-
-    def __init__(self, points: np.ndarray, image: Shape, aligned: bool) -> None:
-        count, dtype = len(points), dtypes.accumulator(points.dtype)
-        self.scales = [span(size, aligned) / 2 for size in image]
-        self.shares, places, inside = [], [], []
-        for axis, size, scale in zip((1, 0), image, self.scales, strict=True):
-            at = np.multiply(widen(points[..., axis]), scale, dtype=np.float64)
-            at = at.reshape(count, 1, -1)
-            at += (size - 1) / 2
-            low = np.floor(at.clip(-2, size, out=at))
-            rest = np.subtract(at, low, out=at).astype(dtype)
-            self.shares.append(np.concatenate([1 - rest, rest], 1))
-            places.append(np.fmax(low, -2, out=low).astype(np.intp) + _SIDES)  # NaN lies outside
-            inside.append(places[-1].view(np.uintp) < size)
-        self.cells = _crossed(np.add, places[0] * image[1], places[1])
-        self.outside = np.flatnonzero(~_crossed(np.logical_and, *inside))
+    def __init__(self, given: np.ndarray, size: int, sampling: Sampling) -> None:
+        (self._taps, padding, aligned), dtype = sampling, given.dtype
+        at, scale = given.astype(np.float64).reshape(len(given), 1, -1), span(size, aligned) / 2
+        self._gain: Any = dtype.type(scale)
+        if padding == "reflect":
+            at -= 4 * np.rint(at / 4)
+            is_mirrored = abs(at) > 1
+            at = np.where(is_mirrored, np.copysign(2, at) - at, at)
+            self._gain = np.where(is_mirrored, -self._gain, self._gain)
+        at += 1
+        at *= scale
+        at -= 0 if aligned else 0.5
+        # Past an edge, a cubic's taps are moved into the image one by one. Other points move whole.
+        moves_taps = padding != "zeros" and self._taps == 4
+        least, most = (-3, size + 2) if padding == "zeros" or moves_taps else (0, size - 1)
+        if padding != "zeros":
+            self._gain = self._gain * ((at > least) & (at < most))
+        low = (np.rint if self._taps == 1 else np.floor)(at.clip(least, most, out=at))
+        self._rest = np.subtract(at, low, out=at).astype(dtype)
+        steps = np.arange(self._taps)[:, None] - (self._taps == 4)
+        self.places = np.fmax(low, -3, out=low).astype(np.intp) + steps  # NaN lies outside
+        if moves_taps:
+            moved = _mirrored(self.places, size, aligned) if padding == "reflect" else self.places
+            self.places = np.where(np.isnan(at), -1, moved.clip(0, size - 1))
+        self.inside = self.places.view(np.uintp) < size
 
     def weights(self) -> np.ndarray:
-        return _crossed(np.multiply, *self.shares)
+        t = self._rest
+        if self._taps < 4:
+            return np.concatenate([1 - t, t], 1) if self._taps == 2 else 1 + 0 * t
+        t = np.concatenate([t, 1 - t], 1)
+        near, far = (1 - t) * (1 + t - (_CUBIC + 2) * t * t), _CUBIC * t * (1 - t) ** 2
+        return np.concatenate([far[:, :1], near, far[:, 1:]], 1)
+
+    def slopes(self) -> np.ndarray:
+        """Those of the weights in the coordinate."""
+        t = self._rest
+        if self._taps == 2:
+            rising: np.ndarray = self._gain + 0 * t
+            return np.concatenate([-rising, rising], 1)
+        t = np.concatenate([t, 1 - t], 1)
+        near, far = t * (3 * (_CUBIC + 2) * t - 2 * (_CUBIC + 3)), _CUBIC * (1 - t) * (1 - 3 * t)
+        slopes: np.ndarray = (
+            np.concatenate([far[:, :1], near[:, :1], -near[:, 1:], -far[:, 1:]], 1) * self._gain
+        )
+        return slopes
+
+
+def _mirrored(places: np.ndarray, size: int, aligned: bool) -> np.ndarray:
+    """Those that lie just outside."""
+    gap, last = not aligned, size - 1
+    below_the_end: np.ndarray = np.minimum(places, 2 * last + gap - places)
+    return np.where(places < 0, -places - gap, below_the_end)
+
+
+class _Stencils:
+    """The cells that bear on each of some points, which come as (N, *spatial, coordinate).
+
+    Its arrays are (N, cell, point), with the cells in row-major order.
+    """
+
+    def __init__(self, points: np.ndarray, image: Shape, sampling: Sampling) -> None:
+        self.axes = [
+            _Taps(widen(points[..., -1 - axis]), size, sampling) for axis, size in enumerate(image)
+        ]
+        steps = zip(self.axes[:-1], packed_strides(image), strict=False)
+        self.cells = _crossed(
+            np.add, [*(a.places * step for a, step in steps), self.axes[-1].places]
+        )
+        self.outside = np.flatnonzero(~_crossed(np.logical_and, [a.inside for a in self.axes]))
+
+    def weights(self) -> np.ndarray:
+        return _crossed(np.multiply, [axis.weights() for axis in self.axes])
 
     def values(self, x: np.ndarray) -> np.ndarray:
-        """What they hold in `x`, or 0 outside it, as (N, C, corner, point)."""
-        count, channels, height, width = x.shape
+        """What they hold in `x`, or 0 outside it, as (N, C, cell, point)."""
+        count, channels, *image = x.shape
         cells = self.cells.reshape(count, -1)
         pixels = np.moveaxis(x, 1, -1)
         is_worth_a_call = channels * cells.shape[1] >= _FEWEST_TAKEN
         if is_worth_a_call and _can_take(x[0]):
             values = np.empty((count, channels, cells.shape[1]), x.dtype)
-            for image, own, out in zip(x, cells, values, strict=True):
-                image.reshape(channels, -1).take(own, 1, out, "clip")
+            for one, own, out in zip(x, cells, values, strict=True):
+                one.reshape(channels, -1).take(own, 1, out, "clip")
         elif is_worth_a_call and _can_take(pixels[0]):
             values = np.empty((*cells.shape, channels), x.dtype).mT
-            for image, own, out in zip(pixels, cells, values.mT, strict=True):
-                image.reshape(-1, channels).take(own, 0, out, "clip")
+            for one, own, out in zip(pixels, cells, values.mT, strict=True):
+                one.reshape(-1, channels).take(own, 0, out, "clip")
         else:
-            rows, columns = np.divmod(cells.clip(0, height * width - 1), width)
-            values = pixels[np.arange(count)[:, None], rows, columns].mT
-        images, places = np.divmod(self.outside, cells.shape[1])
-        values[images, :, places] = 0
-        return widen(values).reshape(count, channels, 4, -1)
+            places = np.unravel_index(cells.clip(0, math.prod(image) - 1), image)
+            values = pixels[np.arange(count)[:, None], *places].mT
+        images, outside = np.divmod(self.outside, cells.shape[1])
+        values[images, :, outside] = 0
+        return widen(values).reshape(count, channels, *self.cells.shape[1:])
 
 
-def _crossed(ufunc: np.ufunc, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """For each corner, of its row's value and its column's."""
-    both: np.ndarray = ufunc(rows[:, :, None], columns[:, None])
-    return both.reshape(len(both), 4, -1)
+def _crossed(ufunc: np.ufunc, axes: list[np.ndarray]) -> np.ndarray:
+    """For each cell, of the values of its tap on each axis."""
+
+    def cross(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
+        both: np.ndarray = ufunc(outer[:, :, None], inner[:, None])
+        return both.reshape(len(both), -1, both.shape[3])
+
+    return reduce(cross, axes)
 
 
 def _can_take(image: np.ndarray) -> bool:
@@ -130,37 +197,43 @@ def _at(image: np.ndarray, box: Box) -> np.ndarray:
     return tile.reshape(*tile.shape[:2], -1)
 
 
-def _points(problem: GridSample | GridSampleBackwardGrid) -> Grid:
-    return _tiles(problem.grid.shape, max(problem.x.shape[1], _FEWEST_VALUES))
+def _points(shape: Shape, channels: int, sampling: Sampling) -> Grid:
+    cells = sampling.taps ** shape[-1]
+    return _tiles(shape, max(channels, _FEWEST_VALUES) * max(cells // 4, 1))
 
 
 @solves(GridSample, name="tiled")
 def grid_sample(problem: GridSample, target: Target) -> Kernel:
     def run(box: Box, x: np.ndarray, grid: np.ndarray, y: Output) -> None:
-        corners = _Corners(grid[box], x.shape[2:], problem.align_corners)
-        mixed = np.einsum("nckp,nkp->ncp", corners.values(x[box[0]]), corners.weights())
+        stencils = _Stencils(grid[box], x.shape[2:], problem.sampling)
+        mixed = np.einsum("nckp,nkp->ncp", stencils.values(x[box[0]]), stencils.weights())
         y[box[0], :, *box[1:]] = mixed.reshape(*mixed.shape[:2], *sizes(box[1:]))
 
-    return tiled(problem, _points(problem), run)
+    return tiled(problem, _points(problem.grid.shape, problem.x.shape[1], problem.sampling), run)
 
 
 @solves(GridSampleBackwardGrid, name="tiled", blends=True)
 def backward_grid(problem: GridSampleBackwardGrid, target: Target) -> Kernel:
     def run(box: Box, dy: np.ndarray, x: np.ndarray, grid: np.ndarray, dgrid: Output) -> None:
-        corners = _Corners(grid[box], x.shape[2:], problem.align_corners)
-        terms = corners.values(x[box[0]])
+        stencils = _Stencils(grid[box], x.shape[2:], problem.sampling)
+        terms = stencils.values(x[box[0]])
         terms *= _at(dy, box)[:, :, None]
-        products = sum_over(terms, (1,)).reshape(len(terms), 2, 2, -1)
-        rows, columns = corners.shares
-        is_lost = np.isnan(rows[:, 0] + columns[:, 0])
-        across = (products[:, :, 1] - products[:, :, 0]) * rows
-        down = (products[:, 1] - products[:, 0]) * columns
-        for axis, steps in enumerate((across, down)):
-            slopes = (steps[:, 0] + steps[:, 1]) * corners.scales[1 - axis]
-            slopes[is_lost] = np.nan
-            dgrid[*box, axis] = slopes.reshape(sizes(box))
+        # The value and then its slopes, as one axis after another is interpolated.
+        found = [sum_over(terms, (1,))]
+        for axis in reversed(stencils.axes):
+            weights, slope = axis.weights(), _mixed(found[0], axis.slopes())
+            found = [*(_mixed(values, weights) for values in found), slope]
+        for coordinate, slope in enumerate(found[1:]):
+            dgrid[*box, coordinate] = slope.reshape(sizes(box))
 
-    return tiled(problem, _points(problem), run)
+    return tiled(problem, _points(problem.grid.shape, problem.x.shape[1], problem.sampling), run)
+
+
+def _mixed(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Over the innermost axis of the cells."""
+    count, taps, points = weights.shape
+    mixed: np.ndarray = np.einsum("nokp,nkp->nop", values.reshape(count, -1, taps, points), weights)
+    return mixed
 
 
 @solves(GridSampleBackwardData, name="tiled", blends=True)
@@ -174,11 +247,11 @@ def backward_data(problem: GridSampleBackwardData, target: Target) -> Kernel:
     def run(some: Box, dy: np.ndarray, grid: np.ndarray, dx: Output) -> None:
         count, deep = sizes(some)
         sums = np.zeros((deep, count * area + 1))  # the last cell takes what falls outside
-        for box in _tiles(grid[some[0]].shape, _FEWEST_VALUES):
-            corners = _Corners(grid[some[0]][box], tuple(image), problem.align_corners)
-            cells = corners.cells + np.arange(count)[box[0], None, None] * area
-            cells.put(corners.outside, count * area)
-            weights, slopes = corners.weights(), _at(dy[some], box).swapaxes(0, 1)
+        for box in _points(grid[some[0]].shape, 1, problem.sampling):
+            stencils = _Stencils(grid[some[0]][box], tuple(image), problem.sampling)
+            cells = stencils.cells + np.arange(count)[box[0], None, None] * area
+            cells.put(stencils.outside, count * area)
+            weights, slopes = stencils.weights(), _at(dy[some], box).swapaxes(0, 1)
             for c in cut(0, deep, max(budget() // cells.size, 1)):
                 places = np.add.outer(np.arange(c.stop - c.start) * sums.shape[1], cells)
                 terms = (slopes[c, :, None] * weights).astype(np.float64, "C", copy=False)

@@ -1,5 +1,7 @@
 """The grid of an affine map, on affine_grid.cu."""
 
+import math
+
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import divisor, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
@@ -14,14 +16,15 @@ def _affine_grid(p: AffineGrid | AffineGridBackward, target: Target) -> Kernel:
         name, grid, more = "forward", p.grid, [p.theta.strides]
     else:
         name, grid, more = "backward", p.dgrid, []
-    batch, height, width, _ = grid.shape
-    sides = [(n - 1, 1 / max(span(n, p.align_corners), 1)) for n in (height, width)]
+    rows, dims = math.prod(grid.shape[:-2]), grid.shape[-1]
+    axes = zip(grid.shape[-2:0:-1], grid.strides[-2:0:-1], strict=True)
+    sides = [(divisor(n), stride, 1 / max(span(n, p.align_corners), 1)) for n, stride in axes]
     launch = Launch(
         f"gather/affine_grid.{name}",
-        (grid.dtype, pack_width([grid], 2, grid.strides[3:])),
+        (grid.dtype, dims, pack_width([grid], dims, grid.strides[-1:])),
         list(p.tensors.values()),
-        [(batch * height, divisor(height), sides, grid.strides), *more],
-        (blocks(batch * height, _WARPS),),
+        [(rows, sides, grid.strides[0], grid.strides[-1]), *more],
+        (blocks(rows, _WARPS),),
         (32, _WARPS),
     )
     return assemble(p, target, launch)

@@ -1,83 +1,48 @@
-// Samples images bilinearly at the points of a grid, and the two gradients of that.
+// Samples images or volumes at the points of a grid, and the two gradients of that.
 //
 // Teams as in teams.cuh: an item is a point, and the lanes divide the channels, in packs of V.
 // `backward` gives either gradient or both, that of the images with atomics. Two others give that
 // one with the same bits on every run: `gather` has a thread for each cell and needs the points
-// grouped by the cell at their top left, and `scatter_in_order` has a thread for each plane.
+// grouped by their first tap, and `scatter_in_order` has a thread for each plane.
 #include "images.cuh"
+#include "stencil.cuh"
 #include "teams.cuh"
 
-// Along one axis of the images, coordinate g is at g * scale + centre.
-struct Side {
-  int64 size, stride;
-  Real scale, centre;
-};
+// What the cells of a stencil hold, for a pack of channels. If they are few, they are all fetched
+// at once, so that the loads are in flight together. Otherwise each is fetched when it is used.
+template <class T, int V, class S, class Index>
+struct Neighbours {
+  static constexpr bool kAreFew = S::cells <= 8;
+  const T* images;
+  Index plane;
+  Pack<T, V> packs[kAreFew ? S::cells : 1];
 
-struct Sampler {
-  Side side[2];  // x, then y
-  int64 grid_stride;
-};
-
-// The four cells around a point, numbered in row-major order.
-template <class A, class Index>
-struct Corners {
-  Index low[2];
-  A rest[2];
-  const Sampler& sampler;
-
-  template <class T>
-  Corners(const Sampler& sampler, const T* point) : sampler(sampler) {
-    A given[] = {widen(point[0]), widen(point[sampler.grid_stride])};
-    bool is_lost = given[0] != given[0] || given[1] != given[1];
-    for (int a = 0; a < 2; ++a) {
-      const Side& side = sampler.side[a];
-      A at = fma(given[a], side.scale.as<A>(), side.centre.as<A>());
-      // All that lies this far out is alike, and fits an integer.
-      at = is_lost ? -2 : fmin(fmax(at, A(-2)), A(Index(side.size)) * A(1.001));
-      low[a] = floor(at);
-      rest[a] = is_lost ? given[0] + given[1] : at - floor(at);
-    }
+  static Neighbours of(const Stencil<S, Index>& stencil, const T* images, Index plane) {
+    Neighbours near = {images, plane};
+    if constexpr (kAreFew)
+      stencil.for_each([&](auto tap) { near.packs[tap.number] = near.fetch(tap); });
+    return near;
   }
 
-  Index place(int corner, int a) const { return low[a] + (corner >> a & 1); }
-
-  bool is_inside(int corner) const {
-    auto fits = [&](int a) {
-      Index i = place(corner, a), size = sampler.side[a].size;
-      return sizeof(Index) == 4 ? uint32(i) < uint32(size) : uint64(i) < uint64(size);
-    };
-    return fits(0) & fits(1);
+  Pack<T, V> fetch(const Tap<Wide<T>, Index>& tap) const {
+    return load_pack_if<V>(tap.is_inside, images + (plane + tap.offset), T());
   }
 
-  Index offset(int corner) const {
-    return place(corner, 0) * Index(sampler.side[0].stride) +
-           place(corner, 1) * Index(sampler.side[1].stride);
-  }
-
-  A weight(int corner, int a) const { return corner >> a & 1 ? rest[a] : 1 - rest[a]; }
-  A weight(int corner) const { return weight(corner, 0) * weight(corner, 1); }
-
-  template <int V, class T>
-  Values<Pack<T, V>, 4> read(const T* images, Index plane) const {
-    Values<Pack<T, V>, 4> packs;
-#pragma unroll
-    for (int corner = 0; corner < 4; ++corner) {
-      const T* address = images + (plane + offset(corner));
-      packs[corner] = load_pack_if<V>(is_inside(corner), address, T());
-    }
-    return packs;
-  }
-
-  template <int V, class Add>
-  void spread(A* plane, const Values<A, V>& values, Add add) const {
-#pragma unroll
-    for (int corner = 0; corner < 4; ++corner) {
-      auto terms = values;
-      for (int v = 0; v < V; ++v) terms[v] *= weight(corner);
-      if (is_inside(corner)) add(plane + offset(corner), terms);
-    }
+  Values<Wide<T>, V> operator()(const Tap<Wide<T>, Index>& tap) const {
+    return (kAreFew ? packs[tap.number] : fetch(tap)).widened();
   }
 };
+
+// Calls add(address, terms) with each cell's share of `values`.
+template <class S, class Index, class A, int V, class Add>
+inline void spread(const Stencil<S, Index>& stencil, A* plane, const Values<A, V>& values,
+                   Add add) {
+  stencil.for_each([&](auto tap) {
+    auto terms = values;
+    for (int v = 0; v < V; ++v) terms[v] *= tap.weight;
+    if (tap.is_inside) add(plane + tap.offset, terms);
+  });
+}
 
 // Both are over the result, the images, and then the grid and its gradient.
 template <int Rank>
@@ -108,23 +73,17 @@ inline void for_each_pack(const Values<Index, 4>& base, const Channels& channels
   }
 }
 
-template <class T, bool Across, int V, int Count, int Rank, class Index>
+template <class T, class S, bool Across, int V, int Count, int Rank, class Index>
 __global__ void __launch_bounds__(kBlock)
-    forward(const T* __restrict__ x, const T* __restrict__ grid, T* __restrict__ y, Scale,
-            Sampler sampler, Points<Rank> points, Channels channels) {
-  using A = Wide<T>;
+    forward(const T* __restrict__ x, const typename S::Coordinate* __restrict__ grid,
+            T* __restrict__ y, Scale, S sampler, Points<Rank> points, Channels channels) {
   Index point = Team<Across>::template item<Index>();
   if (point >= Index(points.size)) return;
   auto base = points.offsets(point);
-  Corners<A, Index> corners(sampler, grid + base[2]);
-  auto fetch = [&](auto at) { return corners.template read<V>(x, at[1]); };
-  for_each_pack<Across, Count>(base, channels, fetch, [&](auto at, const auto& cells) {
-    auto sum = Values<A, V>::all(0);
-#pragma unroll
-    for (int corner = 0; corner < 4; ++corner) {
-      for (int v = 0; v < V; ++v) sum[v] += corners.weight(corner) * widen(cells[corner].at[v]);
-    }
-    store(y + at[0], sum);
+  Stencil<S, Index> stencil(sampler, grid + base[2]);
+  auto fetch = [&](auto at) { return Neighbours<T, V, S, Index>::of(stencil, x, at[1]); };
+  for_each_pack<Across, Count>(base, channels, fetch, [&](auto at, const auto& near) {
+    store(y + at[0], stencil.template mix<V, false>([&](auto tap) { return near(tap); }));
   });
 }
 
@@ -144,105 +103,123 @@ inline void add_atomically(float* sums, const Values<float, 4>& terms) {
 #endif
 
 // dx, if it is wanted, starts as zeros and has the strides of x.
-template <class T, bool Across, int V, int Count, int Rank, class Index, bool WantsData,
+template <class T, class S, bool Across, int V, int Count, int Rank, class Index, bool WantsData,
           bool WantsGrid, Blend blend>
 __global__ void __launch_bounds__(kBlock)
-    backward(const T* dy, const T* x, const T* grid, Wide<T>* dx, T* dgrid, Scale scale,
-             Sampler sampler, Points<Rank> points, Channels channels, int64 dgrid_stride) {
+    backward(const T* dy, const T* x, const typename S::Coordinate* grid, Wide<T>* dx,
+             typename S::Coordinate* dgrid, Scale scale, S sampler, Points<Rank> points,
+             Channels channels, int64 dgrid_stride) {
   using A = Wide<T>;
+  using Near = Neighbours<T, V, S, Index>;
   Index point = Team<Across>::template item<Index>();
   bool live = point < Index(points.size);
   auto base = points.offsets(live ? point : 0);
-  Corners<A, Index> corners(sampler, grid + base[2]);
+  Stencil<S, Index> stencil(sampler, grid + base[2]);
   struct Fetched {
     Pack<T, V> dy;
-    Values<Pack<T, V>, 4> cells;
+    Near near;
   };
   auto fetch = [&](auto at) {
     Fetched fetched = {load_pack<V>(dy + at[0])};
-    if constexpr (WantsGrid) fetched.cells = corners.template read<V>(x, at[1]);
+    if constexpr (WantsGrid) fetched.near = Near::of(stencil, x, at[1]);
     return fetched;
   };
-  A products[4] = {};
+  Values<A, S::dims> sums = {};
   for_each_pack<Across, Count>(base, channels, fetch, [&](auto at, const Fetched& fetched) {
     auto slopes = fetched.dy.widened();
-    if constexpr (WantsData) {
-      if (live) corners.spread(dx + at[1], slopes, [](A* to, auto t) { add_atomically(to, t); });
+    if constexpr (WantsGrid) {
+      auto mixed = stencil.template mix<1, true>([&](auto tap) {
+        auto cell = fetched.near(tap);
+        Values<A, 1> product = {slopes[0] * cell[0]};
+        for (int v = 1; v < V; ++v) product[0] += slopes[v] * cell[v];
+        return product;
+      });
+      for (int a = 0; a < S::dims; ++a) sums[a] += mixed[1 + a];
     }
-#pragma unroll
-    for (int corner = 0; corner < 4; ++corner) {
-      for (int v = 0; v < V; ++v)
-        products[corner] += slopes[v] * widen(fetched.cells[corner].at[v]);
+    if constexpr (WantsData) {
+      if (live) spread(stencil, dx + at[1], slopes, [](A* to, auto t) { add_atomically(to, t); });
     }
   });
   if (!WantsGrid) return;
-  Values<A, 2> sums = {};
-  for (int a = 0; a < 2; ++a) {
-    for (int corner = 0; corner < 4; ++corner) {
-      A product = corner >> a & 1 ? products[corner] : -products[corner];
-      sums[a] += product * corners.weight(corner, !a);
-    }
+  if (!Count) {
+    sums = Team<Across>::reduce(sums, [](auto one, const auto& other) {
+      for (int a = 0; a < S::dims; ++a) one[a] += other[a];
+      return one;
+    });
   }
-  if (!Count)
-    sums = Team<Across>::reduce(
-        sums, [](auto a, auto b) { return Values<A, 2>{a[0] + b[0], a[1] + b[1]}; });
   if (!live || Team<Across>::lane()) return;
-  for (int a = 0; a < 2; ++a) {
-    auto slope = Values<A, 1>::all(sums[a] * sampler.side[a].scale.as<A>());
+  for (int a = 0; a < S::dims; ++a) {
+    auto slope = Values<A, 1>::all(sums[a] * stencil.gain[a]);
     scale.store<blend>(dgrid + (base[3] + a * dgrid_stride), slope);
   }
 }
 
-template <class T, int Rank>
-__global__ void scatter_in_order(const T* dy, const T* grid, Wide<T>* dx, Scale, Sampler sampler,
-                                 Points<Rank> points, Channels channels, int64 per_image) {
-  using A = Wide<T>;
+template <class T, class S, int Rank>
+__global__ void scatter_in_order(const T* dy, const typename S::Coordinate* grid, Wide<T>* dx,
+                                 Scale, S sampler, Points<Rank> points, Channels channels,
+                                 int64 per_image) {
   int64 n = thread_number<int64>();
   auto plane = channels.offsets(channels.axis[0].size.peel(n));
   for (int64 point = n * per_image; point < min((n + 1) * per_image, points.size); ++point) {
     auto base = points.offsets(point);
-    Corners<A, int64>(sampler, grid + base[2])
-        .spread(dx + base[1] + plane[1], load<1>(dy + base[0] + plane[0]),
-                [](A* sum, auto terms) { *sum += terms[0]; });
+    spread(Stencil<S, int64>(sampler, grid + base[2]), dx + base[1] + plane[1],
+           load<1>(dy + base[0] + plane[0]), [](Wide<T>* sum, auto terms) { *sum += terms[0]; });
   }
 }
 
-// The top left corners that have a cell of the image beside them start at (-1, -1).
-template <class Index>
-inline Index group_of(const Sampler& sampler, Index n, Index y, Index x) {
-  return (n * Index(sampler.side[1].size + 1) + y + 1) * Index(sampler.side[0].size + 1) + x + 1;
+// Along each axis, the first taps that have a cell of the image among theirs start at 1 - taps.
+template <class S, class Index>
+inline Index group_of(const S& sampler, Index n, const Values<Index, S::dims>& low) {
+  for (int a = S::dims - 1; a >= 0; --a)
+    n = n * Index(sampler.side[a].size + S::taps - 1) + low[a] + S::taps - 1;
+  return n;
 }
 
-template <class T, class Place, int Rank, class Index>
-__global__ void find_groups(const T* grid, Place* groups, Scale, Sampler sampler,
+template <class S, class Place, int Rank, class Index>
+__global__ void find_groups(const typename S::Coordinate* grid, Place* groups, Scale, S sampler,
                             Points<Rank> points, Divisor per_image) {
   Index point = thread_number<Index>();
   if (point >= Index(points.size)) return;
-  Corners<Wide<T>, Index> corners(sampler, grid + points.offsets(point)[2]);
-  bool is_near =
-      corners.is_inside(0) || corners.is_inside(1) || corners.is_inside(2) || corners.is_inside(3);
-  Index n = per_image.quotient(point);
-  groups[point] = is_near ? group_of(sampler, n, corners.low[1], corners.low[0]) : -1;
+  Stencil<S, Index> stencil(sampler, grid + points.offsets(point)[2]);
+  Values<Index, S::dims> low;
+  bool is_near = !stencil.is_lost;
+  for (int a = 0; a < S::dims; ++a) {
+    low[a] = min(max(stencil.low[a], Index(1 - S::taps)), stencil.size(a) - 1);
+    is_near &= S::edge != Edge::zeros || low[a] == stencil.low[a];
+  }
+  groups[point] = is_near ? group_of(sampler, per_image.quotient(point), low) : -1;
 }
 
 // A thread takes `Planes` packs of channels, which share the work of finding the points.
-template <class T, class Place, Blend blend, int Planes, int Rank, class Cells>
-__global__ void gather(const T* dy, const T* grid, const Place* starts, const Place* order, T* dx,
-                       Scale scale, Sampler sampler, Points<Rank> points, Cells cells,
-                       int64 channels, int64 dy_stride, Strides<2> strides) {
+template <class T, class S, class Place, Blend blend, int Planes, int Rank, class Cells>
+__global__ void gather(const T* dy, const typename S::Coordinate* grid, const Place* starts,
+                       const Place* order, T* dx, Scale scale, S sampler, Points<Rank> points,
+                       Cells cells, int64 channels, int64 dy_stride, Strides<S::dims> strides) {
   using A = Wide<T>;
   using Index = typename Cells::index;
-  constexpr int V = Cells::width;
+  constexpr int V = Cells::width, kTaps = S::taps;
   cells.mine([&](auto cell) {
     cell.c *= Planes;
     Index last = Index(channels) - 1 - cell.c;
+    auto here = [&](int a) { return cell.at[S::dims - 1 - a]; };
     Values<A, V> sums[Planes] = {};
-    for (int row = 0; row < 2; ++row) {
-      // Of two neighbouring groups, the first has this cell on its right.
-      const Place* bounds = starts + group_of(sampler, cell.n, cell.at[0] - row, cell.at[1] - 1);
-      for (Place i = bounds[0], middle = bounds[1], end = bounds[2]; i < end; ++i) {
+#pragma unroll 1
+    for (int row = 0; row < S::cells / kTaps; ++row) {
+      // Groups that differ only along x are neighbours, so their points are one run.
+      Values<Index, S::dims> low = {here(0) + 1 - kTaps, here(1) - row % kTaps};
+      if constexpr (S::dims == 3) low[2] = here(2) - row / kTaps;
+      const Place* bounds = starts + group_of(sampler, cell.n, low);
+      for (Place i = bounds[0], end = bounds[kTaps]; i < end; ++i) {
         auto base = points.offsets(Index(order[i]));
-        A weight = Corners<A, Index>(sampler, grid + base[2]).weight(2 * row + (i < middle));
+        Stencil<S, Index> stencil(sampler, grid + base[2]);
+        A weight = 1;
+        for (int a = 0; a < S::dims; ++a) {
+          A share = 0;
+          for (int k = 0; k < kTaps; ++k) {
+            if (stencil.place(a, k) == here(a)) share += stencil.weight(a, k);
+          }
+          weight *= share;
+        }
 #pragma unroll
         for (int p = 0; p < Planes; ++p) {
           auto slopes = load<V>(dy + (base[0] + (cell.c + min(Index(p), last)) * Index(dy_stride)));

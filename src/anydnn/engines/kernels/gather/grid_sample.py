@@ -1,5 +1,6 @@
 """Sampling images at the points of a grid, on grid_sample.cu."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers, solve
 from anydnn.engines.kernels.gather.grouping import Grouping, place_dtype
 from anydnn.engines.kernels.gather.planes import stacked
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, width_along
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance
 from anydnn.engines.kernels.pointwise.elementwise import filling
 from anydnn.engines.kernels.teams import Teams, power_of_two
 from anydnn.errors import UnsupportedError
@@ -18,6 +19,7 @@ from anydnn.problems.sampling import (
     GridSampleBackward,
     GridSampleBackwardData,
     GridSampleBackwardGrid,
+    Sampling,
     span,
 )
 
@@ -28,9 +30,13 @@ _FEW = 4
 """So many channels are left to one lane, since finding the cells is most of the work."""
 
 
-def _sampler(x: Tensor, grid: Tensor, align_corners: bool) -> object:
-    axes = [(x.shape[axis], x.strides[axis]) for axis in (3, 2)]
-    return [(n, s, span(n, align_corners) / 2, (n - 1) / 2) for n, s in axes], grid.strides[3]
+def _sampler(x: Tensor, grid: Tensor, sampling: Sampling) -> tuple[str, object]:
+    """A ``Sampler``: its type and its value."""
+    taps, padding, aligned = sampling
+    axes = zip(x.shape[:1:-1], x.strides[:1:-1], strict=True)
+    sides = [(n, stride, span(n, aligned) / 2, (n - 1) / 2) for n, stride in axes]
+    kind = instance("Sampler", grid.dtype, len(sides), taps, f"Edge::{padding}")
+    return kind, (sides, grid.strides[-1], aligned)
 
 
 def _teams(
@@ -43,8 +49,9 @@ def _teams(
 ) -> Teams:
     """`images` are the result and then the input, or their gradients."""
     y, x, *_ = images
-    strides = y.select(1, 0).strides, (x.strides[0], 0, 0), grid.strides[:3], dgrid.strides[:3]
-    axes = merge_axes(grid.shape[:3], strides)
+    by_image = (x.strides[0], *[0] * grid.shape[-1])
+    strides = y.select(1, 0).strides, by_image, grid.strides[:-1], dgrid.strides[:-1]
+    axes = merge_axes(grid.shape[:-1], strides)
     # With two axes or more, one image gets the same kernel as a batch.
     points = Walk((*[(1, (0,) * 4)] * (2 - len(axes)), *axes))
     channels = Walk(((x.shape[1], (y.strides[1], x.strides[1])),))
@@ -59,25 +66,27 @@ def _teams(
         lanes = power_of_two(min(room // points.size, channels.size, 8) + 1) // 2
     else:
         lanes = min(power_of_two(channels.size * 2 // 3 + 1), 32)
-    index = index_type(*images, grid, dgrid, reach=2 * max(x.shape[2:]))
+    index = index_type(*images, grid, dgrid, reach=2 * max(x.shape[2:]) + 8)
     return Teams(points, channels, across, width, max(lanes, 1), index)
 
 
-def _template(teams: Teams) -> tuple[object, ...]:
+def _template(teams: Teams, sampling: Sampling) -> tuple[object, ...]:
     """``Across, V, Count, Rank, Index``."""
     packs = teams.reduced.size
-    count = packs if teams.lanes == 1 and packs * teams.width <= _FEW else 0
+    most = _FEW if sampling.taps < 4 else teams.width  # a cubic has loads enough in one pack
+    count = packs if teams.lanes == 1 and packs * teams.width <= most else 0
     return teams.across, teams.width, count, teams.kept.rank, teams.index
 
 
 @solves(GridSample, name="teams")
 def _forward(p: GridSample, target: Target) -> Kernel:
     teams = _teams([p.y, p.x], p.grid, p.grid, target)
+    kind, sampler = _sampler(p.x, p.grid, p.sampling)
     launch = Launch(
         "gather/grid_sample.forward",
-        (p.x.dtype, *_template(teams)),
+        (p.x.dtype, kind, *_template(teams, p.sampling)),
         (p.x, p.grid, p.y),
-        (_sampler(p.x, p.grid, p.align_corners), *teams.walks),
+        (sampler, *teams.walks),
         (teams.blocks,),
         teams.block,
     )
@@ -91,12 +100,13 @@ def _by_teams(p: Backward, target: Target) -> Iterator[Launch]:
         yield filling(dx, 0.0)
         widest = 4 if dx.dtype.itemsize == 4 and target.device.capability >= 90 else 1
     teams = _teams(images, grid, dgrid or grid, target, widest, dx is not None)
+    kind, sampler = _sampler(images[1], grid, p.sampling)
     wants = dx is not None, dgrid is not None, dgrid.blend if dgrid else Blend.NONE
     yield Launch(
         "gather/grid_sample.backward",
-        (dy.dtype, *_template(teams), *wants),
+        (dy.dtype, kind, *_template(teams, p.sampling), *wants),
         (dy, x, grid, dx, dgrid),
-        (_sampler(images[1], grid, p.align_corners), *teams.walks, (dgrid or grid).strides[3]),
+        (sampler, *teams.walks, (dgrid or grid).strides[-1]),
         (teams.blocks,),
         teams.block,
     )
@@ -117,10 +127,11 @@ def _backward(p: GridSampleBackward, target: Target) -> Kernel:
 @offers(GridSampleBackwardData, blends=True)
 def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candidate]:
     dy, grid, dx = operands = [p.dy, p.grid, p.dx]
-    batch, channels, height, width = dx.shape
+    batch, channels, *spatial = dx.shape
     teams = _teams([dy, dx], grid, grid, target, widest=1)
-    sampler, (points, _) = _sampler(dx, grid, p.align_corners), teams.walks
-    per_image, groups = grid.shape[1] * grid.shape[2], batch * (height + 1) * (width + 1)
+    (kind, sampler), (points, _) = _sampler(dx, grid, p.sampling), teams.walks
+    per_image = math.prod(grid.shape[1:-1])
+    groups = batch * math.prod(n + p.sampling.taps - 1 for n in spatial)
 
     def atomic() -> Iterator[Launch]:
         return _by_teams(p, target)
@@ -130,7 +141,7 @@ def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candid
         constants, threads = (sampler, *teams.walks, per_image), (blocks(batch * channels, 32),)
         yield Launch(
             "gather/grid_sample.scatter_in_order",
-            [dy.dtype, teams.kept.rank],
+            [dy.dtype, kind, teams.kept.rank],
             operands,
             constants,
             threads,
@@ -139,10 +150,10 @@ def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candid
 
     def grouped() -> Iterator[Launch]:
         keys = Tensor.empty((teams.kept.size,), place_dtype(teams.kept.size, groups))
-        reach = max(groups, grid.span)
+        reach = max(groups, grid.span, 2 * max(spatial) + 8)
         yield Launch(
             "gather/grid_sample.find_groups",
-            (dy.dtype, keys.dtype, teams.kept.rank, index_type(dy, dx, reach=reach)),
+            (kind, keys.dtype, teams.kept.rank, index_type(dy, dx, reach=reach)),
             (grid, keys),
             (sampler, points, divisor(per_image)),
             (blocks(keys.size),),
@@ -152,7 +163,7 @@ def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candid
         planes, cells = stacked(dx, [dy, dx], reach)
         yield Launch(
             "gather/grid_sample.gather",
-            (dy.dtype, keys.dtype, dx.blend, planes, teams.kept.rank, cells.type),
+            (dy.dtype, kind, keys.dtype, dx.blend, planes, teams.kept.rank, cells.type),
             (dy, grid, starts, order, dx),
             (sampler, points, cells.encoded, channels, dy.strides[1], dx.strides),
             cells.grid,
