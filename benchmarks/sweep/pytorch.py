@@ -130,6 +130,14 @@ def _resize(x: Tensor, size: tuple[int, ...], mode: str, align_corners: bool) ->
     return functional.interpolate(x, size, mode=mode, align_corners=align_corners)
 
 
+def _grid_sample(
+    x: Tensor, grid: Tensor, align_corners: bool, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
+    mode = mode if mode == "nearest" else f"bi{mode}"
+    padding = {"zeros": "zeros", "replicate": "border", "reflect": "reflection"}[padding_mode]
+    return functional.grid_sample(x, grid, mode, padding, align_corners)
+
+
 def _transform(x: Tensor, dtype: str | None = None, order: str | None = None) -> Tensor:
     if dtype:
         return x.to(getattr(torch, dtype))
@@ -161,7 +169,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "max_pool": partial(_pool, "max_pool"),
     "avg_pool": partial(_pool, "avg_pool"),
     "resize": _resize,
-    "grid_sample": lambda x, grid, **more: functional.grid_sample(x, grid, **more),
+    "grid_sample": _grid_sample,
     "pad": _pad,
     "activation": lambda x, kind: _ACTIVATIONS[kind](x),
     "add": lambda a, b: a + b,

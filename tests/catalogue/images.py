@@ -78,7 +78,11 @@ def pad(d):
         lambda torch, x: torch.nn.functional.interpolate(x, (5, 4), mode="bilinear"),
         lambda op, x: op(x, (5, 4), mode="linear"),
     ),
-    odd=lambda a: [call(a.x, (23, 41), mode=mode) for mode in ("nearest", "linear")],
+    odd=lambda a: [
+        call(a.x, (23, 41), mode="nearest"),
+        call(a.x, (23, 41), mode="linear"),
+        call(a.x, (201, 183), mode="linear"),
+    ],
 )
 def resize(d):
     x, mode = d.image(), d.one_of("nearest", "linear")

@@ -61,6 +61,12 @@ def test_images_of_many_tiles(way, form):
     check(dnn.resize, resize, {"x": x}, size=(170, 300), **way)
 
 
+@pytest.mark.parametrize("form", [row_major, channels_last])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_large_factors_on_volumes(mode, form):
+    check(dnn.resize, resize, {"x": form(random((2, 5, 3, 1, 5)))}, size=(20, 9, 83), mode=mode)
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), [(26, 22), (14, 46), (2, 82), (30_011, 70_001)])
 def test_nearest_finds_its_cell_in_integers(device, inputs, outputs):
     """At each of these sizes, float32 would put some output a cell off."""

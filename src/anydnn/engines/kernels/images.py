@@ -19,13 +19,14 @@ class Cells(NamedTuple):
     type: str
     encoded: list[object]
     grid: tuple[int]
+    size: int
 
     @classmethod
     def of(cls, shape: Shape, channels_last: bool, width: int, index: str) -> "Cells":
         count = math.prod(shape) // width
         sizes = (shape[1] // width, *shape[2:])
         name = instance("Cells", len(shape) - 2, channels_last, width, index)
-        return cls(name, [count, *map(divisor, sizes)], (blocks(count),))
+        return cls(name, [count, *map(divisor, sizes)], (blocks(count),), count)
 
     @classmethod
     def over(

@@ -114,18 +114,17 @@ class _Taps:
         near, far = (1 - t) * (1 + t - (_CUBIC + 2) * t * t), _CUBIC * t * (1 - t) ** 2
         return np.concatenate([far[:, :1], near, far[:, 1:]], 1)
 
-    def slopes(self) -> np.ndarray:
-        """Those of the weights in the coordinate."""
+    def slope(self, values: np.ndarray) -> np.ndarray:
+        """In the coordinate, of `values` interpolated along their innermost taps."""
         t = self._rest
         if self._taps == 2:
-            rising: np.ndarray = self._gain + 0 * t
-            return np.concatenate([-rising, rising], 1)
+            rise: np.ndarray = values[:, 1::2] - values[:, ::2]
+            rise *= self._gain + 0 * t  # which keeps a NaN
+            return rise
         t = np.concatenate([t, 1 - t], 1)
         near, far = t * (3 * (_CUBIC + 2) * t - 2 * (_CUBIC + 3)), _CUBIC * (1 - t) * (1 - 3 * t)
-        slopes: np.ndarray = (
-            np.concatenate([far[:, :1], near[:, :1], -near[:, 1:], -far[:, 1:]], 1) * self._gain
-        )
-        return slopes
+        slopes = np.concatenate([far[:, :1], near[:, :1], -near[:, 1:], -far[:, 1:]], 1)
+        return _mixed(values, slopes * self._gain)
 
 
 def _mirrored(places: np.ndarray, size: int, aligned: bool) -> np.ndarray:
@@ -219,9 +218,9 @@ def backward_grid(problem: GridSampleBackwardGrid, target: Target) -> Kernel:
         terms = stencils.values(x[box[0]])
         terms *= _at(dy, box)[:, :, None]
         # The value and then its slopes, as one axis after another is interpolated.
-        found = [sum_over(terms, (1,))]
+        found = [sum_over(terms, (1,))[:, 0]]
         for axis in reversed(stencils.axes):
-            weights, slope = axis.weights(), _mixed(found[0], axis.slopes())
+            weights, slope = axis.weights(), axis.slope(found[0])
             found = [*(_mixed(values, weights) for values in found), slope]
         for coordinate, slope in enumerate(found[1:]):
             dgrid[*box, coordinate] = slope.reshape(sizes(box))
