@@ -19,7 +19,7 @@ _WARPS = [
 def _warp(draw: Draw) -> Case:
     model, channels, sides, mode, padding = draw.deal(_WARPS)
     x = draw.image(channels, sides, len(sides) / channels)
-    grid = Operand((x.shape[0], *x.shape[2:], len(sides)), "grid")
+    grid = Operand((x.shape[0], *x.shape[2:], len(sides)), "grid", is_constant=mode == "nearest")
     operands, aligned = {"x": x, "grid": grid}, draw.chance(0.5)
     return draw.case(
         model, "grid_sample", operands, mode=mode, padding_mode=padding, align_corners=aligned
