@@ -21,7 +21,7 @@ from anydnn.cuda.replays import Replays
 from anydnn.cudnn import _rnn
 from anydnn.cudnn._rnn import Addresses, Algorithm, Sequences
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, notes, offers
-from anydnn.engines.kernels.rnn.layer import persists_small
+from anydnn.engines.kernels.rnn.layer import may_persist, persists_small
 from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Tensor
 from anydnn.problems.rnn import Rnn, RnnBackward
@@ -83,7 +83,7 @@ def _preferred(problem: Rnn | RnnBackward, target: Target) -> list[str]:
     if problem.lengths:  # they set the launches, and the persistent algorithm refuses them
         return ["standard_plain"]
     names = ["standard", "standard_plain"]
-    if not _may_persist(problem, target):
+    if not (isinstance(problem, Rnn) and may_persist(problem.x.dtype, target.device)):
         return names
     network, batch = problem.network, problem.x.shape[1]
     hidden = network.hidden_size
@@ -93,17 +93,6 @@ def _preferred(problem: Rnn | RnnBackward, target: Target) -> list[str]:
     if not network.projection and persists_small(network.gates, hidden, batch):
         names.insert(0, "persistent_small")
     return names
-
-
-def _may_persist(problem: Rnn | RnnBackward, target: Target) -> bool:
-    """Only in inference, and `_preferred` keeps to shapes for which PyTorch takes it too.
-
-    In 9.19, on a GPU shared between processes, training on it and on its variant for small states
-    now and then gave garbage. In float32 its tanh is good to only 1e-5, and in bfloat16 cuDNN runs
-    the standard algorithm in its place.
-    """
-    is_float16 = problem.x.dtype == dtypes.FLOAT16
-    return isinstance(problem, Rnn) and target.device.capability == 90 and is_float16
 
 
 def _build(problem: Rnn | RnnBackward, target: Target, name: str) -> Kernel:

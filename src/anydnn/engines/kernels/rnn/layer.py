@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+from anydnn.arrays import dtypes
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.launches import blocks
 from anydnn.problems.problem import Tensor
@@ -56,6 +57,15 @@ def clusters_at_once(device: Device, size: int) -> int:
 def lanes(device: Device) -> int:
     """The float32 multiply-adds of a multiprocessor in one cycle."""
     return 64 if device.capability <= 80 else 128
+
+
+def may_persist(dtype: dtypes.DType, device: Device) -> bool:
+    """Whether cuDNN's persistent algorithms are used, which is only ever in inference.
+
+    In 9.19, on a GPU shared between processes, training on them now and then gave garbage. In
+    float32 their tanh is good to only 1e-5, and in bfloat16 cuDNN runs the standard algorithm.
+    """
+    return dtype == dtypes.FLOAT16 and device.capability == 90
 
 
 def persists_small(gates: int, hidden: int, batch: int) -> bool:

@@ -15,7 +15,15 @@ from anydnn.arrays.view import row_major
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers, solves
 from anydnn.engines.kernels.launches import Launch, assemble, blocks
 from anydnn.engines.kernels.rnn import cluster_tiling, resident, resident_tiling
-from anydnn.engines.kernels.rnn.layer import Layer, Pass, gates_of, lanes, persists_small, sizes_of
+from anydnn.engines.kernels.rnn.layer import (
+    Layer,
+    Pass,
+    gates_of,
+    lanes,
+    may_persist,
+    persists_small,
+    sizes_of,
+)
 from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Problem
 from anydnn.problems.recurrence import Recurrence, RecurrenceBackward, Trim
@@ -72,18 +80,15 @@ def _cycles_of_cudnn(problem: Pass, target: Target) -> float:
     """For a step, as measured on an H200. The standard algorithm makes two launches for each."""
     layer, device = Layer.of(problem), target.device
     terms = layer.directions * layer.batch * layer.gates * layer.hidden
-    if _may_persist(problem, target):
+    persists = may_persist(problem.weight_hh.dtype, device) and not (
+        problem.notes or problem.lengths
+    )
+    if persists and persists_small(layer.gates, layer.hidden, layer.batch):
         return (1_500 if layer.hidden <= 256 else 8_000) + terms / device.multiprocessors
     latency, speed = (9_000, 4.0) if _may_use_tensor_cores(layer, target) else (20_000, 0.6)
     if problem.lengths:  # there is no graph, so each launch waits for the host
         latency = 30_000
     return latency + terms * layer.hidden / (speed * lanes(device) * device.multiprocessors)
-
-
-def _may_persist(problem: Pass, target: Target) -> bool:
-    _, _, batch, gates, hidden = gates_of(problem).shape
-    is_plain = not (problem.notes or problem.lengths) and problem.weight_hh.dtype == dtypes.FLOAT16
-    return is_plain and target.device.capability == 90 and persists_small(gates, hidden, batch)
 
 
 def _may_use_tensor_cores(layer: Layer, target: Target) -> bool:

@@ -177,6 +177,18 @@ struct Item {
     return exists() && unit < H && first + n < sizes.batch;
   }
 
+  // After the last step. It writes both states, and calls clear(sweep, t) for the steps not taken.
+  template <class Length, class T, class Clear>
+  void close(Sizes sizes, const Length* lengths, int first, T* h_last, T* c_last, float h, float c,
+             Clear clear) const {
+    if (!is_real(sizes, first)) return;
+    const Sweep own = sweep(sizes, lengths, first);
+    own.set_last(h_last, H, unit, h);
+    own.set_last(c_last, H, unit, c);
+#pragma unroll 1
+    for (int64 t = own.length; t < sizes.steps; ++t) clear(own, t);
+  }
+
   int position(Sizes sizes, int taken) const {
     return start + taken * (blockIdx.y ? -int(sizes.batch) : int(sizes.batch));
   }
@@ -309,15 +321,11 @@ struct Forward {
 #pragma unroll
       for (int i = 0; i < I; ++i) {
         const auto& me = items[i];
-        if (!me.is_real(sizes, first)) continue;
-        const Sweep sweep = me.sweep(sizes, lengths, first);
-        sweep.set_last(h_last, H, me.unit, h[i]);
-        sweep.set_last(c_last, H, me.unit, c[i]);
-#pragma unroll 1
-        for (int64 t = sweep.length; t < sizes.steps; ++t) {
-          sweep.output(y, t)[me.unit] = T();
-          if (previous) sweep.at(previous, t, H)[me.unit] = T();
-        }
+        me.close(sizes, lengths, first, h_last, c_last, h[i], c[i],
+                 [&](const Sweep& sweep, int64 t) {
+                   sweep.output(y, t)[me.unit] = T();
+                   if (previous) sweep.at(previous, t, H)[me.unit] = T();
+                 });
       }
     }
     team.close();
@@ -419,17 +427,12 @@ struct Backward {
 #pragma unroll
       for (int i = 0; i < I; ++i) {
         const auto& me = items[i];
-        if (!me.is_real(sizes, first)) continue;
-        const Sweep sweep = me.sweep(sizes, lengths, first);
-        sweep.set_last(dh0, H, me.unit, dh[i]);
-        sweep.set_last(dc0, H, me.unit, dc[i]);
-#pragma unroll 1
-        for (int64 t = sweep.length; t < sizes.steps; ++t) {
+        me.close(sizes, lengths, first, dh0, dc0, dh[i], dc[i], [&](const Sweep& sweep, int64 t) {
           for (int g = 0; g < G; ++g) {
             sweep.at(dz, t, G * H)[g * H + me.unit] = T();
             if (dr) sweep.at(dr, t, G * H)[g * H + me.unit] = T();
           }
-        }
+        });
       }
     }
     team.close();
