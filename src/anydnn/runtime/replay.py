@@ -1,6 +1,6 @@
 """A whole function's steps, run again and again on their own memory: on a GPU, as a CUDA graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,10 +11,11 @@ import numpy as np
 from anydnn.arrays.host import HostData, LiveData
 from anydnn.cuda import graphs, memory, streams, threads
 from anydnn.cuda.device import Device
-from anydnn.engines.engine import Call
+from anydnn.engines.engine import Call, Launch
 from anydnn.errors import OutOfMemoryError
 from anydnn.problems.elementwise import Upload
 from anydnn.problems.problem import Storage
+from anydnn.runtime import branch
 from anydnn.runtime.arena import GRAIN
 from anydnn.runtime.loans import Vigil
 from anydnn.runtime.schedule import Schedule, Step
@@ -133,13 +134,16 @@ class Replay:
         pointer = self.constants.pointer if self.constants else 0
         for storage, size in sizes.items():
             addresses[storage], pointer = pointer, pointer + size
-        self.schedule = Schedule(steps, [*given, *addresses])
+        head, end = len(stages.head), len(stages.head) + len(stages.body)
+        ends = branch.joins([step.problem for step in steps], head, end) if device.is_gpu else {}
+        self.schedule = Schedule(steps, [*given, *addresses], ends)
         self._setup = Schedule(stages.setup, [*given, *addresses])
         self._size = max(self.schedule.scratch_size, self._setup.scratch_size)
-        head, end = len(stages.head), len(stages.head) + len(stages.body)
         self._head, self._tail = slice(head), slice(end, None)
-        self._body = _Recorded(partial(self.schedule.launch_part, slice(head, end)))
-        self._prepare = _Recorded(self._setup.launch)
+        body = partial(self.schedule.launch_part, slice(head, end))
+        branched = branch.queue(self.schedule, range(head, end), ends) if ends else body
+        self._body = _Recorded(body, branched)
+        self._prepare = _Recorded(self._setup.launch, self._setup.launch)
         self._given = len(given)
         self._pointers = [*[0] * len(given), *addresses.values(), 0]
         """The slots of the schedules: `given`, then these addresses, then the scratch."""
@@ -216,8 +220,8 @@ class _Recorded:
     A launch makes no graph while other threads run, since the capture could make them fail.
     """
 
-    def __init__(self, launch: Callable[[Sequence[int], Call], None]) -> None:
-        self._launch = launch
+    def __init__(self, launch: Launch, recording: Launch) -> None:
+        self._launch, self._recording = launch, recording
         self._graph: graphs.Graph | None = None
         self._key: object = None
         self._last: object = None
@@ -225,7 +229,7 @@ class _Recorded:
     def record(self, pointers: Sequence[int], key: object) -> None:
         if key != self._key:
             self._key = None
-            self._graph = graphs.Graph(lambda on: self._launch(pointers, Call(on, 1.0, 0.0)))
+            self._graph = graphs.Graph(lambda on: self._recording(pointers, Call(on, 1.0, 0.0)))
             self._key = key
 
     def launch(self, pointers: Sequence[int], key: object, call: Call) -> None:

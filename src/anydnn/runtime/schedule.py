@@ -1,6 +1,6 @@
 """Chosen kernels in a row, with every address worked out but for the base of each array."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
@@ -34,10 +34,12 @@ class Schedule:
     """`launch` takes the address of each of `storages`, then that of the scratch if there is any.
 
     Every other storage that the steps use is a temporary. Temporaries and workspaces share the
-    one block of scratch.
+    one block of scratch. `ends` has the `branch.joins`, until which those steps keep their memory.
     """
 
-    def __init__(self, steps: Sequence[Step], storages: Sequence[Storage]) -> None:
+    def __init__(
+        self, steps: Sequence[Step], storages: Sequence[Storage], ends: Mapping[int, int] = {}
+    ) -> None:
         self.steps = steps
         self.workspace_size = max((step.kernel.workspace_size for step in steps), default=0)
         uses = [[(t.storage, t.offset) for t in step.problem.tensors.values()] for step in steps]
@@ -48,8 +50,8 @@ class Schedule:
         lives: dict[Storage, Block] = {}
         for index, used in enumerate(uses):
             for storage in (storage for storage, _ in used if storage not in places):
-                first = lives[storage].first if storage in lives else index
-                lives[storage] = Block(storage.nbytes, first, index)
+                size, first, last = lives.get(storage) or (storage.nbytes, index, index)
+                lives[storage] = Block(size, first, max(last, ends.get(index, index + 1) - 1))
         offsets, self.scratch_size = arrange(list(lives.values()))
         places |= {s: (len(storages), offset) for s, offset in zip(lives, offsets, strict=True)}
         self._launches = [
