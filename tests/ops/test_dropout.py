@@ -51,7 +51,7 @@ def test_one_seed_gives_one_mask_in_any_form(dtype, draw):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("shape", [(2, 24, 56, 56), (3, 16, 45, 47)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 24, 56, 56), (3, 16, 45, 47), (3, 5, 45, 47)], ids=str)
 def test_large_arrays_get_the_same_mask(shape, form, device):
     x = on(device, form(np.ones(shape, np.float16)))
     assert_equal(dnn.dropout(x, 0.5, rng=3), 2 * mask(shape, 0.5, 3))

@@ -13,8 +13,9 @@ struct Run {
 };
 
 // The walk gives a thread's offsets in x and y, its row-major position, and its last index.
-// `Key` is the `Inputs` for the key's two words.
-template <class T, class Key, Blend blend, int V, bool Along, int Length, int Rank, class Index>
+// `Key` is the `Inputs` for the key's two words. A `Ragged` axis does not end with a whole pack.
+template <class T, class Key, Blend blend, int V, bool Along, bool Ragged, int Length, int Rank,
+          class Index>
 __global__ void dropout(const T* x, Key key, T* y, Scale scale, Rate rate, Run run,
                         Walk<Rank, 4> walk) {
   constexpr int kStep = Along ? V : 1, kPacks = Length / kStep, kRuns = Along ? 1 : V;
@@ -22,13 +23,28 @@ __global__ void dropout(const T* x, Key key, T* y, Scale scale, Rate rate, Run r
   if (thread >= Index(walk.size)) return;
   auto at = walk.offsets(thread);
   Index left = Index(run.size) - at[3];
+  auto generator = [&] {
+    auto words = key.template read<uint64, 1>(Values<int, 2>{0, 1})[0];
+    return Philox{words[0], words[1]};
+  };
+  if constexpr (Ragged) {
+    if (left < Length) {
+      uint32 kept = rate.kept<Length>(generator(), at[2]);
+#pragma unroll 1
+      for (int i = 0; i < left; ++i) {
+        auto value = load<1>(x + (at[0] + i));
+        value[0] *= rate.factor<Wide<T>>(kept, i);
+        scale.store<blend>(y + (at[1] + i), value);
+      }
+      return;
+    }
+  }
   Pack<T, V> packs[kPacks];
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     if (p * kStep < left) packs[p] = load_pack<V>(x + (at[0] + p * kStep * Index(run.x_stride)));
   }
-  auto words = key.template read<uint64, 1>(Values<int, 2>{0, 1})[0];
-  Philox philox = {words[0], words[1]};
+  Philox philox = generator();
   uint32 kept[kRuns];
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) kept[r] = rate.kept<Length>(philox, at[2] + r * run.across);

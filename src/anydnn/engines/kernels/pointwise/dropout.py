@@ -11,6 +11,10 @@ from anydnn.engines.kernels.launches import Launch, assemble, blocks
 from anydnn.problems.dropout import Dropout, Rate
 from anydnn.problems.problem import Problem, Tensor
 
+_WIDEST = 8
+_IN_FLIGHT = 32
+"""The bytes that a thread must ask for at once, to keep a GPU's memory busy."""
+
 
 @dataclass(frozen=True)
 class _Inline(Problem):
@@ -28,23 +32,35 @@ def encoded(rate: Rate) -> tuple[int, float]:
     return rate.threshold, rate.gain
 
 
+def _length(size: int, pack_bytes: int) -> int:
+    """Of a thread's run along an axis of `size`, if it has a pack at each place of the run."""
+    # A run that starts between two Philox calls takes one call more, so such runs are longer.
+    length = 8 if size % 4 else 4
+    while 0 < length * pack_bytes < _IN_FLIGHT and 2 * length <= size:
+        length *= 2
+    return length
+
+
 def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch:
     positions = Tensor.empty(y.shape, y.dtype)
     *outer, (size, strides) = Walk.of([x, y, positions], range(y.ndim)).axes
     fastest = min([(size, strides), *outer], key=lambda axis: abs(axis[1][1]))
-    width = pack_width([x, y], fastest[0], fastest[1][:2])
+    # Along a single axis, elements after the last whole pack are taken singly.
+    whole = fastest[0] if outer or size < _WIDEST else size - size % _WIDEST
+    width = pack_width([x, y], whole, fastest[1][:2])
     along = fastest not in outer
-    # A run that starts between two Philox calls takes one call more, so such runs are longer.
-    length = 8 if size % 4 or (along and width == 8) else 4
+    length = max(width, _length(size, 0)) if along else _length(size, width * y.dtype.itemsize)
+    ragged = along and size % width > 0
     axes = [(blocks(size, length), (*(stride * length for stride in strides), length))]
     for n, steps in outer:
         pack = width if (n, steps) == fastest else 1
         axes.append((n // pack, (*(step * pack for step in steps), 0)))
     walk = Walk(tuple(sorted(axes, key=lambda axis: -abs(axis[1][1]))))
     index = index_type(x, y, reach=length * max(map(abs, strides)))
+    words = sources(key, (0, 0))
     return Launch(
         "pointwise/dropout.dropout",
-        (y.dtype, sources(key, (0, 0)), y.blend, width, along, length, walk.rank, index),
+        (y.dtype, words, y.blend, width, along, ragged, length, walk.rank, index),
         (x, key, y),
         (encoded(rate), (size, *strides[:2], fastest[1][2]), walk.encoded()),
         (blocks(walk.size),),
