@@ -149,7 +149,7 @@ def attention(d):
         lambda torch, w: torch.nn.functional.embedding(_labels(w, 2, 0, 2), w),
         lambda op, w: op(_labels(w, 2, 0, 2), w),
     ),
-    kernels=lambda a: [call(a.integers(4096), a.rows)],
+    kernels=lambda a: [call(a.integers(5000), a.rows), call(a.integers(200), a.array(1000, 8))],
     odd=lambda a: [call(a.integers(35, count), a.rows) for count in (7, 4099)],
 )
 def embedding(d):

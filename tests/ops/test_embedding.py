@@ -42,6 +42,18 @@ def test_many_repeats(rows):
     check(dnn.embedding, embedding, {"indices": words(20_000, rows), "w": random((rows, 4))})
 
 
+@pytest.mark.parametrize("count", [1, 33, 4096, 4097])
+@pytest.mark.parametrize("blend", [None, (2, 0), (2, 0.5)])
+def test_few_indices_into_a_long_table(count, blend):
+    arrays = {"indices": words(count, 70_000), "w": random((70_000, 4))}
+    check(dnn.embedding, embedding, arrays, blend=blend)
+
+
+def test_an_index_out_of_range_leaves_a_long_table_without_a_gradient(gpu):
+    dw = gradient(gpu, np.array([-1, 7, 50_000, 7]), np.ones((4, 1), np.float32), 50_000)
+    assert_equal(dw, 2 * (np.arange(50_000) == 7)[:, None])
+
+
 def test_a_16_bit_sum_does_not_stall(device):
     dw = gradient(device, np.ones(4096, np.int32), np.ones((4096, 8), np.float16), 2)
     assert_equal(dw, [[0] * 8, [4096] * 8])

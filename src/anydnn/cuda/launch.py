@@ -109,8 +109,12 @@ class CooperativeLauncher(Launcher):
 class EarlyLauncher(Launcher):
     """For a kernel that may start before the one ahead of it has ended, and waits for that itself.
 
-    Blocks that differ only along x form a cluster. Both need compute capability 9.0.
+    So many blocks along x form a `cluster`. Both need compute capability 9.0.
     """
+
+    def __init__(self, *arguments: Any, cluster: int) -> None:
+        super().__init__(*arguments)
+        self._cluster = cluster
 
     @cached_property
     def _config(self) -> Any:
@@ -121,12 +125,12 @@ class EarlyLauncher(Launcher):
         early.value.programmaticStreamSerializationAllowed = int(self._device.cuda_version >= 12030)
         cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = cluster.value.clusterDim
-        size.x, size.y, size.z = self._fixed[1], 1, 1
+        size.x, size.y, size.z = self._cluster, 1, 1
         config = api.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self._fixed[1:4]
         config.blockDimX, config.blockDimY, config.blockDimZ = self._fixed[4:7]
         config.sharedMemBytes = self._fixed[7]
-        attributes = [early, cluster] if config.gridDimX > 1 else [early]
+        attributes = [early, cluster] if self._cluster > 1 else [early]
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
@@ -135,7 +139,7 @@ class EarlyLauncher(Launcher):
             if key != self._key:
                 self._pack(key)
             if type(stream) is Chain:  # a node starts once the one ahead of it has ended
-                stream.add(self._fixed, self._table_address, cluster=self._fixed[1])
+                stream.add(self._fixed, self._table_address, self._cluster)
                 return
             config, function = self._config, self._fixed[0]
             config.hStream = stream or LEGACY

@@ -20,7 +20,7 @@ from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Blend, Problem, Tensor
 
 BLOCK = 256
-_OLDEST = 75
+_OLDEST, _STARTS_EARLY = 75, 90
 _NULL = -3
 """The slot of the null pointer in a launch's key, which ends in it, alpha and beta."""
 _TYPES = {"float32": "float", "float64": "double", "int32": "int"}
@@ -52,8 +52,9 @@ class Launch:
     Each constant is one parameter: an int (``int64``), a float (``Real``), bytes, or a sequence
     of these for a struct.
 
-    A kernel that has `maps` takes them before its operands. It is launched by `EarlyLauncher`, as
-    is one that `starts_early`. The blocks of one that `is_cooperative` may wait for each other.
+    A kernel that has `maps` takes them before its operands. One that `starts_early` waits for the
+    kernels before it by itself, as in ptx_launch.cuh, and may have a `cluster` of so many blocks
+    along x. The blocks of one that `is_cooperative` may wait for each other.
     """
 
     kernel: str
@@ -65,6 +66,7 @@ class Launch:
     shared: int = 0
     maps: Sequence[TmaDescriptor] = ()
     starts_early: bool = False
+    cluster: int = 1
     is_cooperative: bool = False
 
 
@@ -128,9 +130,10 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
         values += key[-2:]
         return values
 
-    plain = CooperativeLauncher if launch.is_cooperative else Launcher
-    kind = EarlyLauncher if launch.maps or launch.starts_early else plain
-    return kind(binary, target.device, grid, block, launch.shared, fields, arguments)
+    given = binary, target.device, grid, block, launch.shared, fields, arguments
+    if launch.starts_early and target.device.capability >= _STARTS_EARLY:
+        return EarlyLauncher(*given, cluster=launch.cluster)
+    return (CooperativeLauncher if launch.is_cooperative else Launcher)(*given)
 
 
 def _flat(operands: Iterable[Tensor | list[Tensor] | None]) -> list[Tensor | None]:

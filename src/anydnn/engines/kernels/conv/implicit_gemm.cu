@@ -8,8 +8,12 @@
 // ring of stages. The one or two warpgroups before them take whole tiles in turn, so that one
 // multiplies while the other applies its epilogue. Where tiles are few, the gridDim.x blocks of a
 // cluster share the steps of a single tile, and the first adds up their parts in a fixed order.
+//
+// For a batch norm that follows, a warpgroup may also keep the moments of the channels of its
+// tiles.
 #include "activations.cuh"
 #include "indexing.cuh"
+#include "moments.cuh"
 #include "ptx_exp.cuh"
 #include "ptx_hopper.cuh"
 
@@ -20,7 +24,7 @@ using Corner = TensorMap::Corner;
 // Axes are the innermost first: three spatial ones, then the batch.
 struct Work {
   Divisor band, boxes[4];
-  int box[4], stride[3], dilation[3], origin[3], taps[3];
+  int box[4], shape[4], stride[3], dilation[3], origin[3], taps[3];
   int chunks, steps, tiles, stages, cells, channels;
 
   // In y. Tiles go across a band of channels first, whose filters stay in the L2 cache.
@@ -177,11 +181,94 @@ struct Tile {
   }
 };
 
-template <class T, int Rows, int Columns, bool kTransposed, bool kHasResidual, Kind kind>
+// The moments of y as it is stored, over all the tiles of a warpgroup, which have the same
+// channels. A warp takes `kShare` rows of one panel of each tile, and a lane two channels of those.
+template <class T, int Rows, int Columns>
+struct Gauge {
+  static constexpr int kPanels = Columns / 64, kParts = 4 / kPanels, kShare = Rows / kParts;
+
+  const int lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32;
+  const int panel = warp % kPanels, part = warp / kPanels;
+  Moments<float> found[2] = {{0, 0, 0, 1}, {0, 0, 0, 1}};
+  unsigned places[kShare / 32] = {};  // of rows lane and lane + 32 in the box, a byte for each axis
+
+  Gauge(const Work& work) {
+    for (int i = 0; i < kShare / 32; ++i) {
+      int row = part * kShare + 32 * i + lane;
+      for (int a = 0; a < 3; ++a) places[i] |= row % work.box[a] << 8 * a, row /= work.box[a];
+      places[i] |= row << 24;
+    }
+  }
+
+  void add(const Work& work, Corner corner, const char* staged) {
+    unsigned inside[kShare / 32];
+    int rows = 0;
+    for (int i = 0; i < kShare / 32; ++i) {
+      bool is_inside = true;
+      for (int a = 0; a < 4; ++a) {
+        is_inside &=
+            int(places[i] >> 8 * a & 255) < min(work.box[a], work.shape[a] - corner[a + 1]);
+      }
+      rows += __popc(inside[i] = __ballot_sync(~0u, is_inside));
+    }
+    if (!rows) return;
+    auto read = [&](int first, int row) {
+      int offset = (panel * Rows + first + row) * 128 + (lane * 4 ^ row % 8 * 16);
+      return load<2>(reinterpret_cast<const T*>(staged + offset));
+    };
+    // Deviations are from the mean so far, and at first from a cell that every tile has.
+    for (int c = 0; c < 2 && !found[c].count; ++c) found[c].mean = read(0, 0)[c];
+    Moments<float> next[2];
+#pragma unroll 1
+    for (bool overflows = true; overflows;) {
+      Values<float, 2> sums = {}, squares = {};
+#pragma unroll
+      for (int row = 0; row < kShare; ++row) {
+        auto values = read(part * kShare, row);
+        for (int c = 0; c < 2; ++c) {
+          float deviation = fma(values[c], found[c].gain, -found[c].mean);
+          bool is_inside = inside[row / 32] >> row % 32 & 1;
+          sums[c] = is_inside ? sums[c] + deviation : sums[c];
+          squares[c] = is_inside ? fma(deviation, deviation, squares[c]) : squares[c];
+        }
+      }
+      overflows = false;
+      for (int c = 0; c < 2; ++c) {
+        auto [count, mean, before, gain] = found[c];
+        float move = sums[c] * inverse_count(count += rows);
+        next[c] = {count, mean + move, before + (squares[c] - sums[c] * move), gain};
+        if (same<T, bfloat16> && gain == 1 && !isfinite(before + squares[c])) {
+          found[c] = found[c].with_gain(Range<float>::down), overflows = true;
+        }
+      }
+    }
+    found[0] = next[0], found[1] = next[1];
+    __syncwarp();
+  }
+
+  // `partials` has a row for each channel, and this warpgroup is number `turn` of `turns`.
+  void write(const Work& work, Moments<float>* partials, int turn, int turns) const {
+    int channel = work.band.peel(turn) * Columns + panel * 64 + 2 * lane;
+    int length = work.band.quotient(turns) * kParts;
+    for (int c = 0; c < 2 && channel < work.channels; ++c) {
+      partials[(channel + c) * length + turn * kParts + part] = found[c];
+    }
+  }
+};
+
+struct NoGauge {
+  NoGauge(const Work&) {}
+  void add(const Work&, Corner, const char*) {}
+  void write(const Work&, Moments<float>*, int, int) const {}
+};
+
+template <class T, int Rows, int Columns, bool kTransposed, bool kHasResidual, Kind kind,
+          class MyGauge>
 __global__ void __launch_bounds__(320, 1)
     implicit_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
                   const __grid_constant__ TensorMap residual, const __grid_constant__ TensorMap y,
-                  const T* bias, Scale, Activation<kind> activation, Work work) {
+                  const T* bias, Moments<float>* partials, Scale, Activation<kind> activation,
+                  Work work) {
   using Mine = Tile<T, Rows, Columns, kTransposed>;
   extern __shared__ __align__(1024) char memory[];
   Header& header = *reinterpret_cast<Header*>(memory);
@@ -246,8 +333,8 @@ __global__ void __launch_bounds__(320, 1)
   const int thread = threadIdx.x % 128;
   const bool leads_warp = thread % 32 == 0;
   const unsigned staged = shared_address(memory) + staged_at + group * Mine::kBytes;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  MyGauge gauge(work);
+  wait_for_turn();
   Cursor cursor = {0, 0};
   for (int count = 0, tile = blockIdx.y + group * gridDim.y; tile < work.tiles;
        ++count, tile += groups * gridDim.y) {
@@ -302,6 +389,8 @@ __global__ void __launch_bounds__(320, 1)
     if (thread == 0) {
       Mine::panels(corner, [&](Corner at, int offset) { y.store(at, staged + offset); });
     }
+    gauge.add(work, corner, memory + staged_at + group * Mine::kBytes);
   }
+  gauge.write(work, partials, blockIdx.y + group * gridDim.y, groups * gridDim.y);
   if (thread == 0) wait_for_stores();
 }

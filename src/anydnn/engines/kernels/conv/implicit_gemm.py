@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+
 from anydnn.cuda.device import Device
 from anydnn.engines import limits
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
@@ -13,9 +15,10 @@ from anydnn.engines.kernels.conv.implicit_gemm_products import DEPTH, Product, p
 from anydnn.engines.kernels.conv.implicit_gemm_tiling import Tiling, tilings
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import Launch, TmaDescriptor, assemble, blocks
+from anydnn.engines.kernels.launches import Launch, TmaDescriptor, assemble, blocks, instance
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData
+from anydnn.problems.problem import Tensor
 
 Pass = Conv | ConvBackwardData
 
@@ -26,6 +29,7 @@ _TINY = 1.5
 _SLOW_TO_FUSE = ("elu", "softplus")
 """These take too many instructions for the few warps that apply an epilogue."""
 _LONG_SUM, _FEW_ROWS = 1000, 16
+_NARROW_STEPS = 9
 _WIDEST_BAND = 16
 _HEADER_BYTES, _MOST_STAGES = 2048, 16
 _ALL_SHARED, _HALF_SHARED = 227 << 10, 113 << 10
@@ -33,16 +37,45 @@ _ALL_SHARED, _HALF_SHARED = 227 << 10, 113 << 10
 
 @offers(Conv, ConvBackwardData, rank=Rank.FIRST)
 def _implicit_gemm(problem: Pass, target: Target) -> Iterator[Candidate]:
-    if target.device.capability != 90 or problem.w.dtype.itemsize != 2:
-        raise UnsupportedError("needs 16-bit data and compute capability 9.0")
-    if problem.bias and problem.bias.strides[1] != 1:
-        raise UnsupportedError("needs a packed bias")
-    found = products(problem)
+    found = _products(problem, target.device)
     rank = _rank(problem, found, target.device)
     for tiling in tilings(found[0], target.device):
         name = f"implicit_gemm_{tiling.rows}x{tiling.columns}"
         yield Candidate(name, partial(_build, problem, found, tiling, target), rank)
         rank = max(rank, Rank.SECOND)
+
+
+def measuring(problem: Conv, device: Device) -> tuple[Tensor, Launch]:
+    """A launch that also leaves partial ``Moments`` of the result, in a row for each channel."""
+    (product,) = _products(problem, device)
+    tiling = next(t for t in tilings(product, device) if not t.has_one_tile)
+    if problem.residual or not _is_level(product, tiling, device):
+        raise UnsupportedError("is slower than another engine and a pass for the moments")
+    # A warpgroup keeps to the same channels if all together take whole bands of tiles.
+    across = blocks(product.y.shape[0], tiling.columns)
+    count = min(tiling.tiles(product), device.multiprocessors)
+    count -= count % (across // math.gcd(across, 2))
+    if not count:
+        raise UnsupportedError("has too many channels")
+    parts = 2 * count // across * 4 * DEPTH // tiling.columns
+    partials = Tensor.empty((product.y.shape[0], parts), np.dtype((np.void, 16)))
+    return partials, _launch(problem, product, tiling, device, count, partials)
+
+
+def _is_level(product: Product, tiling: Tiling, device: Device) -> bool:
+    """With other engines, whose taller tiles count where outputs are few and sums are long."""
+    inputs, *_, outputs = product.w.shape
+    is_narrow = outputs <= DEPTH and product.steps > _NARROW_STEPS
+    is_large = tiling.tiles(product) >= device.multiprocessors
+    return min(inputs, outputs) >= DEPTH and is_large and not is_narrow
+
+
+def _products(problem: Pass, device: Device) -> list[Product]:
+    if device.capability != 90 or problem.w.dtype.itemsize != 2:
+        raise UnsupportedError("needs 16-bit data and compute capability 9.0")
+    if problem.bias and problem.bias.strides[1] != 1:
+        raise UnsupportedError("needs a packed bias")
+    return products(problem)
 
 
 def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
@@ -90,10 +123,19 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
 
 
 def _build(problem: Pass, found: list[Product], tiling: Tiling, target: Target) -> Kernel:
-    return assemble(problem, target, *(_launch(problem, p, tiling, target.device) for p in found))
+    device = target.device
+    launches = (_launch(problem, p, tiling, device, device.multiprocessors) for p in found)
+    return assemble(problem, target, *launches)
 
 
-def _launch(problem: Pass, product: Product, tiling: Tiling, device: Device) -> Launch:
+def _launch(
+    problem: Pass,
+    product: Product,
+    tiling: Tiling,
+    device: Device,
+    most_blocks: int,
+    partials: Tensor | None = None,
+) -> Launch:
     rows, columns, y = tiling.rows, tiling.columns, product.y
     box, tiles = tiling.box(product), tiling.tiles(product)
     if tiling.has_one_tile:
@@ -101,26 +143,28 @@ def _launch(problem: Pass, product: Product, tiling: Tiling, device: Device) -> 
         grid, groups, room = (parts, tiles), 1, _HALF_SHARED
     else:
         parts = 1
-        grid, groups, room = (1, min(tiles, device.multiprocessors)), 2, _ALL_SHARED
+        grid, groups, room = (1, min(tiles, most_blocks)), 2, _ALL_SHARED
     stage = (rows + columns) * DEPTH * 2
     rest = _HEADER_BYTES + rows * columns * (2 * groups + 4 * (parts - 1))
     steps = blocks(tiles, grid[1]) * blocks(product.steps, parts)
     stages = min((room - rest) // stage, steps, _MOST_STAGES)
 
     band = across = blocks(y.shape[0], columns)
-    if product.w.nbytes > device.l2_size // 4:
+    if product.w.nbytes > device.l2_size // 4 and not partials:
         band = max(n for n in range(1, _WIDEST_BAND + 1) if across % n == 0)
     divisors = [divisor(n) for n in (band, *map(blocks, y.shape[1:], box))]
-    numbers = (*box, *product.stride, *product.dilation, *product.origin, *product.w.shape[1:4])
+    numbers = (*box, *y.shape[1:], *product.stride, *product.dilation, *product.origin)
+    numbers += product.w.shape[1:4]
     numbers += (product.chunks, product.steps, tiles, stages, math.prod(box), y.shape[0])
 
     epilogue = bool(product.residual), kind(problem.activation)
+    gauge = instance("Gauge", y.dtype, rows, columns) if partials else "NoGauge"
     panel = (min(columns, DEPTH), *box)
     filters = (DEPTH, 1, 1, 1, DEPTH if product.is_transposed else columns)
     return Launch(
         "conv/implicit_gemm.implicit_gemm",
-        (y.dtype, rows, columns, product.is_transposed, *epilogue),
-        [problem.bias],
+        (y.dtype, rows, columns, product.is_transposed, *epilogue, gauge),
+        [problem.bias, partials],
         [problem.activation.coef, [divisors, struct.pack(f"{len(numbers)}i", *numbers)]],
         grid,
         block=(128 * groups + 64,),
@@ -131,4 +175,6 @@ def _launch(problem: Pass, product: Product, tiling: Tiling, device: Device) -> 
             TmaDescriptor(product.residual or y, panel),
             TmaDescriptor(y, panel),
         ],
+        starts_early=True,
+        cluster=parts,
     )

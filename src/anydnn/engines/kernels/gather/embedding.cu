@@ -4,6 +4,7 @@
 // no thread adds up a long run of equal ones, a tree has the sum of every `kFan` neighbours that
 // lie within one run, then of every `kFan` of those, and so on.
 #include "integers.cuh"
+#include "ptx_launch.cuh"
 #include "teams.cuh"
 
 constexpr int kFan = 16, kFanBits = 4, kUnroll = 4;
@@ -67,11 +68,26 @@ struct Tree {
       add_each([&](Index i) { return start + Index(order[i]) * Index(table.dy_row); });
     }
   }
+
+  // Of a run. At each level, it adds the ends that fill no node of the next.
+  Values<A, V> total(Index first, Index end, int levels) const {
+    auto sum = Values<A, V>::all(0);
+    for (int level = 0; first < end; ++level) {
+      Index up = (first + kFan - 1) / kFan, up_end = end / kFan;
+      bool climbs = level < levels && up < up_end;
+      add(sum, level, first, climbs ? up * kFan : end);
+      if (!climbs) break;
+      add(sum, level, up_end * kFan, end);
+      first = up, end = up_end;
+    }
+    return sum;
+  }
 };
 
 template <class T, int V, class Place, class Index>
 __global__ void grow(const T* dy, const Place* keys, const Place* order, Wide<T>* nodes, Scale,
                      Table table, int64 level) {
+  wait_for_turn();
   Index i = thread_number<Index>(), pack = table.packs.peel(i);
   int bits = level * kFanBits;
   if (i >= Index(table.count >> bits) || keys[i << bits] != keys[((i + 1) << bits) - 1]) return;
@@ -84,20 +100,28 @@ __global__ void grow(const T* dy, const Place* keys, const Place* order, Wide<T>
 template <class T, int V, class Place, class Index, Blend blend>
 __global__ void sum_runs(const T* dy, const Place* starts, const Place* order, Wide<T>* nodes,
                          T* dw, Scale scale, Table table, int64 levels, int64 rows) {
+  wait_for_turn();
   Index row = thread_number<Index>(), pack = table.packs.peel(row);
   if (row >= Index(rows)) return;
   Tree<T, V, Place, Index> tree{dy, order, nodes, table, pack};
-  auto sum = Values<Wide<T>, V>::all(0);
-  Index first = starts[row], end = starts[row + 1];
-  // At each level, add the ends of the run that fill no node of the next.
-  for (int level = 0; first < end; ++level) {
-    Index up = (first + kFan - 1) / kFan, up_end = end / kFan;
-    bool climbs = level < levels && up < up_end;
-    tree.add(sum, level, first, climbs ? up * kFan : end);
-    if (!climbs) break;
-    tree.add(sum, level, up_end * kFan, end);
-    first = up, end = up_end;
-  }
+  auto sum = tree.total(starts[row], starts[row + 1], levels);
+  scale.store<blend>(dw + (row * Index(table.dw_row) + pack * Index(table.dw_pack)), sum);
+}
+
+// Where most rows have no index, they are cleared first. Then the first place of each run sums it.
+template <class T, int V, class Place, class Index, Blend blend>
+__global__ void sum_few_runs(const T* dy, const Place* keys, const Place* order, Wide<T>* nodes,
+                             T* dw, Scale scale, Table table, int64 levels, int64 rows) {
+  wait_for_turn();
+  Index first = thread_number<Index>(), pack = table.packs.peel(first), count = table.count;
+  if (first >= count) return;
+  Index row = keys[first], end = first + 1, step = 1;
+  if (row == Index(rows) || (first && keys[first - 1] == row)) return;
+  auto extends = [&] { return step <= count - end && keys[end + step - 1] == row; };
+  for (; extends(); step *= 2) end += step;
+  while (step /= 2) end += extends() ? step : 0;
+  Tree<T, V, Place, Index> tree{dy, order, nodes, table, pack};
+  auto sum = tree.total(first, end, levels);
   scale.store<blend>(dw + (row * Index(table.dw_row) + pack * Index(table.dw_pack)), sum);
 }
 

@@ -8,12 +8,15 @@ from anydnn.engines.engine import Candidate, Kernel, Target, offers, solves
 from anydnn.engines.kernels.gather.grouping import Grouping
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.pointwise.elementwise import filling
 from anydnn.problems.embedding import Embed, EmbedBackward
-from anydnn.problems.problem import Tensor
+from anydnn.problems.problem import Blend, Tensor
 
 _FAN, _UNROLL = 16, 4
-_FEW = 128
-"""Up to this many indices, searching them takes less than the launches of a sort."""
+_FEW, _FEW_WARPS = 128, 1 << 14
+"""So many warps search so many indices in less time than the launches of a sort take."""
+_SPARSE = 4
+"""With so many rows for each index, clearing them all is quicker than looking for each one's."""
 
 
 @solves(Embed, name="gather")
@@ -62,22 +65,31 @@ def _embed_backward(p: EmbedBackward, target: Target) -> Iterator[Candidate]:
 
     def sort() -> Iterator[Launch]:
         launches, keys, order, starts = Grouping.of(p.indices, rows)
+        is_sparse = rows >= _SPARSE * count and not dw.blend & Blend.ADD
+        if is_sparse:
+            launches = [filling(dw, 0.0), *launches[:-1]]
         yield from launches
         sizes = [count // _FAN**level for level in range(1, 16) if count > 4 * _FAN**level]
         nodes = Tensor.empty((sum(sizes), features), dtypes.accumulator(dw.dtype))
         template = (dw.dtype, width, order.dtype, index)
         for level, size in enumerate(sizes, 1):
-            operands = (dy, keys, order, nodes)
             yield Launch(
-                "gather/embedding.grow", template, operands, (table, level), (blocks(size * packs),)
+                "gather/embedding.grow",
+                template,
+                (dy, keys, order, nodes),
+                (table, level),
+                (blocks(size * packs),),
+                starts_early=True,
             )
         yield Launch(
-            "gather/embedding.sum_runs",
+            "gather/embedding.sum_few_runs" if is_sparse else "gather/embedding.sum_runs",
             (*template, dw.blend),
-            (dy, starts, order, nodes, dw),
+            (dy, keys if is_sparse else starts, order, nodes, dw),
             (table, len(sizes), rows),
-            (blocks(rows * packs),),
+            (blocks((count if is_sparse else rows) * packs),),
+            starts_early=True,
         )
 
-    for way in (search, sort) if count <= _FEW else (sort, search):
+    is_small = count <= _FEW and rows * blocks(packs, 32) <= _FEW_WARPS
+    for way in (search, sort) if is_small else (sort, search):
         yield Candidate(way.__name__, partial(assemble, p, target, *way()))

@@ -2,11 +2,13 @@
 //
 // A radix sort takes one byte of the keys in each pass, the lowest first. Every block owns a run of
 // `share` places: `tally` counts its bytes, and `distribute` moves it, a thread for each place, to
-// where the tallies of all the blocks say. `find_starts` has a thread for each key.
+// where the tallies of all the blocks say. Few keys are sorted by `rank` alone, which counts for
+// each the ones that go before it. `find_starts` has a thread for each key.
 #include "indexing.cuh"
 #include "integers.cuh"
+#include "ptx_launch.cuh"
 
-constexpr int kBytes = 256, kWarps = kBytes / 32;
+constexpr int kBytes = 256, kWarps = kBytes / 32, kMostRanked = 4096;
 
 struct Pass {
   int64 count, share, stride, groups, shift;
@@ -29,6 +31,7 @@ struct Pass {
 
 template <class Key, class Index>
 __global__ void __launch_bounds__(kBytes) tally(const Key* keys, Index* tallies, Scale, Pass pass) {
+  wait_for_turn();
   __shared__ unsigned counts[kBytes];
   counts[threadIdx.x] = 0;
   __syncthreads();
@@ -66,6 +69,7 @@ template <class Key, class Index>
 __global__ void __launch_bounds__(kBytes)
     distribute(const Key* keys, const Index* order, const Index* tallies, Index* moved_keys,
                Index* moved_order, Scale, Pass pass) {
+  wait_for_turn();
   __shared__ Index targets[kWarps][kBytes];
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   Index next = first_target(tallies);
@@ -99,8 +103,31 @@ __global__ void __launch_bounds__(kBytes)
   }
 }
 
+// A block has 32 places, one for each lane, and its warps share the keys to compare them with.
+template <class Key, class Index>
+__global__ void __launch_bounds__(kBytes)
+    rank(const Key* keys, Index* moved_keys, Index* moved_order, Scale, Pass pass) {
+  wait_for_turn();
+  __shared__ Index all[kMostRanked];
+  __shared__ int counts[kWarps][32];
+  int count = pass.count, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < count; i += kBytes) all[i] = pass.key<Index>(keys, i);
+  __syncthreads();
+  int place = blockIdx.x * 32 + lane, before = 0;
+  Index key = all[min(place, count - 1)];
+#pragma unroll 8
+  for (int i = warp; i < count; i += kWarps) before += all[i] < key + (i < place);
+  counts[warp][lane] = before;
+  __syncthreads();
+  if (warp || place >= count) return;
+  for (int w = 1; w < kWarps; ++w) before += counts[w][lane];
+  moved_keys[before] = key, moved_order[before] = place;
+}
+
 template <class Index>
 __global__ void find_starts(const Index* sorted, Index* starts, Scale, int64 count, int64 groups) {
+  wait_for_turn();
   Index key = thread_number<Index>(), low = 0, high = count;
   if (key > groups) return;
   while (low < high) {

@@ -1,8 +1,9 @@
-// The instructions of compute capability 9.0: barriers in shared memory, TMA,
-// warpgroup matrix products and overlapped launches.
+// The instructions of compute capability 9.0: barriers in shared memory, TMA and
+// warpgroup matrix products.
 #pragma once
 #include "numbers.cuh"
 #include "ptx_cluster.cuh"
+#include "ptx_launch.cuh"
 
 // True in one lane of the warp. Under it, the compiler keeps values in uniform registers.
 inline bool is_elected() {
@@ -15,11 +16,6 @@ inline bool is_elected() {
 inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
-
-// Until this returns, earlier kernels in the stream may still be reading and writing memory.
-inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // A phase ends when all arrivals have come, and all the bytes that they announced.
 struct Barrier {

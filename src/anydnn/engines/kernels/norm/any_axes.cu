@@ -6,6 +6,7 @@
 // Writing goes backwards, to meet what the cache still holds.
 #include "activations.cuh"
 #include "operands.cuh"
+#include "ptx_launch.cuh"
 #include "ptx_prefetch.cuh"
 #include "sweeps.cuh"
 
@@ -166,6 +167,7 @@ inline Partial sum_of_parts(const O& p, const S& sweep, Change change) {
 template <class O, class S, int Blocks>
 __global__ void __launch_bounds__(kBlock, Blocks)
     partial_moments(O p, Scale, Constants k, S sweep) {
+  wait_for_turn();
   auto find = [&](auto gain) { return moments_at(p, k, sweep, gain); };
   auto found = in_range<typename O::T>(k, find, any_in_block);
   auto* partials = static_cast<decltype(found)*>(p.partials);
@@ -174,6 +176,7 @@ __global__ void __launch_bounds__(kBlock, Blocks)
 
 template <class O, class S>
 __global__ void __launch_bounds__(kBlock) finish_moments(O p, Scale call, Constants k, S sweep) {
+  wait_for_turn();
   using A = typename O::A;
   auto find = [&](A gain) {
     Moments<A> total = {};
@@ -187,6 +190,7 @@ __global__ void __launch_bounds__(kBlock) finish_moments(O p, Scale call, Consta
 
 template <class O, class S, int Blocks, Varying varying, class End, Summed summed>
 __global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Constants k, S sweep) {
+  wait_for_turn();
   using A = typename O::A;
   constexpr int V = S::V;
   A mean, inverse;
@@ -298,6 +302,7 @@ inline Sums<A> sums(const O& p, const Constants& k, const S& sweep, Affine<A, V,
 template <class O, class S, int Blocks, Varying varying, class End>
 __global__ void __launch_bounds__(kBlock, Blocks)
     partial_sums(O p, Scale call, Constants k, S sweep) {
+  wait_for_turn();
   using A = typename O::A;
   prefetch_first_round(p, sweep);
   auto own = sweep.own();
@@ -315,6 +320,7 @@ __global__ void __launch_bounds__(kBlock, Blocks)
 // Writes the gradients of the parameters, the sums of the groups, or both if those are the same.
 template <class O, class S>
 __global__ void __launch_bounds__(kBlock) finish_sums(O p, Scale call, Constants k, S sweep) {
+  wait_for_turn();
   using Pair = Values<Sums<typename O::A>, 2>;
   auto add = [](Pair a, Pair b) { return Pair{a[0] + b[0], a[1] + b[1]}; };
   Pair totals = {};
@@ -328,6 +334,7 @@ __global__ void __launch_bounds__(kBlock) finish_sums(O p, Scale call, Constants
 
 template <class O, class S, int Blocks, Varying varying, class End, Summed summed>
 __global__ void __launch_bounds__(kBlock, Blocks) backward(O p, Scale call, Constants k, S sweep) {
+  wait_for_turn();
   using A = typename O::A;
   constexpr int V = S::V;
   if constexpr (summed == Summed::here) prefetch_first_round(p, sweep);

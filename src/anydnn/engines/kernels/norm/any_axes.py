@@ -19,10 +19,15 @@ def _forward_whole(p: Operands, stages: Stages) -> Iterator[Launch]:
 
 
 def _forward_split(p: Operands, stages: Stages) -> Iterator[Launch]:
-    shape, dtype = p.problem.statistics_shape, dtypes.accumulator(p.problem.x.dtype)
-    p = p.having(**{n: Tensor.empty(shape, dtype) for n in ("mean", "spread") if not p.has(n)})
     partials, launch = stages.partial(p.only("x"), "partial_moments", stages.split_axes)
     yield launch
+    yield from after_partial_moments(p, stages, partials)
+
+
+def after_partial_moments(p: Operands, stages: Stages, partials: Tensor) -> Iterator[Launch]:
+    """The rest of a forward pass. The parts lie along the last axis of `partials`."""
+    shape, dtype = p.problem.statistics_shape, dtypes.accumulator(p.problem.x.dtype)
+    p = p.having(**{n: Tensor.empty(shape, dtype) for n in ("mean", "spread") if not p.has(n)})
     yield p.only(*STATISTICS, *RUNNING).finishing("finish_moments", partials, shape)
     yield stages.writing(p.without(*RUNNING), "forward", "Summed::before")
 

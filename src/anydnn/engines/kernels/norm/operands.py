@@ -82,7 +82,7 @@ class Operands:
         """Of ``kernel<Operands, *template>(Operands, Scale, Constants, *constants)``."""
         pointers: Any = [self.tensors.get(name) for name in _COLUMNS]
         template, constants = (self._type, *template), (self._constants, *constants)
-        return Launch(kernel, template, (pointers,), constants, grid, block)
+        return Launch(kernel, template, (pointers,), constants, grid, block, starts_early=True)
 
     def sweeping(self, kernel: str, sweep: Sweep, *template: object) -> Launch:
         return self.launch(

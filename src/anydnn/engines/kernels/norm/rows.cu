@@ -2,6 +2,7 @@
 //
 // The threads along x share a row, and each holds N packs of it. Parameters run along the row.
 #include "operands.cuh"
+#include "ptx_launch.cuh"
 
 // The sum over the threads that share a row. Every thread of the block must call this.
 template <class T>
@@ -35,6 +36,7 @@ inline void each_pack(int length, Visit visit) {
 template <class O, int V, int N, int Threads, int Rank, class Index>
 __global__ void __launch_bounds__(Threads)
     forward(O p, Scale call, Constants k, Walk<Rank, of::count> rows, int64 length) {
+  wait_for_turn();
   using A = typename O::A;
   Index row = Index(blockIdx.x) * Index(blockDim.y) + Index(threadIdx.y);
   bool is_live = row < Index(rows.size);
@@ -89,6 +91,7 @@ __global__ void __launch_bounds__(Threads)
 template <class O, int V, int N, int Threads, int Rank, class Index>
 __global__ void __launch_bounds__(Threads)
     backward(O p, Scale call, Constants k, Walk<Rank, of::count> rows, int64 length) {
+  wait_for_turn();
   using A = typename O::A;
   struct Held {
     Pack<typename O::T, V> x[N], dy[N];

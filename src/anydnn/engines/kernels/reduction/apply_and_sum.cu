@@ -4,6 +4,7 @@
 // sums `part_stride` after those of the row before. They are sums of the terms as they are stored.
 #include "expression.cuh"
 #include "inputs.cuh"
+#include "ptx_launch.cuh"
 #include "ranges.cuh"
 #include "teams.cuh"
 
@@ -13,6 +14,7 @@ __global__ void __launch_bounds__(kBlock)
     apply_and_sum(Sources inputs, T* terms, A* partials, Scale, Function function, Real factor,
                   Walk<KeptRank, N + 2> kept, Walk<ReducedRank, N + 1> reduced, int64 part_stride,
                   int64 pack_stride) {
+  wait_for_turn();
   using Mine = Team<Across>;
   constexpr int kItems = Across ? V : 1;
   const Index item = Mine::template item<Index>();

@@ -4,6 +4,7 @@
 // and write partial results, `part_stride` apart, for a second launch to fold.
 #include "expression.cuh"
 #include "inputs.cuh"
+#include "ptx_launch.cuh"
 #include "ranges.cuh"
 #include "teams.cuh"
 
@@ -67,6 +68,7 @@ __global__ void __launch_bounds__(kBlock)
     reduce(Sources inputs, Out* y, Scale scale, Function function, Real factor,
            Walk<KeptRank, N + 1> kept, Walk<ReducedRank, N> reduced, int64 part_stride,
            int64 pack_stride) {
+  wait_for_turn();
   using Mine = Team<Across>;
   constexpr int kItems = Across ? V : 1;
   Index item = Mine::template item<Index>();

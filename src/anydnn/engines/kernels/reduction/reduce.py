@@ -15,9 +15,6 @@ from anydnn.engines.kernels.teams import Teams
 from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.reduce import ApplyAndSum, Fold, Reduce
 
-_BLOCKS_PER_MULTIPROCESSOR = 4
-_PACKS_PER_LANE = 4
-
 
 def summing(
     problem: Problem, target: Target, x: Tensor, y: Tensor, factor: float = 1.0
@@ -42,13 +39,6 @@ def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candida
         )
         yield Candidate("two_pass", partial(_assemble, problem, target, *launches))
     yield Candidate("one_pass", partial(_assemble, problem, target, reduction(work, wide, device)))
-
-
-def _parts(teams: Teams, device: Device) -> int:
-    return min(
-        _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors // teams.blocks,
-        teams.reduced.size // (teams.lanes * _PACKS_PER_LANE),
-    )
 
 
 def _partials(y: Tensor, parts: int, wide: DType) -> Tensor:
@@ -82,6 +72,7 @@ def reduction(
         (constants, work.factor, *teams.walks, part_stride, pack_stride),
         (teams.blocks, parts),
         teams.block,
+        starts_early=True,
     )
 
 
@@ -98,11 +89,11 @@ def _apply_and_sum(problem: ApplyAndSum, target: Target) -> Kernel:
     most = copies([problem.expression], len(inputs))
     first = _partials(problem.y, 1, wide).select(0, 0)
     teams = Teams.of([*inputs, terms], total.axes, device, [first], True, most, terms.order)
-    parts = max(_parts(teams, device), 1)
+    unroll = min(2, most // teams.width)
+    parts = Batches(teams, unroll).parts(device)
     partials = _partials(problem.y, parts, wide)
     term, constants = functor(problem.expression)
     strides = (teams.kept if teams.across else teams.reduced).inner_strides
-    unroll = min(2, most // teams.width)
     pack_stride = teams.kept.inner_strides[-1] // teams.width
     launch = Launch(
         "reduction/apply_and_sum.apply_and_sum",
@@ -111,6 +102,7 @@ def _apply_and_sum(problem: ApplyAndSum, target: Target) -> Kernel:
         (constants, problem.factor, *teams.walks, partials.strides[0], pack_stride),
         (teams.blocks, parts),
         teams.block,
+        starts_early=True,
     )
     rest = reduction(Reduce(partials, problem.y.unsqueeze(0)), wide, device)
     return _assemble(problem, target, launch, rest)
