@@ -109,6 +109,7 @@ def _correlation(torch, dy, x):
     kernels=lambda a: [
         call(a.array(2, 3, 16, 16), a.array(32, 3, 3, 3), stride=2),
         call(a.x, a.array(16, 16, 2, 2), stride=9, padding=4),
+        call(a.array(2, 8, 8, 32), a.array(32, 3, 3, 32), padding=1, layout="channels_last"),
         call(*(a.array(*shape, dtype=np.float16) for shape in (a.image, a.filters, (16,)))),
         call(*(a.array(n, 4096, 3, dtype=np.float32) for n in (100, 32))),
     ],

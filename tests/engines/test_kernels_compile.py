@@ -27,8 +27,10 @@ from tools import op_table, sanitize
 _SOURCES = sorted(Path(launches.__file__).parent.rglob("*.cu"))
 _NEEDS = {
     "implicit_gemm": 90,
+    "halo": 90,
     "cluster": 90,
     "stem": 80,
+    "thin": 80,
     "split_tf32": 80,
     "split_tf32_prepare": 80,
 }

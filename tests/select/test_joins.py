@@ -8,9 +8,13 @@ import pytest
 import anydnn as dnn
 from anydnn import nn
 from anydnn.graph import op
+from anydnn.problems.conv import Conv, Geometry
+from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.elementwise import Copies, Copy
+from anydnn.problems.norm import Formula, Normalize
 from anydnn.problems.problem import Blend, Tensor
 from anydnn.problems.reduce import ApplyAndSum
+from anydnn.problems.window import Window
 from anydnn.runtime.work import Task
 from anydnn.select import choice
 from anydnn.select.joins import joined
@@ -120,3 +124,24 @@ def test_a_copy_waits_for_the_one_that_writes_another_view_of_its_source(device)
     step(on(device, np.ones((3, 4096), np.float32)))
     assert (dnn.to_numpy(layer.whole) == 1).all()
     assert Copies not in [type(task.problem) for task, _ in joined(prepared(step).tasks)]
+
+
+@pytest.mark.usefixtures("cudnn_library")
+@pytest.mark.parametrize(
+    ("order", "options", "is_joined"),
+    [
+        ((0, 2, 1), Options(), True),
+        ((0, 1, 2), Options(), False),
+        ((0, 2, 1), Options(engine="cudnn"), False),
+    ],
+)
+def test_a_batch_norm_gets_its_statistics_from_a_free_channels_last_layer(
+    order, options, is_joined
+):
+    shapes = (64, 64, 500), (128, 64, 1), (64, 128, 500)
+    x, w, z = (Tensor.empty(shape, np.dtype(np.float16), order) for shape in shapes)
+    conv = Conv(x, w, None, None, z, Geometry(Window((1,), (1,), (1,), ((0, 0),))))
+    norm = Normalize(x=z, y=z.like(), formula=Formula((0, 2), 1e-5))
+    tasks = Task(conv, options, True), Task(norm, Options(), True)
+    kinds = [type(step.problem) for step in choice.steps(tasks, op_table.h100()).steps]
+    assert kinds == ([ConvAndNormalize] if is_joined else [Conv, Normalize])

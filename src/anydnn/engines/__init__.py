@@ -16,6 +16,7 @@ _HOMES = {
     "argmax": {"cudnn": "", "kernels": "reduction"},
     "attention": {"cudnn": "attention", "kernels": "attention"},
     "conv": {"cudnn": "conv matmul", "kernels": "conv"},
+    "conv_norm": {"cudnn": "", "kernels": "fused"},
     "ctc": {"cudnn": "", "kernels": "reduction"},
     "dropout": {"cudnn": "", "kernels": "pointwise"},
     "elementwise": {"cudnn": "", "kernels": "pointwise"},

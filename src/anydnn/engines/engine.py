@@ -76,7 +76,7 @@ class Engine:
     tries_forms: bool
     """Whether an adapted form may beat one that it has taken, and so is worth timing."""
     leads: bool = False
-    """Whether it is asked before all others, whatever their family."""
+    """Whether it is asked before all others, whatever their family and the form that they get."""
 
 
 ENGINES: defaultdict[type[Problem], list[Engine]] = defaultdict(list)

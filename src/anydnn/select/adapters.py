@@ -9,6 +9,7 @@ from anydnn.arrays.view import Order, channels_last, row_major
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Rank
 from anydnn.problems.conv import ConvPass
+from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.elementwise import Copies, Copy, Fill, Upload
 from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.reduce import Reduce
@@ -26,6 +27,8 @@ def forms(problem: Problem, device: Device) -> Iterator[Form]:
         yield from map(faster.then, forms(faster.main, device))
     yield Form.of("", problem, [problem])
     if isinstance(problem, Copy | Copies | Upload):  # the other forms are made of copies
+        return
+    if isinstance(problem, ConvAndNormalize):  # it saves less than a copy takes
         return
     own, other = sorted((row_major, channels_last), key=lambda o: _misplaced(problem, o))
     packed, reordered = _packed(problem, own), _packed(problem, other)

@@ -5,8 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anydnn.arrays import dtypes
+from anydnn.problems.conv import Conv
+from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.dropout import Dropout
 from anydnn.problems.elementwise import Apply, Copies, Copy, Upload
+from anydnn.problems.norm import Normalize
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import ApplyAndSum, Reduce
 from anydnn.problems.sampling import (
@@ -44,7 +47,9 @@ def _both(first: Task, second: Task) -> Task | None:
         return None
     if summed := _apply_and_sum(first, second):
         return second._replace(problem=summed, is_main=False)
-    problem = _copies(first, second) or _both_gradients(first, second)
+    problem = (
+        _copies(first, second) or _both_gradients(first, second) or _conv_and_norm(first, second)
+    )
     return second._replace(problem=problem) if problem else None
 
 
@@ -108,6 +113,20 @@ def _both_gradients(first: Task, second: Task) -> GridSampleBackward | None:
     is_alike = x.shape == dx.shape and x.is_packed(dx.order) and dx.is_packed(dx.order)
     is_alike &= data.sampling == grid.sampling
     return both if is_apart and is_plain and is_alike else None
+
+
+def _conv_and_norm(first: Task, second: Task) -> ConvAndNormalize | None:
+    """A convolution that is tuned, or has its engine named, stays as it is."""
+    conv, norm = first.problem, second.problem
+    if not (isinstance(conv, Conv) and type(norm) is Normalize and _is_same(conv.y, norm.x)):
+        return None
+    if first.options.tune or first.options.engine or second.options.engine != second.options.family:
+        return None
+    is_plain = not any(t.blend or t.widens or not t.size for t in conv.tensors.values())
+    is_by_channel = norm.formula.centered and norm.formula.axes == (0, *range(2, norm.x.ndim))
+    if not (is_plain and is_by_channel) or conv.residual or conv.activation:
+        return None
+    return ConvAndNormalize.of(conv, norm)
 
 
 def _apply_and_sum(first: Task, second: Task) -> ApplyAndSum | None:

@@ -44,8 +44,9 @@ class Search:
 
     def routes(self, *ranks: Rank) -> Iterator[Route]:
         """Those of these ranks, or of all."""
-        forms = enumerate(self._forms)
-        for rank, (index, form), engine in product(ranks or Rank, forms, self.engines):
+        pairs = list(product(enumerate(self._forms), self.engines))
+        pairs.sort(key=lambda pair: pair[0][1].main is not self.problem or not pair[1].leads)
+        for rank, ((index, form), engine) in product(ranks or Rank, pairs):
             is_served = not engine.tries_forms and self._served.get(engine, form) is not form
             if max(engine.rank, form.rank) <= rank and not is_served:
                 for candidate in self._offered(index, engine):

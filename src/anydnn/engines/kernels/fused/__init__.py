@@ -1,0 +1,1 @@
+"""Ops that share a kernel."""
