@@ -45,6 +45,7 @@ nav:
       - Ops: reference/ops.md
       - Gradients, plans, arrays and errors: reference/core.md
       - reference/nn.md
+      - reference/signal.md
       - reference/jax.md
       - reference/dask.md
       - reference/cudnn.md

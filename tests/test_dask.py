@@ -72,10 +72,31 @@ def _compare(xp, name, seed):
     assert_close(result, expected, least_scale=1, name=f"{seed=}, {x.chunks}, {keywords}")
 
 
-@pytest.mark.parametrize("name", chunked.__all__)
+@pytest.mark.parametrize("name", ["conv", "max_pool", "avg_pool"])
 def test_any_geometry_on_any_chunks(xp, name):
     for seed in range(60 if xp is np else 2):  # a GPU plans anew for each shape of chunk
         _compare(xp, name, seed)
+
+
+def test_the_adjoints_with_any_geometry_on_any_chunks(xp):
+    for seed in range(60 if xp is np else 1):
+        rng = np.random.default_rng(seed)
+        arrays, keywords = _case(rng, "conv")
+        x, w, layout = arrays["x"], arrays["w"], {"layout": "channels_first"}
+        if rng.random() < 0.5:
+            x, w, layout["layout"] = np.moveaxis(x, 1, -1), np.moveaxis(w, 1, -1), "channels_last"
+        y, backward = dnn.vjp(dnn.conv, x, w, arrays["bias"], **keywords, **layout)
+        expected = backward(dy := random(y.shape))
+        x, dy = (_divided(rng, xp.asarray(a)) for a in (x, dy))
+        found = {
+            "x": chunked.conv_backward_data(dy, xp.asarray(w), x.shape, **keywords, **layout),
+            "w": chunked.conv_backward_filter(dy, x, w.shape, **keywords, **layout),
+            "bias": chunked.conv_backward_bias(dy, **layout),
+        }
+        for name, lazy in found.items():
+            assert (lazy.shape, lazy.dtype) == (expected[name].shape, np.float32)
+            label = f"{name}, {seed=}, {dy.chunks}, {keywords}"
+            assert_close(lazy.compute(scheduler="sync"), expected[name], least_scale=1, name=label)
 
 
 @pytest.mark.parametrize("mode", MODES)

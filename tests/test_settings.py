@@ -21,7 +21,7 @@ def _in_another_thread():
 
 def test_the_defaults():
     expected = {"tune": False, "workspace_limit": None, "deterministic": False, "tf32": False}
-    assert current()._asdict() == expected | {"engine": None}
+    assert current()._asdict() == expected | {"engine": None, "fft": None}
 
 
 def test_blocks_nest_and_end_even_on_an_error():

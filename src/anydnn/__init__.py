@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     )
     from anydnn.ops.attention import attention
     from anydnn.ops.broadcast import broadcast_to
+    from anydnn.ops.complex import conj, imag, real
     from anydnn.ops.concat import concat
     from anydnn.ops.conv import conv, conv_backward_bias, conv_backward_data, conv_backward_filter
     from anydnn.ops.conv_transpose import (
@@ -85,6 +86,7 @@ else:
         "ops.arithmetic": "add clip divide maximum minimum multiply pow subtract where",
         "ops.attention": "attention",
         "ops.broadcast": "broadcast_to",
+        "ops.complex": "conj imag real",
         "ops.concat": "concat",
         "ops.conv": "conv conv_backward_bias conv_backward_data conv_backward_filter",
         "ops.conv_transpose": (
@@ -153,6 +155,7 @@ __all__ = [
     "clip",
     "concat",
     "configure",
+    "conj",
     "conv",
     "conv_backward_bias",
     "conv_backward_data",
@@ -173,6 +176,7 @@ __all__ = [
     "grad",
     "grid_sample",
     "group_norm",
+    "imag",
     "instance_norm",
     "layer_norm",
     "local_response_norm",
@@ -191,6 +195,7 @@ __all__ = [
     "plan",
     "pow",
     "put",
+    "real",
     "reduce",
     "resize",
     "rms_norm",

@@ -11,7 +11,7 @@ import numpy as np
 
 import anydnn
 from anydnn import cudnn, disk, engines
-from anydnn.cuda import compiler, driver
+from anydnn.cuda import compiler, cufft, driver
 from anydnn.cuda.device import parse
 from anydnn.engines.onednn import library as onednn
 from anydnn.engines.onednn import threads
@@ -27,6 +27,7 @@ def examine() -> bool:
     _line("cache", str(disk.folder()))
     print("\nLibraries")
     found = [_report("driver", _driver), _report("cuDNN", _cudnn), _report("NVRTC", _nvrtc)]
+    found.append(_report("cuFFT", _cufft))
     has_onednn = _report("oneDNN", _onednn)
     print("\nDevices and engines")
     passed = []
@@ -96,6 +97,11 @@ def _nvrtc() -> str:
     from cuda import pathfinder
 
     return f"{major}.{minor}\n{pathfinder.load_nvidia_dynamic_lib('nvrtc').abs_path}"
+
+
+def _cufft() -> str:
+    version = cufft.version()
+    return f"{version // 1000}.{version // 100 % 10}.{version % 100}\n{cufft.path()}"
 
 
 def _onednn() -> str:

@@ -21,6 +21,7 @@ class Options(NamedTuple):
     deterministic: bool = False
     tf32: bool = False
     engine: str | None = None
+    fft: bool | None = None
 
     @property
     def family(self) -> str | None:
@@ -34,6 +35,7 @@ class _Changes(TypedDict, total=False):
     deterministic: bool
     tf32: bool
     engine: str | None
+    fft: bool | None
 
 
 _defaults = Options()
@@ -80,6 +82,9 @@ def options(**changes: Unpack[_Changes]) -> Iterator[None]:
     engine : str or None, default None
         Force a family ("cudnn", "kernels", "onednn", "numpy") or a name out of a plan's
         ``candidates``. A call that it cannot run is an `UnsupportedError`.
+    fft : bool or None, default None
+        Whether convolutions go through an FFT: True wherever they can, False never, and None
+        where that is much faster.
 
     Examples
     --------
@@ -122,6 +127,10 @@ def _checked(name: str, value: object) -> Any:
         expected = "None or a whole number of bytes, 0 or more"
     elif isinstance(value, Integral | np.bool_) and value in (0, 1):
         return bool(value)
+    elif name == "fft":
+        if value is None:
+            return None
+        expected = "True, False or None"
     else:
         expected = "True or False"
     raise ArgumentError(f"options: {name} must be {expected}; got {value!r}")

@@ -100,6 +100,9 @@ def sqrt(d):
 
 
 abs = replace(negative, peer=same("abs", ROWS))
+conj = replace(negative, peer=same("conj_physical", ROWS))
+real = replace(negative, peer=Peer([ROWS], lambda torch, x: x + 0))
+imag = replace(negative, peer=Peer([ROWS], lambda torch, x: x * 0))
 exp = replace(negative, peer=same("exp", ROWS))
 sin = replace(negative, peer=same("sin", ROWS))
 cos = replace(negative, peer=same("cos", ROWS))

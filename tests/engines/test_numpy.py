@@ -52,7 +52,7 @@ def prepare(kind, *fields, alpha=1.0, beta=0.0):
 
     named = zip(signature(kind).parameters, fields, strict=False)
     problem = kind(*(tensor(name, a) if isinstance(a, np.ndarray) else a for name, a in named))
-    (engine,) = engines.registered("numpy", type(problem))
+    (engine,) = (e for e in engines.registered("numpy", type(problem)) if not e.leads)
     (candidate,) = engine.offer(problem, Target(CPU, Options()))
     kernel = candidate.build()
     assert kernel.workspace_size == 0

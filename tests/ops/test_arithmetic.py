@@ -141,6 +141,13 @@ def test_bad_operands(device):
         dnn.add(1, 2, out=x)
     with pytest.raises(dnn.ArgumentError, match="b is too large"):
         dnn.add(x, 10**400)
-    with pytest.raises(dnn.DTypeError, match="add: b "):
-        dnn.add(x, 1j)
+    with pytest.raises(dnn.DTypeError, match="maximum: b "):
+        dnn.maximum(x, 1j)
     assert_equal(x, [1, 2, 3])
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(np.float32, 4), (np.float64, 8)])
+def test_negative_from_one_strided_array_to_another(dtype, step):
+    x, out = np.arange(20 * step, dtype=dtype)[::step], np.empty(40, dtype)[::2]
+    assert dnn.negative(x, out=out).tolist() == [-step * i for i in range(20)]
+    assert np.signbit(out[0])

@@ -51,10 +51,10 @@ def test_capture(device):
 
 def test_bad_arguments():
     for value in ("1", None, 1j, [1.0]):
-        with pytest.raises(dnn.DTypeError, match="fill: value must be a real number"):
+        with pytest.raises(dnn.DTypeError, match=r"fill: value must be a (real )?number"):
             dnn.fill(np.zeros(2), value)
-    with pytest.raises(dnn.DTypeError, match="out must hold real numbers"):
-        dnn.fill(np.zeros(2, complex), 1)
+    with pytest.raises(dnn.DTypeError, match="out must hold numbers"):
+        dnn.fill(np.zeros(2, "V4"), 1)
     with pytest.raises(dnn.ArgumentError, match="share memory"):
         dnn.fill(np.broadcast_to(np.zeros(1), (2,)), 1)
     with pytest.raises(dnn.ArgumentError, match="no gradient"):

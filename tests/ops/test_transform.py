@@ -98,12 +98,12 @@ def test_in_place_plan_and_capture(device):
 
 def test_bad_arguments():
     x = random(3)
-    for dtype in ("int32", "real", np.complex64):
+    for dtype in ("int32", "real"):
         with pytest.raises(dnn.DTypeError, match="dtype must be float16, bfloat16"):
             dnn.transform(x, dtype=dtype)
     with pytest.raises(dnn.DTypeError, match="to cast or scale; got uint8"):
         dnn.transform(np.ones(3, np.uint8), alpha=0.5)
-    with pytest.raises(dnn.DTypeError, match="x must hold real numbers"):
+    with pytest.raises(dnn.DTypeError, match="would lose its imaginary part"):
         dnn.transform(np.ones(3, np.complex64), dtype="float32")
     with pytest.raises(dnn.DTypeError, match="out must have dtype float16"):
         dnn.transform(x, dtype="float16", out=random(3))

@@ -18,6 +18,8 @@ DType = np.dtype[Any]
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 
@@ -40,6 +42,7 @@ class _Floats:
 
 
 FLOATS = _Floats()
+COMPLEX = (COMPLEX64, COMPLEX128)
 
 
 @cache
@@ -68,7 +71,21 @@ def parse(dtype: Any) -> DType:
 
 def accumulator(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is done."""
-    return FLOAT64 if dtype == FLOAT64 else FLOAT32
+    return dtype if dtype == FLOAT64 or dtype.kind == "c" else FLOAT32
+
+
+def has_gradient(dtype: DType) -> bool:
+    return dtype in FLOATS or dtype in COMPLEX
+
+
+def real_of(dtype: DType) -> DType:
+    """That of a complex number's parts. Any other stays."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    """The complex type that holds a floating-point or complex one."""
+    return COMPLEX128 if real_of(dtype) == FLOAT64 else COMPLEX64
 
 
 def of_gradient(dtype: DType) -> list[DType]:

@@ -119,6 +119,9 @@ class Operators:
     def __float__(self) -> float:
         return float(operator_ops().item(self, "float"))
 
+    def __complex__(self) -> complex:
+        return complex(operator_ops().item(self, "complex"))
+
     def __int__(self) -> int:
         return int(operator_ops().item(self, "int"))
 
@@ -126,6 +129,11 @@ class Operators:
         """A copy in another dtype. Integers are rounded towards zero, and have no gradient."""
         converted: Self = operator_ops().astype(self, dtype)
         return converted
+
+    def conj(self) -> Self:
+        """A copy that holds the complex conjugates."""
+        conjugates: Self = operator_ops().unary("conj", self)
+        return conjugates
 
     def sum(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Self:
         """Over these axes, or over all. That of integers or bool is int64."""

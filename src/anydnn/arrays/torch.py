@@ -22,6 +22,7 @@ from anydnn.arrays.view import View
 from anydnn.cuda.device import CPU, Device, gpu
 from anydnn.errors import ArgumentError, DTypeError, LibraryError, UnsupportedError
 
+_COMPLEX = frozenset([torch.complex64, torch.complex128])
 _LOW = 1 << 40
 """An address below this may be a mere offset, into a storage that is not there."""
 
@@ -50,8 +51,10 @@ class Torch(Library):
             raise ArgumentError("has a tangent, which this call would cut off; pass its primal")
         if array.is_neg():
             raise ArgumentError("is a lazily negated view; pass its resolve_neg()")
+        if (dtype := array.dtype) in _COMPLEX and array.is_conj():
+            raise ArgumentError("is a lazily conjugated view; pass its resolve_conj()")
         try:
-            key = (self, array.shape, array.stride(), array.dtype, array.device)
+            key = (self, array.shape, array.stride(), dtype, array.device)
             pointer = array.data_ptr()
         except RuntimeError as error:
             raise DTypeError(f"must be a plain strided tensor: {error}") from None
@@ -85,8 +88,6 @@ class Torch(Library):
     def describe(self, holder: Any) -> tuple[View, Device]:
         if holder.device.type not in ("cpu", "cuda") or (holder.is_cuda and not torch.version.cuda):
             raise ArgumentError(f"is on {holder.device}; use the CPU or an NVIDIA GPU")
-        if holder.is_conj():
-            raise ArgumentError("is a lazily conjugated view; pass its resolve_conj()")
         view = View(tuple(holder.shape), holder.stride(), dtypes.parse(holder.dtype))
         return view, gpu(holder.device.index) if holder.is_cuda else CPU
 

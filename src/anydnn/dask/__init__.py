@@ -1,4 +1,4 @@
-"""Convolution and pooling on Dask arrays, whose chunks are NumPy or CuPy arrays.
+"""Convolution, its adjoints and pooling on Dask arrays, whose chunks are NumPy or CuPy arrays.
 
 Each function gives what the op of its name would give on the whole array, and computes nothing
 until asked. A chunk of the result is that op on the part of the input that it reads, which may
@@ -14,7 +14,8 @@ import numpy as np
 import anydnn as dnn
 from anydnn.arrays.operands import prefixed
 from anydnn.arrays.view import Shape
-from anydnn.dask._graph import SHARED, assembled
+from anydnn.dask._adjoints import conv_backward_bias, conv_backward_data, conv_backward_filter
+from anydnn.dask._graph import SHARED, as_dask, assembled
 from anydnn.dask._spans import Span, divided, unchanged, whole
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import plain
@@ -23,7 +24,14 @@ from anydnn.problems import pool
 from anydnn.problems.layout import Layout
 from anydnn.problems.window import Window
 
-__all__ = ["avg_pool", "conv", "max_pool"]
+__all__ = [
+    "avg_pool",
+    "conv",
+    "conv_backward_bias",
+    "conv_backward_data",
+    "conv_backward_filter",
+    "max_pool",
+]
 
 _BATCHED = ("x", "residual")
 
@@ -93,7 +101,7 @@ def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> da.Array:
     given = {name: a for name, a in arguments.items() if name in _BATCHED + SHARED}
     keywords = {name: plain(value) for name, value in arguments.items() if name not in given}
     try:
-        arrays = {n: _as_dask(n, a) for n, a in given.items() if a is not None or n in ("x", "w")}
+        arrays = {n: as_dask(n, a) for n, a in given.items() if a is not None or n in ("x", "w")}
         x, layout = arrays["x"], Layout.parse(keywords["layout"])
         spatial = layout.inner("x", x.shape)[2:]
     except (ArgumentError, DTypeError) as error:
@@ -112,17 +120,6 @@ def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> da.Array:
     ]
     axes = [axes[order.index(axis)] for axis in range(x.ndim)]
     return assembled(op, arrays, keywords, axes, order, sample)
-
-
-def _as_dask(name: str, array: Any) -> da.Array:
-    if not isinstance(array, da.Array):
-        if name in SHARED and hasattr(array, "__array_function__"):
-            return da.from_array(array, chunks=-1, asarray=False)
-        kind = "NumPy, CuPy or Dask array" if name in SHARED else "Dask array (see da.from_array)"
-        raise DTypeError(f"{name} must be a {kind}; got {type(array).__name__}")
-    if np.isnan(array.shape).any():
-        raise ArgumentError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
-    return array
 
 
 def _sample(op: Callable[..., Any], arrays: dict[str, da.Array], keywords: dict[str, Any]) -> Any:

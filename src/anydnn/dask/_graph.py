@@ -15,10 +15,21 @@ import anydnn as dnn
 from anydnn import settings
 from anydnn.arrays.view import Shape
 from anydnn.dask._spans import Part, Span
-from anydnn.errors import ArgumentError
+from anydnn.errors import ArgumentError, DTypeError
 
 SHARED = ("w", "bias")
 """The operands that every task reads whole."""
+
+
+def as_dask(name: str, array: Any) -> da.Array:
+    if not isinstance(array, da.Array):
+        if name in SHARED and hasattr(array, "__array_function__"):
+            return da.from_array(array, chunks=-1, asarray=False)
+        kind = "NumPy, CuPy or Dask array" if name in SHARED else "Dask array (see da.from_array)"
+        raise DTypeError(f"{name} must be a {kind}; got {type(array).__name__}")
+    if np.isnan(array.shape).any():
+        raise ArgumentError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
+    return array
 
 
 def assembled(

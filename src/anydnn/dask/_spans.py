@@ -49,16 +49,16 @@ def divided(window: Window, axis: int, chunks: Shape, count: int, mode: str) -> 
         # Cells that ceil mode reaches beyond the padding do not count, so they stay left out.
         start, stop = first * stride - before, min((last - 1) * stride - before + extent, n + after)
         left, right = range(start, min(stop, 0)), range(max(start, n), stop)
-        inside = _inside(edges, max(start, 0), min(stop, n))
+        cells = inside(edges, max(start, 0), min(stop, n))
         if mode == "zeros":
-            spans.append(Span(last - first, inside, (len(left), len(right))))
+            spans.append(Span(last - first, cells, (len(left), len(right))))
         else:
-            parts = [*_copied(edges, left, mode), *inside, *_copied(edges, right, mode)]
+            parts = [*_copied(edges, left, mode), *cells, *_copied(edges, right, mode)]
             spans.append(Span(last - first, parts))
     return spans
 
 
-def _inside(edges: list[int], start: int, stop: int) -> list[Part]:
+def inside(edges: list[int], start: int, stop: int) -> list[Part]:
     if start >= stop:
         return [Part(0, 0, slice(0, 0))]
     parts = []

@@ -75,7 +75,7 @@ def tapes_of(operands: Collection[Operand], scope: "Scope") -> Tapes:
 
 def output(graph: Graph, array: Any, view: View, planned: Planned, tapes: Tapes) -> Operand:
     """A result of a pass. In a symbolic graph there is no `array`."""
-    tapes = tapes if view.dtype in dtypes.FLOATS else NO_TAPES
+    tapes = tapes if dtypes.has_gradient(view.dtype) else NO_TAPES
     if not (graph.is_symbolic or tapes):
         return Operand(array, None)
     value = graph.new(view, planned.operands.device, planned.library, tapes)

@@ -81,7 +81,7 @@ def _linked(y: Any, inputs: dict[str, Value], pullback: Any) -> Traced:
     array, source = scope.root.attribute("the result", y)._operand()
     library, _, address, view, device = Opened.of("the result", array)
     tapes: Tapes = calls.tapes_of([Operand(None, value) for value in inputs.values()], scope)
-    if not tapes or view.dtype not in dtypes.FLOATS:
+    if not tapes or not dtypes.has_gradient(view.dtype):
         tapes = frozenset()
     value = Value(view, device, library, tapes, address, source and source.root)
     if tapes or source:

@@ -267,7 +267,7 @@ class Op:
             inputs[name] = Bundle({part: tensors[part] for part in arrays}, description)
         offered = {}
         for name in self.inputs:
-            parts = [p for p in members.get(name, ()) if tensors[p].dtype in dtypes.FLOATS]
+            parts = [p for p in members.get(name, ()) if dtypes.has_gradient(tensors[p].dtype)]
             parts = [part for part in parts if not tensors[part].on_host]
             if parts and name not in self.traits.get("constants", ()):
                 offered[name] = tuple(parts)

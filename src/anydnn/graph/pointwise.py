@@ -10,6 +10,7 @@ from anydnn.arrays.view import Shape
 from anydnn.graph.bundles import Bundle
 from anydnn.graph.op import Planned, op
 from anydnn.graph.trace import Rule, Trace
+from anydnn.problems.complex import adjoint
 from anydnn.problems.derivatives import gradient
 from anydnn.problems.elementwise import Apply
 from anydnn.problems.expression import Expression, Input, inputs, inputs_of, substitute
@@ -31,10 +32,11 @@ def define(
 
     def rule(t: Trace, dy: Tensor) -> None:
         slopes, targets = [], []
+        differentiate = adjoint if any(x.dtype.kind == "c" for x in operands) else gradient
         for index, name in enumerate(given):
             if not t.wants(name):
                 continue
-            slope, dx = gradient(formula, Input(index), Input(-1)), ranked(t.gradient(name))
+            slope, dx = differentiate(formula, Input(index), Input(-1)), ranked(t.gradient(name))
             if dx.shape == shape:
                 slopes.append(slope)
                 targets.append(dx)

@@ -9,6 +9,7 @@ from anydnn.graph import primitives
 from anydnn.graph.nodes import Call
 from anydnn.graph.op import Arguments
 from anydnn.graph.pointwise import evaluate, formula_of
+from anydnn.problems import complex
 from anydnn.problems.activation import Activation
 from anydnn.problems.derivatives import gradient
 from anydnn.problems.expression import Expression, Input, X, activated
@@ -34,8 +35,11 @@ def tangent(call: Call, arrays: Mapping[str, Any], changes: Mapping[str, Any]) -
     (y,), alpha = call.planned.trace.results.values(), call.scalars[1]
     if "pointwise" in call.op.traits:
         formula, names = formula_of(call.planned)
-        numbered = enumerate(changes, len(names))
-        terms = [gradient(formula, Input(names.index(name)), Input(i)) for i, name in numbered]
+        moves = {Input(names.index(name)): Input(i) for i, name in enumerate(changes, len(names))}
+        if call.planned.trace.tasks[0].problem.is_complex:
+            terms = [complex.tangent(formula, moves)]
+        else:
+            terms = [gradient(formula, *move) for move in moves.items()]
         operands = [*(arrays[name] for name in names), *changes.values()]
         return evaluate(operands, reduce(add, terms) * alpha, y.op_dtype, y.shape)
 

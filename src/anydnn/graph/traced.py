@@ -39,6 +39,8 @@ _FOR_METHOD = {
         "copy clone contiguous": "anydnn.transform(x)",
         "detach": "anydnn.stop_gradient(x)",
         "item": "float(x)",
+        "real": "anydnn.real",
+        "imag": "anydnn.imag",
         "to float double half long": "astype",
         "any": "x.sum() > 0, for a mask",
         "all": "(~x).sum() == 0, for a mask",
@@ -97,8 +99,8 @@ class Traced(Operators):
         raise AttributeError(
             f"a traced value has no {name!r} ({users_line()}). {hint}"
             "It has shape, dtype, ndim, size, T, "
-            "reshape, transpose, astype, sum, mean, max, min, indexing and operators; for the "
-            "rest, call anydnn's functions on it"
+            "reshape, transpose, astype, conj, sum, mean, max, min, indexing and operators; for "
+            "the rest, call anydnn's functions on it"
         )
 
     def __reduce__(self) -> NoReturn:

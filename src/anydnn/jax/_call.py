@@ -32,7 +32,7 @@ class Operand(NamedTuple):
     name: str
     shape: Shape
     dtype: dtypes.DType
-    number: float | None = None
+    number: complex | None = None
     """If it is no array, but a number that is part of the call."""
 
 

@@ -2,7 +2,7 @@
 
 With ``J`` for an op's Jacobian, its backward pass is ``J.T @ dy`` and its tangent is ``J @ dx``.
 Each is the other's transpose. The backward pass changes with the op's inputs by ``H @ dx``, the
-gradient of ``<J @ dx, dy>``, and ``H`` is symmetric.
+gradient of ``<J @ dx, dy>``, and ``H`` is symmetric. A complex number counts as two real ones here.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from anydnn.errors import UnsupportedError
 from anydnn.graph import nodes, tangents
 from anydnn.jax import _entry, _linear
 from anydnn.jax._call import Call, Pass, input_of
-from anydnn.jax._linear import Bound
+from anydnn.jax._linear import Bound, conjugates
 from anydnn.jax._primitive import bind, primitive
 
 
@@ -34,7 +34,7 @@ def _jvp(arrays: Sequence[Any], changes: Sequence[Any], *, work: Pass) -> Any:
     if work.dys:
         return _backward_jvp(work, list(arrays), moving, changes[-len(work.dys) :])
     call = work.call
-    floating = all(jnp.issubdtype(port.dtype, jnp.floating) for port in call.results)
+    floating = all(jnp.issubdtype(port.dtype, jnp.inexact) for port in call.results)
     constants = call.op.traits.get("constants", ())
     if not floating or set(call.op.inputs) <= set(constants):
         moving = {}
@@ -77,13 +77,14 @@ def _backward_jvp(work: Pass, arrays: list[Any], moving: dict[str, Any], ddys: A
 
 def _transposed(cotangents: Sequence[Any], *arrays: Any, work: Pass) -> list[Any]:
     call, unknown = work.call, [is_undefined_primal(x) for x in arrays]
-    given = [None if type(c) is Zero else c for c in cotangents]
+    given = conjugates([None if type(c) is Zero else c for c in cotangents])
     if all(c is None for c in given):
         return [None] * len(arrays)
     if work.dys and not any(unknown[:-1]):
         constants = list(arrays[:-1])
         changes = _filled(call, constants, given)
-        return [None] * len(constants) + _linear_tangent(call, constants, changes, [arrays[-1]])
+        found = _linear_tangent(call, constants, changes, [arrays[-1]])
+        return [None] * len(constants) + conjugates(found)
     names = [name for name, is_unknown in zip(call.shapes, unknown, strict=False) if is_unknown]
     call = replace(call, wrt=tuple(names))
     # It is linear in them if its gradient depends on none of them, nor on what they led to.
@@ -93,7 +94,7 @@ def _transposed(cotangents: Sequence[Any], *arrays: Any, work: Pass) -> list[Any
             f"{work!r}: is not linear in {' and '.join(names)}, so it has no transpose"
         )
     zeros = [_zeros(x.aval) if is_undefined_primal(x) else x for x in arrays]
-    gradients = iter(_pull(call, zeros, given))
+    gradients = iter(conjugates(_pull(call, zeros, given)))
     return [next(gradients) if is_unknown else None for is_unknown in unknown]
 
 
@@ -131,7 +132,8 @@ def _curvature(call: Call, other: Call, constants: list[Any], changes: list[Any]
         at = named | dict(zip(call.wrt, variables, strict=True))
         return _tangent(other, list(at.values()), changes)[0]
 
-    return list(jax.vjp(tangent, [named[name] for name in call.wrt])[1](dy)[0])
+    _, pull = jax.vjp(tangent, [named[name] for name in call.wrt])
+    return conjugates(pull(*conjugates([dy]))[0])
 
 
 def _differentiable(call: Call) -> nodes.Call:

@@ -76,7 +76,7 @@ def _described(op: Op, arguments: Arguments) -> tuple[Call, list[Any]]:
         if name == "rng" and value is not None:
             arrays[name] = _random_state(value, key)
             operands.append(Operand(name, value.values.shape, value.values.dtype))
-        elif isinstance(value, HostData) and value.values.dtype.kind == "f":
+        elif isinstance(value, HostData) and value.values.dtype.kind in "fc":
             operands.append(Operand(name, (), value.values.dtype, value.values.item()))
         elif value is not None:
             arrays[name] = _array(name, value, op, given)
@@ -113,8 +113,8 @@ def _check(described: Call, arrays: dict[str, Any], is_drawn: bool) -> None:
     if is_drawn and tensors["rng"].storage in used(planned.trace):
         raise ArgumentError(tracers.FROZEN_MASK)
     for _, _, dtype in described.results:
-        if dtype == dtypes.FLOAT64 and not jax.config.jax_enable_x64:
-            raise DTypeError("the result would be float64, which needs JAX's jax_enable_x64")
+        if dtypes.real_of(dtype) == dtypes.FLOAT64 and not jax.config.jax_enable_x64:
+            raise DTypeError(f"the result would be {dtype}, which needs JAX's jax_enable_x64")
     known = {tensors[n].storage: a for n, a in arrays.items() if isinstance(a, np.ndarray)}
     run_checks(planned.trace, known)
 
@@ -128,8 +128,8 @@ def _array(name: str, value: Any, op: Op, others: dict[str, Any]) -> Any:
                 f"{name} belongs to a layer, which may change it where a compiled function would "
                 "not see that. Inside JAX's transformations, call the ops with JAX arrays"
             )
-        if value.dtype.kind not in "biuf" and value.dtype not in dtypes.FLOATS:
-            raise DTypeError(f"{name} must hold real numbers; got {value.dtype}")
+        if value.dtype.kind not in "biufc" and value.dtype not in dtypes.FLOATS:
+            raise DTypeError(f"{name} must hold numbers; got {value.dtype}")
         narrowed = np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype), order="C")
         if value.dtype.kind in "iu" and not np.array_equal(narrowed, value):
             raise ArgumentError(f"{name} does not fit {narrowed.dtype}; set JAX's jax_enable_x64")
@@ -150,9 +150,9 @@ def _array(name: str, value: Any, op: Op, others: dict[str, Any]) -> Any:
         # It stands for a Python number, so it takes the dtype of the others.
         arrays = (a for a in others.values() if isinstance(a, jax.Array | np.ndarray))
         strong = (a for a in arrays if not getattr(a, "weak_type", False))
-        return value.astype(
-            next((a.dtype for a in strong if a.dtype in dtypes.FLOATS), value.dtype)
-        )
+        dtype = next((a.dtype for a in strong if dtypes.has_gradient(a.dtype)), value.dtype)
+        like = dtypes.complex_of if value.dtype.kind == "c" else dtypes.real_of
+        return value.astype(like(dtype))
     return value
 
 

@@ -39,7 +39,7 @@ class Map:
     name: str
     forward: Function
     transpose: Function
-    """It gets None for a value that is zero."""
+    """It gets None for a value that is zero. For complex values it is the adjoint."""
     constants: int
     types: tuple[Any, ...]
     """Of the outputs."""
@@ -58,6 +58,11 @@ def apply(
 ) -> list[Any]:
     function = Map(name, forward, transpose, len(constants), tuple(types))
     return list(_primitive.bind(*constants, *values, function=function))
+
+
+def conjugates(values: Sequence[Any]) -> list[Any]:
+    """JAX's cotangents are the conjugates of the gradients that a backward pass takes and gives."""
+    return [x if x is None or x.dtype.kind != "c" else jnp.conj(x) for x in values]
 
 
 def register() -> None:
@@ -89,7 +94,7 @@ def _transposed(cotangents: Sequence[Any], *arrays: Any, function: Map) -> list[
     given = [None if type(c) is Zero else c for c in cotangents]
     if all(c is None for c in given):
         return [None] * len(arrays)
-    pairs = zip(function.transpose(constants, given), values, strict=True)
+    pairs = zip(conjugates(function.transpose(constants, conjugates(given))), values, strict=True)
     return [None] * len(constants) + [c if is_undefined_primal(x) else None for c, x in pairs]
 
 

@@ -13,7 +13,7 @@ from anydnn.graph.op import BY_FUNCTION, Op, plain
 from anydnn.jax._call import Call, Operand, Pass
 from anydnn.problems import expression
 from anydnn.problems.activation import Activation
-from anydnn.problems.expression import Constant, Expression, Input, Primitive, Slope
+from anydnn.problems.expression import Constant, Expression, Input, Part, Primitive, Slope
 from anydnn.problems.network import Network
 from anydnn.settings import Options
 
@@ -64,6 +64,10 @@ def _encoded(value: Any) -> dict[str, Any]:
         return {"$steps": steps}
     if isinstance(value, Primitive):
         return {"$primitive": value.name}
+    if isinstance(value, Part):
+        return {"$part": value.name}
+    if isinstance(value, complex):
+        return {"$complex": [value.real, value.imag]}
     if isinstance(value, Slope):
         return {"$slope": value.activation}
     if type(value) in _RECORDS.values():
@@ -82,6 +86,10 @@ def _decoded(fields: dict[str, Any]) -> Any:
             return done[-1]
         case {"$primitive": name}:
             return Primitive[name]
+        case {"$part": name}:
+            return Part[name]
+        case {"$complex": parts}:
+            return complex(*parts)
         case {"$slope": activation}:
             return Slope(activation)
         case {"$record": [kind, *values]}:

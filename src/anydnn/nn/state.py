@@ -307,4 +307,4 @@ def _present(name: str, array: Any, steps: Steps) -> Any:
 
 @cache
 def _is_floating(dtype: object) -> bool:
-    return (dtype if isinstance(dtype, np.dtype) else dtypes.parse(dtype)) in dtypes.FLOATS
+    return dtypes.has_gradient(dtype if isinstance(dtype, np.dtype) else dtypes.parse(dtype))

@@ -6,19 +6,21 @@ from anydnn.ops.arguments import A
 from anydnn.ops.pointwise import pointwise
 from anydnn.problems import expression
 
-_add = pointwise(lambda a, b: a + b)
-_subtract = pointwise(lambda a, b: a - b)
-_multiply = pointwise(lambda a, b: a * b)
-_divide = pointwise(lambda a, b: a / b)
+_add = pointwise(lambda a, b: a + b, of_complex=True)
+_subtract = pointwise(lambda a, b: a - b, of_complex=True)
+_multiply = pointwise(lambda a, b: a * b, of_complex=True)
+_divide = pointwise(lambda a, b: a / b, of_complex=True)
 _pow = pointwise(lambda a, b: a**b)
 _minimum = pointwise(lambda a, b: expression.minimum(a, b))
 _maximum = pointwise(lambda a, b: expression.maximum(a, b))
 _clip = pointwise(lambda x, min=-math.inf, max=math.inf: expression.clip(x, min, max))
-_where = pointwise(lambda condition, a, b: expression.where(condition, a, b), masks=("condition",))
+_where = pointwise(
+    lambda condition, a, b: expression.where(condition, a, b), ("condition",), of_complex=True
+)
 
 
 @_add.public
-def add(a: A | float, b: A | float, *, out: A | None = None) -> A:
+def add(a: A | complex, b: A | complex, *, out: A | None = None) -> A:
     """``a + b``, with NumPy's broadcasting.
 
     Parameters
@@ -26,6 +28,7 @@ def add(a: A | float, b: A | float, *, out: A | None = None) -> A:
     a, b : arrays of one dtype, or an array and a number
         A number is not rounded to 16 bits, has no gradient, and can change from call to call
         without a new plan. The result takes the memory order of the larger array.
+        One may be complex and the other real, with the same precision.
     out : array, optional
         Takes the result. It may be `a` or `b`.
 
@@ -38,7 +41,7 @@ def add(a: A | float, b: A | float, *, out: A | None = None) -> A:
 
 
 @_subtract.public
-def subtract(a: A | float, b: A | float, *, out: A | None = None) -> A:
+def subtract(a: A | complex, b: A | complex, *, out: A | None = None) -> A:
     """``a - b``. The arguments are those of `add`.
 
     Examples
@@ -49,7 +52,7 @@ def subtract(a: A | float, b: A | float, *, out: A | None = None) -> A:
 
 
 @_multiply.public
-def multiply(a: A | float, b: A | float, *, out: A | None = None) -> A:
+def multiply(a: A | complex, b: A | complex, *, out: A | None = None) -> A:
     """``a * b``. The arguments are those of `add`.
 
     Examples
@@ -60,7 +63,7 @@ def multiply(a: A | float, b: A | float, *, out: A | None = None) -> A:
 
 
 @_divide.public
-def divide(a: A | float, b: A | float, *, out: A | None = None) -> A:
+def divide(a: A | complex, b: A | complex, *, out: A | None = None) -> A:
     """``a / b``. The arguments are those of `add`. Division by 0 gives an infinity or NaN.
 
     Examples
@@ -135,7 +138,7 @@ def clip(
 
 
 @_where.public
-def where(condition: A, a: A | float, b: A | float, *, out: A | None = None) -> A:
+def where(condition: A, a: A | complex, b: A | complex, *, out: A | None = None) -> A:
     """`a` where `condition` is true, and `b` elsewhere. All three broadcast.
 
     An element that is not chosen never reaches the result, even as NaN, and its gradient is 0.

@@ -5,6 +5,7 @@ from typing import Any
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.arguments import A, ActivationName, Ints, LayoutName, Padding, PadMode, Sizes
+from anydnn.ops.complex import conjugated
 from anydnn.ops.conv_passes import Convolution, check_dy
 from anydnn.ops.epilogue import Epilogue
 from anydnn.problems import checks
@@ -27,7 +28,7 @@ def _conv(
     coef: Any,
     **geometry: Any,
 ) -> Rule:
-    checks.floats(x=x, w=w, bias=bias, residual=residual)
+    checks.floats_or_complex(x=x, w=w, bias=bias, residual=residual)
     passes, shape = Convolution.plain(x.shape, w.shape, **geometry)
     checks.shaped("bias", bias, w.shape[:1], "one value for each filter")
     checks.shaped("residual", residual, shape, "the result's")
@@ -39,9 +40,9 @@ def _conv(
     def rule(t: Trace, dy: Tensor) -> None:
         dz = epilogue.backward(t, dy, passes.as_bias)
         if t.wants("x"):
-            t.emit(passes.backward_data(dz, w, t.gradient("x")))
+            t.emit(passes.backward_data(dz, conjugated(t, w), t.gradient("x")))
         if t.wants("w"):
-            t.emit(passes.backward_filter(dz, x, t.gradient("w")))
+            t.emit(passes.backward_filter(dz, conjugated(t, x), t.gradient("w")))
 
     return rule
 
@@ -71,6 +72,8 @@ def conv(
     As in deep learning, ``*`` is cross-correlation unless `flip` is set::
 
         (x * w)[n, k, o] = sum over c, r of w[k, c, r] * padded_x[n, c, o * stride + r * dilation]
+
+    Complex operands are not conjugated, and take no activation.
 
     Parameters
     ----------
@@ -114,17 +117,17 @@ def conv(
 
 @op(linear=("dy", "w"))
 def _backward_data(t: Trace, dy: Tensor, w: Tensor, *, x_shape: Any, **geometry: Any) -> Rule:
-    checks.floats(dy=dy, w=w)
+    checks.floats_or_complex(dy=dy, w=w)
     x_shape = checks.sizes("x_shape", x_shape)
     passes, shape = Convolution.plain(x_shape, w.shape, names=("x_shape", "w"), **geometry)
     check_dy(dy, shape)
-    t.emit(passes.backward_data(dy, w, t.adjoint(x_shape, dy.dtype, dy.order)))
+    t.emit(passes.backward_data(dy, conjugated(t, w), t.adjoint(x_shape, dy.dtype, dy.order)))
 
     def rule(t: Trace, slope: Tensor) -> None:
         if t.wants("dy"):
             t.emit(passes.forward(slope, w, t.gradient("dy")))
         if t.wants("w"):
-            t.emit(passes.backward_filter(dy, slope, t.gradient("w")))
+            t.emit(passes.backward_filter(dy, conjugated(t, slope), t.gradient("w")))
 
     return rule
 
@@ -149,7 +152,7 @@ def conv_backward_data(
     """The adjoint of `conv` in its input: ``<conv(x, w), dy> == <x, result>`` for every ``x``.
 
     `dy` has the shape of that convolution's result, and the result has `x_shape`. The keywords
-    are those of `conv`.
+    are those of `conv`. A complex `w` is conjugated.
 
     Examples
     --------
@@ -160,17 +163,17 @@ def conv_backward_data(
 
 @op(linear=("dy", "x"))
 def _backward_filter(t: Trace, dy: Tensor, x: Tensor, *, w_shape: Any, **geometry: Any) -> Rule:
-    checks.floats(dy=dy, x=x)
+    checks.floats_or_complex(dy=dy, x=x)
     w_shape = checks.sizes("w_shape", w_shape)
     passes, shape = Convolution.plain(x.shape, w_shape, names=("x", "w_shape"), **geometry)
     check_dy(dy, shape)
-    t.emit(passes.backward_filter(dy, x, t.adjoint(w_shape, dy.dtype, dy.order)))
+    t.emit(passes.backward_filter(dy, conjugated(t, x), t.adjoint(w_shape, dy.dtype, dy.order)))
 
     def rule(t: Trace, slope: Tensor) -> None:
         if t.wants("dy"):
             t.emit(passes.forward(x, slope, t.gradient("dy")))
         if t.wants("x"):
-            t.emit(passes.backward_data(dy, slope, t.gradient("x")))
+            t.emit(passes.backward_data(dy, conjugated(t, slope), t.gradient("x")))
 
     return rule
 
@@ -195,7 +198,7 @@ def conv_backward_filter(
     """The adjoint of `conv` in its filter: ``<conv(x, w), dy> == <w, result>`` for every ``w``.
 
     `dy` has the shape of that convolution's result, and the result has `w_shape`. The keywords
-    are those of `conv`.
+    are those of `conv`. A complex `x` is conjugated.
 
     Examples
     --------
@@ -206,7 +209,7 @@ def conv_backward_filter(
 
 @op(linear=("dy",))
 def _backward_bias(t: Trace, dy: Tensor, *, layout: Any) -> Rule:
-    checks.floats(dy=dy)
+    checks.floats_or_complex(dy=dy)
     axes = Layout.parse(layout)
     channels = axes.inner("dy", dy.shape)[1]
     t.emit(Reduce(dy, axes.per_channel(t.adjoint((channels,), dy.dtype, None), dy.ndim)))

@@ -5,6 +5,7 @@ from typing import Any
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.arguments import A, ActivationName, Ints, LayoutName, Padding, Sizes
+from anydnn.ops.complex import conjugated
 from anydnn.ops.conv_passes import Convolution, check_dy
 from anydnn.ops.epilogue import Epilogue
 from anydnn.problems import checks
@@ -23,7 +24,7 @@ def _transpose(
     coef: Any,
     **geometry: Any,
 ) -> Rule:
-    checks.floats(x=x, w=w, bias=bias)
+    checks.floats_or_complex(x=x, w=w, bias=bias)
     passes, shape = Convolution.transposed(x.shape, w.shape, **geometry)
     channels = passes.layout.inner("x", shape)[1]
     checks.shaped("bias", bias, (channels,), "one value for each channel of the result")
@@ -35,9 +36,9 @@ def _transpose(
     def rule(t: Trace, dy: Tensor) -> None:
         dz = epilogue.backward(t, dy, passes.as_bias)
         if t.wants("x"):
-            t.emit(passes.forward(dz, w, t.gradient("x")))
+            t.emit(passes.forward(dz, conjugated(t, w), t.gradient("x")))
         if t.wants("w"):
-            t.emit(passes.backward_filter(x, dz, t.gradient("w")))
+            t.emit(passes.backward_filter(conjugated(t, x), dz, t.gradient("w")))
 
     return rule
 
@@ -95,17 +96,17 @@ def conv_transpose(
 
 @op(linear=("dy", "w"))
 def _backward_data(t: Trace, dy: Tensor, w: Tensor, *, x_shape: Any, **geometry: Any) -> Rule:
-    checks.floats(dy=dy, w=w)
+    checks.floats_or_complex(dy=dy, w=w)
     x_shape = checks.sizes("x_shape", x_shape)
     passes, shape = Convolution.transposed(x_shape, w.shape, names=("x_shape", "w"), **geometry)
     check_dy(dy, shape)
-    t.emit(passes.forward(dy, w, t.adjoint(x_shape, dy.dtype, dy.order)))
+    t.emit(passes.forward(dy, conjugated(t, w), t.adjoint(x_shape, dy.dtype, dy.order)))
 
     def rule(t: Trace, slope: Tensor) -> None:
         if t.wants("dy"):
             t.emit(passes.backward_data(slope, w, t.gradient("dy")))
         if t.wants("w"):
-            t.emit(passes.backward_filter(slope, dy, t.gradient("w")))
+            t.emit(passes.backward_filter(conjugated(t, slope), dy, t.gradient("w")))
 
     return rule
 
@@ -141,17 +142,17 @@ def conv_transpose_backward_data(
 
 @op(linear=("dy", "x"))
 def _backward_filter(t: Trace, dy: Tensor, x: Tensor, *, w_shape: Any, **geometry: Any) -> Rule:
-    checks.floats(dy=dy, x=x)
+    checks.floats_or_complex(dy=dy, x=x)
     w_shape = checks.sizes("w_shape", w_shape)
     passes, shape = Convolution.transposed(x.shape, w_shape, names=("x", "w_shape"), **geometry)
     check_dy(dy, shape)
-    t.emit(passes.backward_filter(x, dy, t.adjoint(w_shape, dy.dtype, dy.order)))
+    t.emit(passes.backward_filter(conjugated(t, x), dy, t.adjoint(w_shape, dy.dtype, dy.order)))
 
     def rule(t: Trace, slope: Tensor) -> None:
         if t.wants("dy"):
             t.emit(passes.backward_data(x, slope, t.gradient("dy")))
         if t.wants("x"):
-            t.emit(passes.forward(dy, slope, t.gradient("x")))
+            t.emit(passes.forward(dy, conjugated(t, slope), t.gradient("x")))
 
     return rule
 

@@ -18,10 +18,10 @@ def _full_like(value: float) -> Op:
         try:
             chosen = x.dtype if dtype is None else dtypes.parse(dtype)
         except DTypeError:
-            raise DTypeError(f"dtype must be a type of real numbers; got {dtype!r}") from None
-        if not (is_real(chosen) and chosen.isnative):
+            raise DTypeError(f"dtype must be a type of numbers; got {dtype!r}") from None
+        if not ((is_real(chosen) or chosen in dtypes.COMPLEX) and chosen.isnative):
             subject = "x must have" if dtype is None else "dtype must be"
-            raise DTypeError(f"{subject} a type of real numbers; got {chosen}")
+            raise DTypeError(f"{subject} a type of numbers; got {chosen}")
         t.emit(Fill(t.result(x.shape, chosen, x.order), value))
 
     return define
@@ -38,7 +38,7 @@ def zeros_like(x: A, *, dtype: object = None, out: A | None = None) -> A:
     ----------
     x : array, of any shape
     dtype : name, or any library's dtype, optional
-        Of floating-point numbers, integers or booleans. By default that of `x`.
+        Of floating-point or complex numbers, integers or booleans. By default that of `x`.
     out : array, optional
         Takes the result.
 

@@ -7,6 +7,7 @@ from anydnn.errors import ArgumentError
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.arguments import A, ActivationName
+from anydnn.ops.complex import conjugated
 from anydnn.ops.conv_passes import Convolution
 from anydnn.ops.epilogue import Epilogue
 from anydnn.problems import checks
@@ -30,7 +31,7 @@ def _dense(
     activation: Any,
     coef: Any,
 ) -> Rule:
-    checks.floats(x=x, w=w, bias=bias, residual=residual)
+    checks.floats_or_complex(x=x, w=w, bias=bias, residual=residual)
     if not x.ndim or w.ndim != 2 or x.shape[-1] != w.shape[1]:
         raise ArgumentError(
             f"x must have shape (..., inputs) and w (outputs, inputs); got {x.shape} and {w.shape}"
@@ -50,9 +51,11 @@ def _dense(
     def rule(t: Trace, dy: Tensor) -> None:
         dz = t.reading(epilogue.backward(t, dy, lambda db: db.unsqueeze(0, x.ndim - 1)), wide)
         if t.wants("x"):
-            t.emit(ONE_TAP.backward_data(dz, filters, t.writing(t.gradient("x"), narrow)))
+            dx = t.writing(t.gradient("x"), narrow)
+            t.emit(ONE_TAP.backward_data(dz, conjugated(t, filters), dx))
         if t.wants("w"):
-            t.emit(ONE_TAP.backward_filter(dz, t.reading(x, narrow), t.gradient("w").unsqueeze(2)))
+            inputs = conjugated(t, t.reading(x, narrow))
+            t.emit(ONE_TAP.backward_filter(dz, inputs, t.gradient("w").unsqueeze(2)))
 
     return rule
 

@@ -4,10 +4,10 @@ from anydnn.ops.arguments import A
 from anydnn.ops.pointwise import pointwise
 from anydnn.problems import expression
 
-_negative = pointwise(lambda x: -x)
-_abs = pointwise(lambda x: expression.Primitive.ABS(x))
+_negative = pointwise(lambda x: -x, of_complex=True)
+_abs = pointwise(lambda x: expression.Primitive.ABS(x), of_complex=True, is_real=True)
 _sqrt = pointwise(lambda x: expression.sqrt(x))
-_exp = pointwise(lambda x: expression.exp(x))
+_exp = pointwise(lambda x: expression.exp(x), of_complex=True)
 _log = pointwise(lambda x: expression.log(x))
 _sin = pointwise(lambda x: expression.sin(x))
 _cos = pointwise(lambda x: expression.cos(x))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from anydnn.arrays import dtypes
+from anydnn.errors import DTypeError
 from anydnn.graph.trace import Trace
 from anydnn.problems.activation import IDENTITY, Activation
 from anydnn.problems.elementwise import Apply, Copy
@@ -28,6 +29,8 @@ class Epilogue:
     @classmethod
     def start(cls, t: Trace, y: Tensor, activation: Activation) -> "Epilogue":
         """The activation is fused unless a gradient will need its input."""
+        if activation and y.dtype.kind == "c":
+            raise DTypeError(f"activation is for real numbers; the result has dtype {y.dtype}")
         if not (t.wants() and activation.needs_input):
             return cls(activation, y, activation, y)
         z = y.staging(y.shape, y.order)

@@ -8,6 +8,7 @@ from anydnn.errors import ArgumentError
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.arguments import A
+from anydnn.ops.complex import conjugated
 from anydnn.ops.dense import ONE_TAP
 from anydnn.problems import checks
 from anydnn.problems.matmul import Matmul
@@ -16,7 +17,7 @@ from anydnn.problems.problem import Tensor
 
 @op(linear=("a", "b"))
 def _matmul(t: Trace, a: Tensor, b: Tensor) -> Rule:
-    checks.floats(a=a, b=b)
+    checks.floats_or_complex(a=a, b=b)
     shapes = f"a has shape {a.shape} and b has {b.shape}"
     if not a.ndim or not b.ndim:
         raise ArgumentError(f"{shapes}; each needs at least one axis. To scale, call multiply")
@@ -45,9 +46,11 @@ def _matmul(t: Trace, a: Tensor, b: Tensor) -> Rule:
     def rule(t: Trace, dy: Tensor) -> None:
         dy = matrices(dy, has_rows, has_columns)
         if t.wants("a"):
-            _summed(t, dy, _transposed(right), matrices(t.gradient("a"), has_rows=has_rows))
+            da = matrices(t.gradient("a"), has_rows=has_rows)
+            _summed(t, dy, _transposed(conjugated(t, right)), da)
         if t.wants("b"):
-            _summed(t, _transposed(left), dy, matrices(t.gradient("b"), has_columns=has_columns))
+            db = matrices(t.gradient("b"), has_columns=has_columns)
+            _summed(t, _transposed(conjugated(t, left)), dy, db)
 
     return rule
 

@@ -16,12 +16,14 @@ from anydnn.graph.traced import Traced, described, view_of
 from anydnn.ops import arithmetic, integers
 from anydnn.ops.broadcast import broadcast_to
 from anydnn.ops.cast import to_integers
+from anydnn.ops.complex import conj
+from anydnn.ops.creation import ones_like
 from anydnn.ops.elementary import abs, negative
 from anydnn.ops.fill import fill
 from anydnn.ops.matmul import matmul
 from anydnn.ops.pointwise import pointwise
 from anydnn.ops.reduce import reduce
-from anydnn.ops.scalars import as_float, is_number, is_real
+from anydnn.ops.scalars import COMPLEX_NUMBERS, as_float, is_number, is_real
 from anydnn.ops.transform import transform
 from anydnn.problems.expression import Expression, equal
 
@@ -29,7 +31,9 @@ __all__ = ["assign", "astype", "binary", "invert", "item", "reduced", "unary"]
 
 
 def _comparison(name: str, formula: Callable[..., Expression]) -> Callable[..., Any]:
-    definition = pointwise(formula, result=np.dtype(bool))
+    definition = pointwise(
+        formula, result=np.dtype(bool), of_complex=name in ("equal", "not_equal")
+    )
 
     def compare(a: Any, b: Any) -> Any:
         """Its name is what the errors begin with."""
@@ -69,8 +73,10 @@ def binary(symbol: str, a: Any, b: Any, out: Any = None) -> Any:
             f"{symbol} takes arrays and numbers, not a list or a tuple ({users_line()}). Make an "
             "array of it, outside any function that is captured"
         )
-    if not all(is_number(x) or is_array(x) for x in (a, b)):
+    if not all(_is_scalar(x) or is_array(x) for x in (a, b)):
         return NotImplemented
+    if symbol not in _LOGIC and any(map(_is_complex, (a, b))):
+        return _complex_binary(symbol, a, b, out)
     if symbol in _LOGIC:
         mask = _LOGIC[symbol](_truth(symbol, a), _truth(symbol, b))
         return mask if out is None else transform(mask, out=out)
@@ -105,7 +111,36 @@ def binary(symbol: str, a: Any, b: Any, out: Any = None) -> Any:
     )
 
 
+def _complex_binary(symbol: str, a: Any, b: Any, out: Any) -> Any:
+    """They meet in complex128 if an array has its precision or all hold integers."""
+    kinds = [dtypes.real_of(_dtype(x)) for x in (a, b) if not _is_scalar(x)]
+    is_single = dtypes.FLOAT64 not in kinds and any(kind in dtypes.FLOATS for kind in kinds)
+    dtype = dtypes.COMPLEX64 if is_single else dtypes.COMPLEX128
+    real = dtype if symbol == "@" else dtypes.real_of(dtype)
+    a, b = (_cast(x, dtype if _is_complex(x) else real) for x in (a, b))
+    if symbol in _COMPARISONS:
+        return _COMPARISONS[symbol](a, b)
+    if symbol == "**" and is_number(b) and float(b).is_integer():
+        y = _power(a, int(b))
+    else:
+        y = _ARITHMETIC[symbol](a, b)
+    return y if out is None else transform(y, out=out)
+
+
+def _power(x: Any, exponent: int) -> Any:
+    """By squaring."""
+    if exponent < 0:
+        return arithmetic.divide(1, _power(x, -exponent))
+    if exponent < 2:
+        return transform(x) if exponent else ones_like(x)
+    half = x if exponent < 4 else _power(x, exponent // 2)
+    y = arithmetic.multiply(half, half)
+    return arithmetic.multiply(y, x) if exponent % 2 else y
+
+
 def unary(symbol: str, x: Any) -> Any:
+    if symbol == "conj":
+        return conj(x) if _is_complex(x) else transform(x)
     if _dtype(x).kind not in "iu":
         return negative(x) if symbol == "-" else abs(x)
     if symbol != "-" and _dtype(x).kind == "u":
@@ -126,16 +161,16 @@ def invert(x: Any) -> Any:
 
 def reduced(x: Any, kind: Any, axis: Any, keepdims: bool) -> Any:
     dtype = _dtype(x)
-    x = x if dtype in dtypes.FLOATS else _cast(x, dtypes.FLOAT64)
+    x = x if dtypes.has_gradient(dtype) else _cast(x, dtypes.FLOAT64)
     is_over_none = isinstance(axis, tuple) and not axis
     y = transform(x) if is_over_none else reduce(x, kind, axis=axis, keepdims=keepdims)
-    if dtype in dtypes.FLOATS or kind == "mean":
+    if dtypes.has_gradient(dtype) or kind == "mean":
         return y
     return astype(y, np.int64 if kind == "sum" else dtype)
 
 
 def assign(view: Any, value: Any) -> None:
-    if is_number(value):
+    if _is_scalar(value):
         fill(view, value)
     elif not is_array(value):
         raise DTypeError(
@@ -165,10 +200,18 @@ def _dtype(array: Any) -> dtypes.DType:
 
 
 def _cast(x: Any, dtype: dtypes.DType) -> Any:
-    """What is not real is left for the op to refuse."""
-    if is_number(x) or _dtype(x) == dtype or not is_real(_dtype(x)):
+    """What cannot be cast is left for the op to refuse."""
+    if _is_scalar(x) or _dtype(x) == dtype or not (is_real(_dtype(x)) or dtype.kind == "c"):
         return x
     return transform(x, dtype=dtype)
+
+
+def _is_scalar(x: Any) -> bool:
+    return is_number(x) or type(x) in COMPLEX_NUMBERS
+
+
+def _is_complex(x: Any) -> bool:
+    return type(x) in COMPLEX_NUMBERS or (not is_number(x) and _dtype(x).kind == "c")
 
 
 def _whole_dtype(symbol: str, a: Any, b: Any) -> dtypes.DType | None:
@@ -187,7 +230,7 @@ def _whole_dtype(symbol: str, a: Any, b: Any) -> dtypes.DType | None:
 
 def _truth(symbol: str, x: Any) -> Any:
     """A bool operand as zeros and ones."""
-    dtype = np.asarray(x).dtype if is_number(x) else _dtype(x)
+    dtype = np.asarray(x).dtype if _is_scalar(x) else _dtype(x)
     if dtype.kind != "b":
         raise DTypeError(
             f"{symbol} takes bool; got {dtype} ({users_line()}). Compare first, in parentheses, "

@@ -15,7 +15,7 @@ from anydnn.problems.window import padded, parse_padding
 
 @op(linear=("x",))
 def _pad(t: Trace, x: Tensor, *, padding: Any, mode: Any, layout: Any) -> Rule:
-    checks.floats(x=x)
+    checks.floats_or_complex(x=x)
     inner = Layout.parse(layout)
     batch, channels, *rest = inner.inner("x", x.shape)
     spatial = tuple(rest)

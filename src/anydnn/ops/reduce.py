@@ -30,7 +30,7 @@ _KINDS: dict[str, tuple[Fold, Expression]] = {
 
 @op(linear=("x",), is_linear=lambda arguments: arguments["kind"] in ("sum", "mean"))
 def _reduce(t: Trace, x: Tensor, *, kind: Any, axis: Any, keepdims: Any) -> Rule:
-    checks.floats(x=x)
+    (checks.floats_or_complex if kind in ("sum", "mean") else checks.floats)(x=x)
     fold, term = _KINDS[checks.choice("kind", kind, _KINDS)]
     axes = tuple(range(x.ndim)) if axis is None else checks.axes("axis", axis, x.ndim)
     dropped = () if checks.flag("keepdims", keepdims) else axes
@@ -128,6 +128,8 @@ def reduce(
     norm1    ``sum(abs(x))``        0
     norm2    ``sqrt(sum(x ** 2))``  0
     =======  =====================  ==============
+
+    "sum" and "mean" also take complex numbers.
 
     Elements that tie for a minimum or maximum share its gradient equally. At 0, the gradients of
     ``abs`` and of norm2 are 0. If a norm2 overflows float32 (for float64 data, float64), the

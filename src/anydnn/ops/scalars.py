@@ -8,6 +8,8 @@ import numpy as np
 from anydnn.arrays import dtypes
 from anydnn.errors import ArgumentError
 
+COMPLEX_NUMBERS = frozenset([complex, np.complex64, np.complex128])
+
 
 def is_real(dtype: dtypes.DType) -> bool:
     return dtype in dtypes.FLOATS or dtype.kind in "biu"

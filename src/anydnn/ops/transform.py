@@ -14,7 +14,7 @@ from anydnn.problems.elementwise import Copy
 from anydnn.problems.layout import Layout
 from anydnn.problems.problem import Tensor
 
-_FLOATS = "float16, bfloat16, float32 or float64"
+_FLOATS = "float16, bfloat16, float32, float64, complex64 or complex128"
 
 
 def _order(x: Tensor, order: Any, layout: Layout) -> Order:
@@ -34,9 +34,14 @@ def _transform(t: Trace, x: Tensor, *, dtype: Any, order: Any, layout: Any) -> R
         raise DTypeError(f"dtype must be {_FLOATS}; got {dtype!r}") from None
     y = t.result(x.shape, target, _order(x, order, Layout.parse(layout)))
     if target != x.dtype or y.blend:
-        if not is_real(x.dtype):
-            raise DTypeError(f"x must hold real numbers, to be cast or scaled; got {x.dtype}")
-        if target not in dtypes.FLOATS:
+        if x.dtype in dtypes.COMPLEX and target.kind != "c":
+            raise DTypeError(
+                f"x has dtype {x.dtype}, and {target} would lose its imaginary part; call "
+                "anydnn.real, anydnn.imag or anydnn.abs"
+            )
+        if not (is_real(x.dtype) or x.dtype in dtypes.COMPLEX):
+            raise DTypeError(f"x must hold numbers of up to 64 bits, to be cast; got {x.dtype}")
+        if not dtypes.has_gradient(target):
             raise DTypeError(f"dtype must be {_FLOATS}, to cast or scale; got {target}")
     t.emit(Copy(x, y))
     return lambda t, dy: t.emit(Copy(dy, t.gradient("x")))
@@ -62,7 +67,7 @@ def transform(
     x : array, of any shape
         It may hold integers, as an image does.
     dtype : name, or any library's dtype, optional
-        A floating-point type. By default that of `out`, or else that of `x`.
+        A floating-point or complex type. By default that of `out`, or else that of `x`.
     order : "channels_first" or "channels_last", optional
         Where the channels lie in a new result's memory; by default, as they do in `x`. A JAX
         array has no memory order to choose.

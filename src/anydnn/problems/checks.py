@@ -19,19 +19,39 @@ _LARGEST = (1 << 62) - 1
 
 def floats(**tensors: Tensor | None) -> None:
     """All that are present have one floating-point dtype."""
-    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    _alike(tensors, takes_complex=False)
+
+
+def floats_or_complex(**tensors: Tensor | None) -> None:
+    """All that are present have one floating-point or complex dtype."""
+    _alike(tensors, takes_complex=True)
+
+
+def _alike(tensors: dict[str, Tensor | None], takes_complex: bool) -> None:
+    present = {name: tensor.dtype for name, tensor in tensors.items() if tensor is not None}
     first, lead = next(iter(present.items()))
-    for name, tensor in present.items():
-        if tensor.dtype not in dtypes.FLOATS:
+    for name, dtype in present.items():
+        if dtype not in dtypes.FLOATS and not (takes_complex and dtype in dtypes.COMPLEX):
+            raise DTypeError(f"{name} has dtype {dtype}{_advice(dtype)}")
+        if dtype != lead:
+            common: object = "the same dtype"
+            if "c" in (dtype.kind, lead.kind):
+                common = np.result_type(*map(dtypes.complex_of, (dtype, lead)))
             raise DTypeError(
-                f"{name} has dtype {tensor.dtype}; convert it to float16, bfloat16, float32 or "
-                "float64"
+                f"{name} has dtype {dtype} but {first} has {lead}; convert them to {common}"
             )
-        if tensor.dtype != lead.dtype:
-            raise DTypeError(
-                f"{name} has dtype {tensor.dtype} but {first} has {lead.dtype}; convert them to "
-                "the same dtype"
-            )
+
+
+def _advice(dtype: dtypes.DType) -> str:
+    """For an array that is not floating-point. It names no cast that would lose data."""
+    if dtype in dtypes.COMPLEX:
+        return ", but this op takes only real numbers; call it on anydnn.real and anydnn.imag of it"
+    if dtype.itemsize == 1:
+        return "; convert it to float16, bfloat16, float32 or float64"
+    if dtype.kind in "iu" and dtype.itemsize < 8:
+        return "; convert it to " + ("float32 or float64" if dtype.itemsize == 2 else "float64")
+    taken = ", but this op takes floating-point numbers of up to 64 bits"
+    return taken + "; float64 holds integers exactly up to 2**53" * (dtype.kind in "iu")
 
 
 def shaped(name: str, tensor: Tensor | None, shape: Shape, meaning: str) -> None:

@@ -1,6 +1,7 @@
 """Gradients of pointwise expressions. Where there is no true derivative, they are PyTorch's."""
 
 import math
+from collections.abc import Callable
 
 from anydnn.problems.activation import Activation
 from anydnn.problems.expression import (
@@ -8,6 +9,7 @@ from anydnn.problems.expression import (
     Constant,
     Expression,
     Input,
+    Part,
     Primitive,
     Slope,
     activated,
@@ -30,9 +32,17 @@ _CUBIC = 0.044715 * _LINEAR
 _FLAT = 1000
 """Beyond this, every gate is exactly 0 or 1. Clipping to it keeps an infinity from giving NaN."""
 
+Gradients = tuple[Expression | None, ...]
+"""One for each operand of a call; None for an operand that has none."""
 
-def gradient(y: Expression, x: Input, dy: Expression) -> Expression:
-    """The gradient of `x`, given `dy`, that of `y`.
+
+def gradient(
+    y: Expression,
+    x: Input,
+    dy: Expression,
+    rule: Callable[[Call, Expression], Gradients] | None = None,
+) -> Expression:
+    """The gradient of `x`, given `dy`, that of `y`. `rule` is by default `operand_gradients`.
 
     `dy` is passed down, so a branch not taken gets 0 even of inf.
     """
@@ -43,15 +53,15 @@ def gradient(y: Expression, x: Input, dy: Expression) -> Expression:
     totals = {y: dy}
     for user in reversed(users.values()):
         if user in totals:
-            terms = _operand_gradients(user, totals[user])
+            terms = (rule or operand_gradients)(user, totals[user])
             for operand, term in zip(user.operands, terms, strict=True):
                 if term is not None:
                     totals[operand] = totals[operand] + term if operand in totals else term
     return totals.get(x, Constant(0))
 
 
-def _operand_gradients(y: Call, dy: Expression) -> tuple[Expression | None, ...]:
-    """None for an operand that has no gradient."""
+def operand_gradients(y: Call, dy: Expression) -> Gradients:
+    assert not isinstance(y.function, Part)
     a, b = y.operands[0], y.operands[-1]
     match y.function:
         case Activation() as activation:

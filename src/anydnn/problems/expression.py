@@ -52,6 +52,18 @@ class Primitive(Enum):
         return Call(self, tuple(x if isinstance(x, Expression) else Constant(x) for x in operands))
 
 
+class Part(Enum):
+    """Functions of a complex number. They are written out before an engine sees them."""
+
+    REAL = auto()
+    CONJUGATE = auto()
+    TURNED = auto()
+    """Times i."""
+
+    def __call__(self, x: "Expression") -> "Expression":
+        return Call(self, (x,))
+
+
 @dataclass(frozen=True)
 class Slope:
     """The function of ``(dy, z)`` that `sloped` describes."""
@@ -121,7 +133,7 @@ class Constant(Expression):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Call(Expression):
-    function: Primitive | Activation | Slope
+    function: Primitive | Part | Activation | Slope
     operands: tuple[Expression, ...]
 
     def __post_init__(self) -> None:

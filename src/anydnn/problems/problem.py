@@ -124,6 +124,11 @@ class Problem:
         return self.among(self.outputs)
 
     @property
+    def is_complex(self) -> bool:
+        """Such a problem is restated in real numbers, so no engine sees it. It never conjugates."""
+        return any(tensor.dtype.kind == "c" for tensor in self.tensors.values())
+
+    @property
     def products(self) -> int:
         """The multiplications in a convolution or a matrix product. Other problems give 0."""
         return 0

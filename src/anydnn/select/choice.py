@@ -16,6 +16,7 @@ from anydnn.problems.problem import Problem
 from anydnn.runtime.schedule import Step
 from anydnn.runtime.work import Task
 from anydnn.select import adapters, winners
+from anydnn.select.form import Form
 from anydnn.select.joins import joined
 from anydnn.select.routes import Route, Search
 
@@ -55,6 +56,8 @@ def choose(problem: Problem, target: Target, prefer: str | None = None) -> Choic
     rest = adapters.without_empty(problem)
     if rest is not None:
         return Choice("none", [step for p in rest for step in assist(p, target)])
+    if problem.is_complex:
+        return _of_complex(problem, target)
     search = Search(problem, target)
     options = target.options
     routes: Iterable[Route] = search.routes()
@@ -115,8 +118,23 @@ def candidates(problem: Problem, target: Target) -> list[str]:
     """The name of every route that builds, whichever is forced."""
     if adapters.without_empty(problem) is not None:
         return []
+    if problem.is_complex:
+        problem = _real_form(problem).main
     search = Search(problem, Target(target.device, target.options._replace(engine=None)))
     return [route.name for route in search.routes() if search.build(route)]
+
+
+def _real_form(problem: Problem) -> Form:
+    from anydnn.select import complex
+
+    return Form.of("", problem, complex.in_real_terms(problem))
+
+
+def _of_complex(problem: Problem, target: Target) -> Choice:
+    form = _real_form(problem)
+    name, main = choose(form.main, target)
+    found = [main if part is form.main else assist(part, target) for part in form.problems]
+    return Choice(name, list(chain(*found)))
 
 
 def _tuned(search: Search) -> Choice | None:

@@ -33,6 +33,7 @@ __all__ = [
     "broadcast_to",
     "clip",
     "concat",
+    "conj",
     "conv",
     "conv_backward_bias",
     "conv_backward_data",
@@ -50,6 +51,7 @@ __all__ = [
     "exp",
     "grid_sample",
     "group_norm",
+    "imag",
     "instance_norm",
     "layer_norm",
     "local_response_norm",
@@ -64,6 +66,7 @@ __all__ = [
     "negative",
     "pad",
     "pow",
+    "real",
     "reduce",
     "resize",
     "rms_norm",
@@ -91,6 +94,7 @@ batch_norm = _twin(_dnn.batch_norm, _widest, wide=_AFFINE)
 broadcast_to = _twin(_dnn.broadcast_to, _widest)
 clip = _twin(_dnn.clip, _widest)
 concat = _twin(_dnn.concat, _widest)
+conj = _twin(_dnn.conj, _widest)
 conv = _twin(_dnn.conv, _lower)
 conv_backward_bias = _twin(_dnn.conv_backward_bias, _float32_on_gpu)
 conv_backward_data = _twin(_dnn.conv_backward_data, _lower)
@@ -108,6 +112,7 @@ embedding = _twin(_dnn.embedding, _widest)
 exp = _twin(_dnn.exp, _float32_on_gpu)
 grid_sample = _twin(_dnn.grid_sample, _float32_on("cpu"))
 group_norm = _twin(_dnn.group_norm, _float32_on_gpu, wide=_AFFINE)
+imag = _twin(_dnn.imag, _widest)
 instance_norm = _twin(_dnn.instance_norm, _widest, wide=_AFFINE)
 layer_norm = _twin(_dnn.layer_norm, _float32_on_gpu, wide=_AFFINE)
 local_response_norm = _twin(_dnn.local_response_norm, _float32)
@@ -122,6 +127,7 @@ multiply = _twin(_dnn.multiply, _widest)
 negative = _twin(_dnn.negative, _widest)
 pad = _twin(_dnn.pad, _float32_on("cpu", mode=["reflect", "symmetric", "replicate"]))
 pow = _twin(_dnn.pow, _float32_on_gpu)
+real = _twin(_dnn.real, _widest)
 reduce = _twin(_dnn.reduce, _float32_on("cuda", kind=["sum", "prod", "norm1", "norm2"]))
 resize = _twin(_dnn.resize, _float32_on_gpu)
 rms_norm = _twin(_dnn.rms_norm, _float32_on_gpu, wide=_AFFINE)

@@ -11,6 +11,7 @@ from torch import Tensor
 from anydnn.arrays.operands import prefixed
 from anydnn.arrays.torch import refuse_tracers
 from anydnn.arrays.torch_private import is_any_autocast_enabled
+from anydnn.errors import ArgumentError
 from anydnn.graph.op import NAMED_ERRORS, Arguments, F, of
 from anydnn.ops.rnn_weights import RNNWeights
 from anydnn.problems.network import Network
@@ -45,10 +46,16 @@ def differentiable(function: F, policy: _autocast.Policy, wide: tuple[str, ...] 
         return op.call(arguments)
 
     def untraced(args: Sequence[Any], kwargs: Arguments) -> Any:
-        if not _recompute.may_be_checkpointed():
-            return enter(args, kwargs, False)
-        with _recompute.repeatable(op, kwargs) as keywords:
-            return enter(args, keywords, False)
+        try:
+            if not _recompute.may_be_checkpointed():
+                return enter(args, kwargs, False)
+            with _recompute.repeatable(op, kwargs) as keywords:
+                return enter(args, keywords, False)
+        except ArgumentError:
+            # Looking for a lazy conjugate only now keeps that off the warm path.
+            if not _is_lazy([*args, *kwargs.values()]) or _is_lazy(kwargs.get("out")):
+                raise
+        return untraced(_resolved(args), {name: _resolved(a) for name, a in kwargs.items()})
 
     # Even where the compiler gives a frame up, it would try those that the frame calls.
     eager = torch.compiler.disable(untraced, reason=_NO_GRAPH)
@@ -70,6 +77,18 @@ def differentiable(function: F, policy: _autocast.Policy, wide: tuple[str, ...] 
     # The compiler counts recompilations by code object, so each op needs its own.
     twin.__code__ = twin.__code__.replace(co_name=op.name)
     return cast(F, twin)
+
+
+def _is_lazy(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_lazy, value))
+    return isinstance(value, Tensor) and (value.is_conj() or value.is_neg())
+
+
+def _resolved(value: Any) -> Any:
+    if not _is_lazy(value):
+        return value
+    return value.clone() if isinstance(value, Tensor) else [_resolved(item) for item in value]
 
 
 def _fits_a_graph(value: object, is_input: bool) -> bool:

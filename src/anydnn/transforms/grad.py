@@ -59,6 +59,8 @@ def value_and_grad(
             advice = "Reduce it with sum() or mean(), or use vjp"
             if isinstance(loss, tuple | list):
                 advice = "To return more, pass has_aux=True"
+            elif view and view.dtype.kind == "c":
+                advice = "A loss is real: take abs or anydnn.real of it"
             raise (ArgumentError if view and view.ndim else DTypeError)(
                 f"grad: {name} must return a floating-point scalar, an array of shape (); got "
                 f"{_kind(loss)}. {advice}"

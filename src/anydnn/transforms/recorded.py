@@ -49,7 +49,7 @@ def has_number(argument: object) -> bool:
 
 def has_gradient(leaf: Any) -> bool:
     return is_layer(leaf) or (
-        is_array(leaf) and described("an argument", leaf)[0].dtype in dtypes.FLOATS
+        is_array(leaf) and dtypes.has_gradient(described("an argument", leaf)[0].dtype)
     )
 
 
@@ -156,4 +156,5 @@ def _as_array(number: float | np.floating, like: Any) -> Any:
     if like is None:
         return np.array(number)
     view, device = described("", like)
-    return to_device(np.array(number, view.dtype if view.dtype in dtypes.FLOATS else float), device)
+    dtype = dtypes.real_of(view.dtype)
+    return to_device(np.array(number, dtype if dtype in dtypes.FLOATS else float), device)

@@ -56,6 +56,8 @@ def _banned_notes(dtype: dtypes.DType, target: Target) -> set[str]:
         banned.add("tensor_core")
     if dtype.itemsize == 2:
         banned.add("winograd")  # its transforms are rounded to 16 bits
+    if target.options.fft is False:
+        banned.add("fft")
     if target.options.deterministic:
         banned.add("nondeterministic")
     return banned

@@ -47,6 +47,7 @@ def functor(*expressions: Expression) -> tuple[str, list[float]]:
             case Slope(activation):
                 return instance("step::Slope", kind(activation), slot(activation.coef), *operands)
             case activation:
+                assert isinstance(activation, Activation)
                 template = kind(activation), slot(activation.coef), *operands
                 return instance("step::Activated", *template)
 

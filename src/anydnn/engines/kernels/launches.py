@@ -3,8 +3,9 @@
 import ctypes
 import operator
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,13 +71,22 @@ class Launch:
     is_cooperative: bool = False
 
 
-def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
+@dataclass(frozen=True)
+class LibraryCall:
+    """Another library's work between launches: ``run(*addresses of operands, stream)``."""
+
+    run: Callable[..., None]
+    operands: Sequence[Tensor]
+    maps = ()
+
+
+def assemble(problem: Problem, target: Target, *launches: Launch | LibraryCall) -> Kernel:
     """Compile the launches, which together solve `problem`."""
     if target.device.capability < _OLDEST:
         raise UnsupportedError("needs compute capability 7.5 or later")
     places = {t.storage: (slot, 0) for slot, t in enumerate(problem.tensors.values())}
     workspace, size = len(places), 0
-    steps = []
+    steps: list[Callable[[tuple[Any, ...], int], None]] = []
     for launch in launches:
         addresses = []
         for tensor in [descriptor.tensor for descriptor in launch.maps] + _flat(launch.operands):
@@ -85,7 +95,10 @@ def assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
                 size += -(-tensor.storage.nbytes // ALIGNMENT) * ALIGNMENT
             slot, start = (_NULL, 0) if tensor is None else places[tensor.storage]
             addresses.append((slot, 0 if tensor is None else start + tensor.offset))
-        steps.append(_launcher(launch, addresses, target).launch)
+        if isinstance(launch, LibraryCall):
+            steps.append(partial(_call, launch.run, addresses))
+        else:
+            steps.append(_launcher(launch, addresses, target).launch)
 
     def run(pointers: Sequence[int], call: Call) -> None:
         stream, alpha, beta = call
@@ -134,6 +147,12 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
     if launch.starts_early and target.device.capability >= _STARTS_EARLY:
         return EarlyLauncher(*given, cluster=launch.cluster)
     return (CooperativeLauncher if launch.is_cooperative else Launcher)(*given)
+
+
+def _call(
+    run: Callable[..., None], addresses: list[tuple[int, int]], key: tuple[Any, ...], stream: int
+) -> None:
+    run(*[key[slot] + offset for slot, offset in addresses], stream)
 
 
 def _flat(operands: Iterable[Tensor | list[Tensor] | None]) -> list[Tensor | None]:

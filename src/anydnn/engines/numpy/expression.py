@@ -11,7 +11,16 @@ from anydnn.arrays.dtypes import DType
 from anydnn.arrays.view import Shape
 from anydnn.engines.numpy.activations import activate, activate_backward
 from anydnn.problems.activation import Activation
-from anydnn.problems.expression import Call, Constant, Expression, Input, Primitive, Slope, steps
+from anydnn.problems.expression import (
+    Call,
+    Constant,
+    Expression,
+    Input,
+    Part,
+    Primitive,
+    Slope,
+    steps,
+)
 
 _MANY = 1 << 12
 """So many choices are faster on the bits, which spares a branch for each element."""
@@ -24,13 +33,18 @@ def _power(a: np.ndarray, b: np.ndarray, out: np.ndarray | None, dtype: DType) -
     return np.power(a, b, out, dtype=dtype)
 
 
+def _negative(a: np.ndarray, out: np.ndarray | None, dtype: DType) -> Any:
+    """NumPy 2.4's own misreads some strided inputs if `out` is strided too."""
+    return np.subtract(dtype.type(-0.0), a, out, dtype=dtype)
+
+
 _ARITHMETIC: dict[Primitive, Callable[..., Any]] = {
     Primitive.ADD: np.add,
     Primitive.SUBTRACT: np.subtract,
     Primitive.MULTIPLY: np.multiply,
     Primitive.DIVIDE: np.divide,
     Primitive.POW: _power,
-    Primitive.NEGATIVE: np.negative,
+    Primitive.NEGATIVE: _negative,
     Primitive.ABS: np.abs,
     Primitive.SQUARE: np.square,
     Primitive.SQRT: np.sqrt,
@@ -89,6 +103,7 @@ class Evaluator:
         self._outs = [(places[x], i) for i, x in enumerate(expressions) if x in numbers]
         self._steps = []
         for call in calls:
+            assert not isinstance(call.function, Part)
             dead = [x for x in call.operands if last_users[x] == call and x not in expressions]
             spare = [x for x in dead if call in numbers and x in numbers and x not in shared]
             self._steps.append(

@@ -81,7 +81,7 @@ def _tiled(problem: Problem, target: Target) -> Kernel:
 
 
 def _numpy(kind: type[Problem]) -> Engine:
-    (engine,) = engines.registered("numpy", kind)
+    (engine,) = (engine for engine in engines.registered("numpy", kind) if not engine.leads)
     return engine
 
 

@@ -112,12 +112,8 @@ def filling(y: Tensor, value: float) -> Launch:
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
-    """As unsigned integers, which a copy leaves as they are. Complex numbers become pairs."""
-    if tensor.dtype.kind != "c":
-        return replace(tensor, dtype=np.dtype(f"u{tensor.dtype.itemsize}"))
-    strides = (*(2 * stride for stride in tensor.strides), 1)
-    half = np.dtype(f"u{tensor.dtype.itemsize // 2}")
-    return replace(tensor, shape=(*tensor.shape, 2), strides=strides, dtype=half)
+    """As unsigned integers, which a copy leaves as they are."""
+    return replace(tensor, dtype=np.dtype(f"u{tensor.dtype.itemsize}"))
 
 
 @solves(Copy, name="copy", blends=True, mixes=True)

@@ -1,0 +1,1 @@
+"""Convolution through cuFFT. ``conv/fft.py`` offers it."""

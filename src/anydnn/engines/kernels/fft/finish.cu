@@ -1,0 +1,242 @@
+// From the blocks that were transformed back to the result, in two launches.
+//
+// `judge` finds the peaks that tell whether the blocks are accurate enough. A warp takes a run of
+// them, and the first warps each estimate one output's sum of absolute terms. In `finish` a warp
+// takes a run of outputs. It adds the terms of the exceptions in their windows, in a fixed order,
+// or all their terms if the blocks were rejected. Then it applies the epilogue.
+#include "activations.cuh"
+#include "operands.cuh"
+#include "teams.cuh"
+
+template <class Operands>
+inline void sample_terms(const Operands& in, const Geometry& g, int number, int planes) {
+  using A = typename Operands::A;
+  int plane = scattered(4 * number + 3, planes);
+  A scales[] = {power_of_two<A>(-in.exponent(g, 0)), power_of_two<A>(-in.exponent(g, 1))};
+  A sum = 0, terms = g.channels();
+  for (int a = 0; a < 3; ++a) terms *= g.kernel.axis[a].cells;
+#pragma unroll 4
+  for (int w = 0; w < kWords; ++w) {
+    unsigned term = 4 * (number * kRun + 32 * w + lane());
+    Place tap, at;
+    for (int a = 0; a < 3; ++a) {
+      const auto& outputs = g.outputs[a];
+      int output = scattered(4 * number + a, outputs.stride.quotient(int(outputs.span) - 1) + 1);
+      tap[a] = scattered(term + a, g.kernel.axis[a].cells) * g.kernel.axis[a].spread.value;
+      at[a] = output * outputs.stride.value + tap[a];
+    }
+    int channel = scattered(term + 3, g.channels()), source = g.signal_plane(plane) + channel;
+    A x = in.template row<0>(g, source, at[0], at[1]).at(at[2]);
+    A weight = in.template row<1>(g, g.kernel_plane(plane) + channel, tap[0], tap[1]).at(tap[2]);
+    A product = fabs(x * scales[0] * (weight * scales[1]));
+    if (isfinite(product) && !in.template rule<0>(g, source).is_outlier(x)) sum += product;
+  }
+  for (int mask = 16; mask; mask /= 2) sum += __shfl_xor_sync(kAllLanes, sum, mask);
+  raise(&in.findings->absolute_terms, level(sum * (terms / kRun)));
+}
+
+template <class T, class Operands>
+__global__ void judge(Operands in, const Wide<T>* sums, Scale, const __grid_constant__ Geometry g,
+                      Blocks blocks, int64 samples) {
+  using A = Wide<T>;
+  int64 number = warp_number() - samples;
+  if (number < 0) return sample_terms(in, g, warp_number(), g.result_planes);
+  if (number >= blocks.runs) return;
+  Run run = blocks[number];
+  auto is_kept = [&](int a, int ahead) {
+    int position = run.position[a] + ahead;
+    return run.within[a] + ahead < int(blocks.axis[a].step.value) &&
+           position < int(g.outputs[a].span) && g.outputs[a].stride.peel(position) == 0;
+  };
+  A all = 0, kept = 0;
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+    int x = 32 * w + lane();
+    A value = run.within[2] + x < int(blocks.axis[2].size) ? fabs(sums[run.offset + x]) : 0;
+    all = fmax(all, value), kept = fmax(kept, is_kept(2, x) ? value : 0);
+  }
+  raise(&in.findings->all_results, level(all));
+  if (is_kept(0, 0) && is_kept(1, 0)) raise(&in.findings->kept_results, level(kept));
+}
+
+// The outputs of one warp, as they get the terms that the transform has not given them.
+template <class Operands, class A = typename Operands::A>
+struct Mending {
+  const Operands& in;
+  const Geometry& g;
+  Place origin;  // the position of the first output
+  int count;
+  bool takes_all;
+  Sum<A> sums[kWords];
+
+  int position(int w) const {
+    return origin[2] + (32 * w + lane()) * int(g.outputs[2].stride.value);
+  }
+
+  // A NaN stays one, whatever is added.
+  bool is_open(int w) const { return 32 * w + lane() < count && !isnan(sums[w].total); }
+
+  // Adds the terms of an operand's exceptions among 32 positions of a row.
+  template <int Which>
+  void add_word(int source, int filter, Place at) {
+    Place other;
+    for (int a = 0; a < 2; ++a) other[a] = Which ? at[a] + origin[a] : at[a] - origin[a];
+    Place cell = Which ? other : at, tap = Which ? at : other;
+    auto signal = in.template row<0>(g, source, cell[0], cell[1]);
+    auto kernel = in.template row<1>(g, filter, tap[0], tap[1]);
+    if (!signal.has_cells || !kernel.has_cells) return;
+    auto rule = in.template rule<0>(g, source);
+    int mine = at[2] + lane();
+    A value = Which ? kernel.at(mine) : signal.at(mine, rule.center);
+    bool is_chosen =
+        !isfinite(value) || (Which ? takes_all && kernel.holds(mine) : rule.is_outlier(value));
+    unsigned chosen = __ballot_sync(kAllLanes, is_chosen);
+#pragma unroll 1
+    for (int w = 0; 32 * w < count; ++w) {
+      int lead = at[2] - position(w);  // the tap that meets the signal's word first
+      unsigned bits = chosen;
+      if (Which == 0) {
+        bits &= __funnelshift_lc(0, kAllLanes, max(-lead, 0));
+        bits &= ~__funnelshift_lc(0, kAllLanes, max(g.kernel.length(2) - lead, 0));
+      }
+      if (!bits || !is_open(w)) continue;
+      Sum<A> sum = sums[w];
+      for (; bits && !isnan(sum.total); bits &= bits - 1) {
+        int bit = __ffs(bits) - 1, q = (Which ? at[2] : lead) + bit, p = position(w) + q;
+        if (!(Which ? signal.holds(p) : kernel.holds(q))) continue;
+        A x = signal.at(p), weight = kernel.at(q);
+        if (Which) {
+          sum.add(x * weight);
+        } else if (isfinite(weight)) {
+          sum.add((x - in.shift(g, rule)) * weight);
+        }
+      }
+      sums[w] = sum;
+    }
+  }
+
+  // Visits the marked words of an operand's runs under the warp's windows, 32 runs at a time.
+  template <int Which>
+  void add_plane(int source, int filter) {
+    const Blocks& whole = (Which ? g.kernel : g.signal).whole;
+    int z = Which ? 0 : origin[0], y = Which ? 0 : origin[1], x = Which ? 0 : origin[2] / kRun;
+    int reach = Which ? 0 : origin[2] + (count - 1) * int(g.outputs[2].stride.value);
+    int across = (reach + g.kernel.length(2) - 1) / kRun - x + 1;
+    const Divisor& rows = g.kernel.whole.axis[1].runs;
+    int total = g.kernel.length(0) * int(rows.value) * across;
+    int first_row =
+        ((Which ? filter : source) * int(whole.axis[0].size) + z) * whole.axis[1].size + y;
+    bool has_outliers = in.excepts_outliers(g);
+    for (int start = 0; start < total; start += 32) {
+      int number = start + lane(), dz = number / across, dx = number % across, dy = rows.peel(dz);
+      int run =
+          (first_row + dz * int(whole.axis[1].size) + dy) * int(whole.axis[2].runs.value) + x + dx;
+      unsigned marks = number >= total ? 0 : takes_all ? kAllLanes : in.marks[Which][run];
+      marks = (marks | (has_outliers ? marks >> kWords : 0)) % (1 << kWords);
+      for (unsigned lanes = __ballot_sync(kAllLanes, marks); lanes; lanes &= lanes - 1) {
+        auto theirs = [&](int value) { return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1); };
+        Place at = {z + theirs(dz), y + theirs(dy), (x + theirs(dx)) * kRun};
+        for (unsigned words = theirs(marks); words; words &= words - 1) {
+          add_word<Which>(source, filter, {at[0], at[1], at[2] + 32 * (__ffs(words) - 1)});
+        }
+        bool has_open = false;
+#pragma unroll 1
+        for (int w = 0; 32 * w < count; ++w) has_open |= is_open(w);
+        if (!__any_sync(kAllLanes, has_open)) return;
+      }
+    }
+  }
+};
+
+struct Layouts {
+  struct {
+    int64 plane[3], spatial[3];
+
+    int64 offset(const Geometry& g, const Run& run) const {
+      int number = run.plane;
+      int64 offset = g.kernel.middle.peel(number) * plane[2];
+      offset += g.signal.middle.peel(number) * plane[1];
+      for (int a = 0; a < 3; ++a) offset += (run.position[a] + (a == 2 ? lane() : 0)) * spatial[a];
+      return offset + number * plane[0];
+    }
+  } bias, residual, result;
+};
+
+struct Allowances {
+  Real hidden, cancelled;
+};
+
+template <class T, class Operands, Blend blend, Kind kind>
+__global__ void __launch_bounds__(256, 4)
+    finish(Operands in, const Wide<T>* sums, const T* bias, const T* residual, T* result,
+           Scale scale, const __grid_constant__ Geometry g, Blocks blocks, Blocks outputs,
+           Layouts layouts, Activation<kind> activation, Allowances allowed) {
+  using A = Wide<T>;
+  if (warp_number() >= outputs.runs) return;
+  Run run = outputs[warp_number()];
+  int count = min(int(outputs.axis[2].size) - run.position[2], kRun);
+  int source = g.signal_plane(run.plane), filter = g.kernel_plane(run.plane);
+  Place origin;
+  for (int a = 0; a < 3; ++a) origin[a] = run.position[a] * int(g.outputs[a].stride.value);
+
+  A values[kWords];
+  sums +=
+      run.plane * blocks.plane_stride + blocks.offset(0, origin[0]) + blocks.offset(1, origin[1]);
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+    int x = 32 * w + lane();
+    values[w] =
+        x < count ? sums[blocks.offset(2, origin[2] + x * int(g.outputs[2].stride.value))] : 0;
+  }
+
+  int signal_exponent = in.exponent(g, 0), exponent = signal_exponent + in.exponent(g, 1);
+  A centers = 0;
+  if (g.unit.as_float) {
+    Sum<A> sum;
+    for (int c = 0; c < g.channels(); ++c) {
+      A center = in.typical[source + c].center * power_of_two<A>(-signal_exponent);
+      sum.add(center * A(int64(in.kernel_sums[filter + c])));
+    }
+    centers = sum.total / g.unit.as<A>();
+  }
+#pragma unroll
+  for (A& value : values) {
+    value = (value + centers) * power_of_two<A>(exponent / 2) *
+            power_of_two<A>(exponent - exponent / 2);
+  }
+
+  const Findings& found = *in.findings;
+  A peak = magnitude<A>(found.all_results);
+  bool is_rejected = peak > allowed.hidden.as<A>() * magnitude<A>(found.kept_results) &&
+                     peak > allowed.cancelled.as<A>() * magnitude<A>(found.absolute_terms);
+  bool mends_signal = !is_rejected && (found.has_nonfinite[0] || in.excepts_outliers(g));
+  bool mends_kernel = is_rejected || found.has_nonfinite[1];
+  if (mends_signal || mends_kernel) {
+    Mending<Operands> mending = {in, g, origin, count, is_rejected};
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) mending.sums[w].total = is_rejected ? 0 : values[w];
+    for (int c = 0; c < g.channels(); ++c) {
+      if (mends_signal) mending.template add_plane<0>(source + c, filter + c);
+      if (mends_kernel) mending.template add_plane<1>(source + c, filter + c);
+    }
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) values[w] = mending.sums[w].total;
+  }
+
+  auto add = [&](const T* addend, const auto& layout) {
+    if (!addend) return;
+    addend += layout.offset(g, run);
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if (32 * w + lane() < count) values[w] += widen(addend[32 * w * layout.spatial[2]]);
+    }
+  };
+  add(bias, layouts.bias), add(residual, layouts.residual);
+  result += layouts.result.offset(g, run);
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+    if (32 * w + lane() >= count) break;
+    auto value = Values<A, 1>::all(activation(values[w]));
+    scale.store<blend>(result + 32 * w * layouts.result.spatial[2], value);
+  }
+}

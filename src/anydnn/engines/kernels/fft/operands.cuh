@@ -1,0 +1,210 @@
+// The signal and the kernel of a correlation, and what is found out about them on the way.
+//
+// Both are planes with three axes of positions: cells, with padding around them and zeros between
+// them. A warp takes a run of up to 256 positions in one row, with its lanes side by side.
+#pragma once
+#include "indexing.cuh"
+
+constexpr int kWords = 8, kRun = 32 * kWords;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+using Place = Values<int, 3>;
+
+enum class Mode { zeros, reflect, symmetric, replicate, circular };
+
+inline int lane() { return threadIdx.x % 32; }
+inline int64 warp_number() { return int64(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32; }
+
+// The high bits of a magnitude, which are in the same order as it. Integer atomics take them.
+inline unsigned level(float x) { return __float_as_uint(fabsf(x)); }
+inline unsigned level(double x) { return __double2hiint(fabs(x)); }
+
+template <class A>
+inline A magnitude(unsigned level) {
+  return same<A, float> ? __uint_as_float(level) : A(__hiloint2double(level, 0));
+}
+
+template <class A>
+inline A power_of_two(int exponent) {
+  return magnitude<A>(same<A, float> ? exponent + 127 << 23 : exponent + 1023 << 20);
+}
+
+// Makes `peak` at least every lane's `level`.
+inline void raise(unsigned* peak, unsigned level) {
+  if (!__any_sync(kAllLanes, level > __ldcg(peak))) return;
+  for (int mask = 16; mask; mask /= 2) level = max(level, __shfl_xor_sync(kAllLanes, level, mask));
+  if (lane() == 0) atomicMax(peak, level);
+}
+
+// Spreads the numbers from 0 on over [0, size), with no pattern that data would share.
+inline int scattered(unsigned number, int64 size) {
+  number = (number + 1) * 0x9e3779b1;
+  number = (number ^ number >> 15) * 0x85ebca6b;
+  return __umulhi(number ^ number >> 13, unsigned(size));
+}
+
+struct Run {
+  int plane;
+  Place within;    // its block
+  Place position;  // in its plane
+  int64 offset;    // in the memory of the blocks
+};
+
+// Planes that are cut into blocks. Along an axis, `count` blocks of `size` start `step` apart.
+struct Blocks {
+  int64 runs, plane_stride;
+  struct {
+    Divisor count, runs, step;
+    int64 size, first, block_stride, stride;
+  } axis[3];
+
+  Run operator[](int number) const {
+    Run run = {};
+#pragma unroll
+    for (int a = 2; a >= 0; --a) {
+      run.within[a] = axis[a].runs.peel(number) * (a == 2 ? kRun : 1);
+      int block = axis[a].count.peel(number);
+      run.position[a] = int(axis[a].first) + block * int(axis[a].step.value) + run.within[a];
+      run.offset += block * axis[a].block_stride + run.within[a] * axis[a].stride;
+    }
+    run.plane = number, run.offset += number * plane_stride;
+    return run;
+  }
+
+  int64 offset(int a, int position) const {
+    int within = axis[a].step.peel(position);
+    return position * axis[a].block_stride + within * axis[a].stride;
+  }
+};
+
+struct Operand {
+  Divisor middle, inner;  // the sizes of the second and third of the axes that number the planes
+  int64 plane_strides[3], strides[3];
+  struct {
+    int64 cells, before;
+    int64 lead;  // (-before) modulo the period
+    Divisor period, spread;
+  } axis[3];
+  Blocks whole;
+
+  int length(int a) const { return whole.axis[a].size; }
+
+  int64 plane_offset(int plane) const {
+    int64 offset = inner.peel(plane) * plane_strides[2];
+    offset += middle.peel(plane) * plane_strides[1];
+    return offset + plane * plane_strides[0];
+  }
+
+  // The cell at a position, or -1.
+  template <Mode mode, bool Spread>
+  int cell(int a, int position) const {
+    int i = position - int(axis[a].before), n = axis[a].cells;
+    if (position >= length(a)) return -1;
+    if (Spread && i > 0 && axis[a].spread.peel(i)) return -1;
+    if (unsigned(i) < unsigned(n)) return i;
+    if (mode == Mode::zeros) return -1;
+    if (mode == Mode::replicate) return i < 0 ? 0 : n - 1;
+    position += int(axis[a].lead);
+    int phase = axis[a].period.peel(position);
+    return phase < n ? phase : int(axis[a].period.value) - phase - (mode == Mode::symmetric);
+  }
+};
+
+// One row of an operand.
+template <class T, Mode mode, bool Spread>
+struct Row {
+  const Operand& operand;
+  const T* start;
+  bool has_cells;
+
+  Row(const Operand& operand, const T* data, int plane, int z, int y) : operand(operand) {
+    z = operand.cell<mode, Spread>(0, z), y = operand.cell<mode, Spread>(1, y);
+    start = data + operand.plane_offset(plane) + z * operand.strides[0] + y * operand.strides[1];
+    has_cells = z >= 0 && y >= 0;
+  }
+
+  // The value at a position; `otherwise` where it has no cell.
+  Wide<T> at(int x, Wide<T> otherwise = 0) const {
+    x = operand.cell<mode, Spread>(2, x);
+    return has_cells && x >= 0 ? widen(start[x * operand.strides[2]]) : otherwise;
+  }
+
+  bool holds(int x) const { return has_cells && operand.cell<mode, Spread>(2, x) >= 0; }
+};
+
+struct Geometry {
+  Operand signal, kernel;
+  struct {
+    Divisor stride;
+    int64 span;
+  } outputs[3];
+  Real unit;  // of the kernel's sums in fixed point; 0 if the signal is not centered
+  int64 most_outliers, signal_planes, kernel_planes, result_planes;
+
+  int channels() const { return signal.inner.value; }
+
+  // The first of the planes of each operand that make a plane of the result.
+  int signal_plane(int plane) const { return kernel.middle.quotient(plane) * channels(); }
+  int kernel_plane(int plane) const {
+    int filters = kernel.middle.value, k = kernel.middle.peel(plane);
+    return (signal.middle.peel(plane) * filters + k) * channels();
+  }
+};
+
+// All are levels, or counts. Index 0 is the signal's, and 1 the kernel's.
+struct Findings {
+  unsigned finite_peak[2], ordinary_peak[2], has_nonfinite[2], outliers;
+  unsigned all_results, kept_results, absolute_terms;
+};
+
+// A plane's typical value, and how far from it a cell is an outlier.
+template <class A>
+struct Typical {
+  A center, limit;
+
+  bool is_outlier(A value) const { return fabs(value - center) > limit; }
+};
+
+// An exception is a cell that the transform does not see, and whose terms are added one by one:
+// a NaN, an infinity, or an outlier if those are few.
+template <class T, Mode mode, bool Spread>
+struct Operands {
+  using A = Wide<T>;
+  const T *signal, *kernel;
+  Findings* findings;
+  Typical<A>* typical;  // for each plane of the signal
+  uint64* kernel_sums;  // for each plane of the kernel
+  uint16* marks[2];     // for each run: its words that are not all finite, then those with outliers
+
+  template <int Which>
+  auto row(const Geometry& g, int plane, int z, int y) const {
+    if constexpr (Which == 0) {
+      return Row<T, mode, Spread>(g.signal, signal, plane, z, y);
+    } else {
+      return Row<T, Mode::zeros, Spread>(g.kernel, kernel, plane, z, y);
+    }
+  }
+
+  bool excepts_outliers(const Geometry& g) const {
+    return findings->outliers && findings->outliers <= g.most_outliers;
+  }
+
+  // What tells the exceptions of a plane, and what is taken off its other cells.
+  template <int Which>
+  Typical<A> rule(const Geometry& g, int plane) const {
+    return Which == 0 ? Typical<A>{typical[plane].center,
+                                   excepts_outliers(g) ? typical[plane].limit : infinity<A>()}
+                      : Typical<A>{0, infinity<A>()};
+  }
+
+  A shift(const Geometry& g, const Typical<A>& rule) const {
+    return g.unit.as_float ? rule.center : 0;
+  }
+
+  // An operand is divided by 2 to this power, so that no spectrum overflows or underflows.
+  int exponent(const Geometry& g, int which) const {
+    unsigned peak = (excepts_outliers(g) ? findings->ordinary_peak : findings->finite_peak)[which];
+    int bias = same<A, float> ? 127 : 1023;
+    return min(max(int(peak >> (same<A, float> ? 23 : 20)) - bias, 1 - bias), bias - 1);
+  }
+};

@@ -1,0 +1,166 @@
+"""The launches of one convolution through cuFFT, on the kernels in this folder."""
+
+import math
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.cuda import cufft
+from anydnn.engines import correlation as limits
+from anydnn.engines.correlation import Correlation
+from anydnn.engines.engine import Kernel, Target
+from anydnn.engines.kernels.expression import kind
+from anydnn.engines.kernels.fft.blocking import RUN, Blocking, Cut, Cuts, count, runs
+from anydnn.engines.kernels.indexing import divisor
+from anydnn.engines.kernels.launches import BLOCK, Launch, LibraryCall, assemble, blocks, instance
+from anydnn.problems.activation import IDENTITY
+from anydnn.problems.conv import ConvBackwardFilter, ConvPass
+from anydnn.problems.pad import period_of
+from anydnn.problems.problem import Tensor
+
+_WARPS = BLOCK // 32
+_LINE = 256
+_FINDINGS = 16
+"""Room for the counters of ``Findings``."""
+_SAMPLED_OUTPUTS = 32
+
+
+def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
+    c = blocking.correlation
+    dtype, wide = c.signal.dtype, dtypes.accumulator(c.signal.dtype)
+    signals, kernels, results = blocking.transforms
+    signal_planes, kernel_planes, result_planes = c.planes
+
+    forward = cufft.transform(blocking.shape, signals + kernels, wide.name, False, target.device)
+    inverse = cufft.transform(blocking.shape, results, wide.name, True, target.device)
+    spectra = _scratch((signals + kernels) * 2 * blocking.frequencies, wide)
+    kernel_spectra = spectra.slice(0, signals * 2 * blocking.frequencies, None)
+    sums = _scratch(results * 2 * blocking.frequencies, wide)
+    room = _scratch(max(forward.workspace_size, inverse.workspace_size), dtypes.UINT8)
+
+    whole_signal = tuple(Cut.single(axis.length) for axis in c.axes)
+    whole_kernel = tuple(Cut.single(axis.extent) for axis in c.axes)
+    whole_result = tuple(Cut.single(axis.outputs) for axis in c.axes)
+    surveyed = signal_planes * runs(whole_signal), kernel_planes * runs(whole_kernel)
+    gathered = signal_planes * runs(blocking.cuts), kernel_planes * runs(blocking.kernel_cuts)
+    judged = result_planes * runs(blocking.result_cuts)
+    memory = [
+        c.signal,
+        c.kernel,
+        _scratch(_FINDINGS, dtypes.INT32),
+        _scratch(2 * signal_planes, wide),
+        _scratch(kernel_planes, np.dtype(np.int64)),
+        *(_scratch(n, np.dtype(np.uint16)) for n in surveyed),
+    ]
+    is_spread = any(max(axis.spread, axis.dilation) > 1 for axis in c.axes)
+    types = (dtype, instance("Operands", dtype, f"Mode::{c.mode}", is_spread))
+    geometry = _geometry(c, whole_signal, whole_kernel)
+    raw = _blocks(result_planes, blocking.result_cuts, blocking)
+    activation = IDENTITY if isinstance(problem, ConvBackwardFilter) else problem.activation
+
+    def launch(name: str, warps: int, operands: list[Tensor | None], *more: object) -> Launch:
+        grid = (blocks(warps, _WARPS),)
+        return Launch(f"fft/{name}", types, (memory, *operands), (geometry, *more), grid)
+
+    return assemble(
+        problem,
+        target,
+        launch("gather.sample", max(signal_planes, kernel_planes), [], float(limits.OUTLIER)),
+        launch("gather.survey", sum(surveyed), []),
+        launch(
+            "gather.gather",
+            sum(gathered),
+            [spectra, kernel_spectra],
+            _blocks(signal_planes, blocking.cuts, blocking),
+            _blocks(kernel_planes, blocking.kernel_cuts, blocking),
+        ),
+        LibraryCall(forward.launch, (spectra, room)),
+        _multiply(blocking, spectra, kernel_spectra, sums),
+        LibraryCall(inverse.launch, (sums, room)),
+        launch("finish.judge", judged + _SAMPLED_OUTPUTS, [sums], raw, _SAMPLED_OUTPUTS),
+        Launch(
+            "fft/finish.finish",
+            (*types, c.result.blend, kind(activation)),
+            (memory, sums, c.bias, c.residual, c.result),
+            (
+                geometry,
+                raw,
+                _blocks(result_planes, whole_result),
+                [t.strides for t in (c.bias or c.result, c.residual or c.result, c.result)],
+                activation.coef,
+                (float(limits.HIDDEN), float(limits.CANCELLED)),
+            ),
+            (blocks(result_planes * runs(whole_result), _WARPS),),
+        ),
+    )
+
+
+def _scratch(size: int, dtype: dtypes.DType) -> Tensor:
+    """Whole lines of the cache, so that what follows it in the workspace starts on one."""
+    return Tensor.empty((size + -size % (_LINE // dtype.itemsize),), dtype)
+
+
+def _geometry(c: Correlation, whole_signal: Cuts, whole_kernel: Cuts) -> list[object]:
+    """A ``Geometry``."""
+
+    def line(cells: int, before: int, spread: int, mode: str) -> list[object]:
+        period = 1 if mode in ("zeros", "replicate") else period_of(cells, mode)
+        return [cells, before, -before % period, divisor(period), divisor(spread)]
+
+    def operand(tensor: Tensor, lines: list[object], cuts: Cuts) -> list[object]:
+        sizes = [divisor(n) for n in tensor.shape[1:3]]
+        return [sizes, tensor.strides, lines, _blocks(math.prod(tensor.shape[:3]), cuts)]
+
+    taps = math.prod(axis.taps for axis in c.axes)
+    # The sum of a kernel is exact in 64 bits of fixed point, which is too coarse for float64.
+    is_centered = not c.has_zeros and c.signal.dtype != dtypes.FLOAT64
+    return [
+        operand(
+            c.signal, [line(a.cells, a.before, a.spread, c.mode) for a in c.axes], whole_signal
+        ),
+        operand(c.kernel, [line(a.taps, 0, a.dilation, "zeros") for a in c.axes], whole_kernel),
+        [(divisor(axis.stride), axis.span) for axis in c.axes],
+        float(1 << 60 - taps.bit_length()) if is_centered else 0.0,
+        c.most_outliers,
+        c.planes,
+    ]
+
+
+def _blocks(planes: int, cuts: Cuts, blocking: Blocking | None = None) -> list[object]:
+    """A ``Blocks``. With a `blocking`, they lie in memory as cuFFT transforms them."""
+    pitch = cuts[2].size + 2 * bool(blocking)
+    strides = cuts[1].size * pitch, pitch, 1
+    size = cuts[0].size * strides[0]
+    block_strides = cuts[1].count * cuts[2].count * size, cuts[2].count * size, size
+    per_block = cuts[0].size, cuts[1].size, blocks(cuts[2].size, RUN)
+    axes = [
+        (divisor(cut.count), divisor(n), divisor(cut.step), cut.size, cut.first, *steps)
+        for cut, n, *steps in zip(cuts, per_block, block_strides, strides, strict=True)
+    ]
+    return [planes * runs(cuts), count(cuts) * size, axes]
+
+
+def _multiply(blocking: Blocking, signals: Tensor, kernels: Tensor, sums: Tensor) -> Launch:
+    c, cuts = blocking.correlation, blocking.cuts
+    depths = [blocking.depth(some) for some in (cuts, blocking.kernel_cuts, blocking.result_cuts)]
+    sizes = (
+        blocks(depths[2], blocking.tile),
+        count(blocking.result_cuts),
+        c.result.shape[2],
+        blocks(blocking.frequencies, 32),
+        c.result.shape[1],
+    )
+    if blocking.tile == 1:  # neighbouring warps share little, so they follow the memory
+        sizes = (sizes[3], *sizes[1:3], sizes[0], sizes[4])
+    warps = c.result.shape[0] * math.prod(sizes)
+    shape = (
+        (warps, blocking.frequencies, *depths, cuts[0].first, blocking.terms),
+        [divisor(n) for n in sizes],
+    )
+    return Launch(
+        "fft/multiply.multiply",
+        (sums.dtype, blocking.tile),
+        (signals, kernels, sums),
+        (shape, 1 / math.prod(blocking.shape)),
+        (blocks(warps, _WARPS),),
+    )
