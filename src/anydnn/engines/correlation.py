@@ -177,5 +177,5 @@ def fast_length(least: int) -> int:
 
 @cache
 def _fast_lengths(bits: int) -> list[int]:
-    odd = {3**a * 5**b * 7**c for a in range(4) for b in range(3) for c in range(2)}
+    odd = {3**a * 5**b for a in range(4) for b in range(3)}
     return sorted(n << shift for n in odd for shift in range(1, bits + 2))

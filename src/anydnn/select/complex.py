@@ -99,7 +99,7 @@ def _product(problem: Conv | ConvBackwardData | ConvBackwardFilter | Matmul) -> 
     for name, tensor in problem.tensors.items():
         axis = tensor.ndim - 1 if isinstance(problem, Matmul) else 1
         if name in ("w", "b"):
-            found[name], blocks = _matrix(tensor, axis)
+            found[name], blocks = _matrix(tensor, axis, isinstance(problem, ConvBackwardData))
             a, b = inputs(2)
             # The others sum over the first axis of the matrix, so they get its transpose.
             entries = (a, -b, b, a) if isinstance(problem, Conv) else (a, b, -b, a)
@@ -127,11 +127,17 @@ def _interleaved(tensor: Tensor, axis: int) -> Tensor:
     return replace(tensor, shape=shape, strides=strides, dtype=dtypes.real_of(tensor.dtype))
 
 
-def _matrix(weights: Tensor, axis: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+def _matrix(
+    weights: Tensor, axis: int, is_adjoint: bool = False
+) -> tuple[Tensor, tuple[Tensor, ...]]:
     """A temporary twice as long on `axis` and on the one before it, and its four kinds of entry."""
     shape = tuple(2 * n if a in (axis - 1, axis) else n for a, n in enumerate(weights.shape))
-    order = (*(a for a in range(weights.ndim) if a != axis), axis)
+    # The entries of a single filter lie in the order in which they meet a row of the image.
+    is_reversed = is_adjoint and weights.shape[:2] == (1, 1)
+    inner = 0 if is_reversed else axis
+    order = (*(a for a in range(weights.ndim) if a != inner), inner)
     matrix = Tensor.empty(shape, dtypes.real_of(weights.dtype), order)
+    matrix = matrix.flip(range(2, weights.ndim)) if is_reversed else matrix
     corners = product((0, 1), repeat=2)
     blocks = (matrix.slice(axis - 1, i, None, 2).slice(axis, j, None, 2) for i, j in corners)
     return matrix, tuple(blocks)

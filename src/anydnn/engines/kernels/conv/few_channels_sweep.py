@@ -61,7 +61,20 @@ class Sweep:
             len(axes),
             isinstance(problem, ConvBackwardFilter),
         )
-        return sweep._transposed() if isinstance(problem, ConvBackwardData) else sweep
+        return (sweep._transposed() if isinstance(problem, ConvBackwardData) else sweep)._merged()
+
+    def _merged(self) -> "Sweep":
+        """Two interleaved channels, as complex numbers are, as one that can be read in packs."""
+        x, w, row = self.x, self.w, self.axes[2]
+        are_pairs = x.shape[1] == self.inputs == 2 and (x.strides[1], x.strides[4]) == (1, 2)
+        if not (are_pairs and w.strides[5] == 2 * w.strides[2] and row[1:4] == (1, 1, 1)):
+            return self
+        merged_x = x.moveaxis(1, -1).reshape((x.shape[0], 1, *x.shape[2:4], 2 * x.shape[4]))
+        merged_w = w.moveaxis(2, -1).reshape((*w.shape[:2], 1, *w.shape[3:5], 2 * w.shape[5]))
+        assert merged_x
+        assert merged_w
+        axes = (*self.axes[:2], Axis(2 * row.taps, 2, before=2 * row.before))
+        return replace(self, x=merged_x, w=merged_w, axes=axes)
 
     def _transposed(self) -> "Sweep":
         w = self.w.moveaxis(1, 2).flip((3, 4, 5))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
 
 from anydnn.arrays.view import Shape
 from anydnn.engines.correlation import Axis, Correlation, block_sizes
@@ -12,13 +11,15 @@ from anydnn.engines.kernels.launches import blocks
 
 RUN = 256
 """The cells of a row that a warp takes."""
-TILE = 8
-"""The outputs along the summed axis that a thread keeps."""
+TAPS = 8
+"""Those along the summed axis that ``multiply`` takes in one step."""
+_TILE, _FREQUENCIES = 8, 4
 _SHORT_ROW = 32
 _SHORTEST_BLOCK = 64
 
 
-class Cut(NamedTuple):
+@dataclass(frozen=True)
+class Cut:
     """`count` blocks of `size` positions along an axis, which start `step` apart."""
 
     size: int
@@ -83,7 +84,13 @@ class Blocking:
 
     @property
     def tile(self) -> int:
-        return TILE if self.sums_first_axis else 1
+        """The products that a thread keeps: along the summed axis, or else by frequency."""
+        return _TILE if self.sums_first_axis else _FREQUENCIES
+
+    @property
+    def steps(self) -> int:
+        """Of each thread that multiplies."""
+        return self.terms * blocks(self.depth(self.kernel_cuts), TAPS)
 
     @property
     def terms(self) -> int:

@@ -9,7 +9,7 @@ from anydnn.arrays import dtypes
 from anydnn.cuda.device import Device
 from anydnn.engines.correlation import Correlation
 from anydnn.engines.engine import Target
-from anydnn.engines.kernels.fft.blocking import RUN, Blocking, blockings, runs
+from anydnn.engines.kernels.fft.blocking import RUN, TAPS, Blocking, blockings, runs
 from anydnn.engines.kernels.launches import blocks
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import ConvBackwardFilter, ConvPass
@@ -18,10 +18,19 @@ _CLOCK = 1.6e9
 _BYTES_PER_CYCLE = {80: 8, 90: 15, 100: 24, 103: 24}
 """For each multiprocessor, on the cards that have stacked memory and fast float64."""
 _PLAIN_BYTES_PER_CYCLE = 4
-_LAUNCH, _LATENCY = 3e-6, 0.15e-6
-_LONGEST_PASS = 1 << 14
-"""The longest row that cuFFT transforms in one pass through memory. Columns take a sixteenth."""
-_FEW_CHANNELS = 8
+_LAUNCH, _LATENCY = 3e-6, 0.4e-6
+_Passes = dict[bool, tuple[tuple[float, float], ...]]
+_ROWS: _Passes = {
+    True: ((32 << 10, 1), (64 << 10, 1.3), (256 << 10, 2), (math.inf, 4)),
+    False: ((1 << 10, 1.3), (4 << 10, 1.9), (256 << 10, 2.8), (math.inf, 5)),
+}
+_COLUMNS: _Passes = {
+    True: ((4 << 10, 1.25), (16 << 10, 1.9), (math.inf, 3)),
+    False: ((4 << 10, 1.4), (math.inf, 2.7)),
+}
+"""cuFFT's time along an axis of up to so many bytes, in passes through memory. The key says whether
+its length is a power of two."""
+_FEW_CHANNELS, _CYCLES_PER_TERM = 8, 22
 _MOST = 1 << 30
 """Of positions along an axis, warps in a launch, and frequencies in a transform."""
 
@@ -51,9 +60,10 @@ def fft_time(blocking: Blocking, device: Device) -> float:
     signals, kernels, results = blocking.transforms
     size = blocking.frequencies * 2 * wide.itemsize
 
-    passes = 1 + 2 * (row * wide.itemsize > 4 * _LONGEST_PASS)
-    passes += sum(1 + (n > _LONGEST_PASS // 16) for n in columns)
-    passes += 0.2 * sum(n.bit_count() > 1 for n in blocking.shape)
+    passes = sum(
+        next(cost for most, cost in table[n.bit_count() == 1] if n * wide.itemsize <= most)
+        for table, n in [(_ROWS, row), *((_COLUMNS, n) for n in columns)]
+    )
     arithmetic = 4 * blocking.frequencies * math.log2(2 * blocking.frequencies) / rate
     transforms = (signals + kernels + results) * max(2 * passes * size / bandwidth, arithmetic)
 
@@ -63,16 +73,15 @@ def fft_time(blocking: Blocking, device: Device) -> float:
     if abs(correlation.signal.strides[-1]) > 4:
         copies *= 3
 
-    tile = blocking.tile
-    steps = blocking.terms * blocks(blocking.depth(blocking.kernel_cuts), tile)
-    threads = results * blocking.frequencies / blocking.depth(blocking.result_cuts)
-    threads *= blocks(blocking.depth(blocking.result_cuts), tile)
+    depth, tile = blocking.depth(blocking.result_cuts), blocking.tile
+    rounded = blocks(depth, tile) * tile / depth if blocking.sums_first_axis else 1
+    operations = blocking.steps * (8 * TAPS if blocking.sums_first_axis else 40)
     product = max(
         (signals + kernels + results) * size / bandwidth,
-        threads * steps * (6 * tile**2 + 40) / rate,
-        steps * _LATENCY * (4 if tile > 1 else 1),
+        results * rounded * blocking.frequencies * operations / rate,
+        blocking.steps * _LATENCY,
     )
-    return transforms + copies + product + (6 + 2 * passes) * _LAUNCH
+    return transforms + copies + product + (9 + passes) * _LAUNCH
 
 
 def direct_time(problem: ConvPass, target: Target) -> float:
@@ -81,8 +90,10 @@ def direct_time(problem: ConvPass, target: Target) -> float:
     if min(w.shape[1], w.shape[0] // problem.geometry.groups) > _FEW_CHANNELS:
         has_tensor_cores = x.dtype.itemsize == 2 or options.tf32
         return _LAUNCH + problem.products / rate / (8 if has_tensor_cores else 1.2)
+    # However few the results are, a thread takes the terms of its own one after another.
     one_sum = 0 if isinstance(problem, ConvBackwardFilter) else problem.products / y.size
-    return _LAUNCH + max(problem.products / (0.65 * rate), one_sum * 16 / _CLOCK)
+    share = 0.55 if x.ndim == 3 or isinstance(problem, ConvBackwardFilter) else 0.75
+    return _LAUNCH + problem.products / (share * rate) + one_sum * _CYCLES_PER_TERM / _CLOCK
 
 
 def _bandwidth(device: Device) -> float:

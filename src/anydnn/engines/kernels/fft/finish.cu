@@ -1,21 +1,20 @@
 // From the blocks that were transformed back to the result, in two launches.
 //
-// `judge` finds the peaks that tell whether the blocks are accurate enough. A warp takes a run of
-// them, and the first warps each estimate one output's sum of absolute terms. In `finish` a warp
-// takes a run of outputs. It adds the terms of the exceptions in their windows, in a fixed order,
-// or all their terms if the blocks were rejected. Then it applies the epilogue.
+// `judge` finds the peaks that tell whether the blocks are accurate enough. A warp takes several
+// runs of them, and the last warps each estimate one output's sum of absolute terms. In `finish` a
+// warp takes a run of outputs. It adds the terms of the exceptions in their windows, in a fixed
+// order, or all their terms if the blocks were rejected. Then it applies the epilogue.
 #include "activations.cuh"
 #include "operands.cuh"
-#include "teams.cuh"
 
-template <class Operands>
-inline void sample_terms(const Operands& in, const Geometry& g, int number, int planes) {
-  using A = typename Operands::A;
+template <class T>
+inline unsigned sampled_terms(const Operands<T>& in, const Geometry& g, int number, int planes) {
+  using A = Wide<T>;
   int plane = scattered(4 * number + 3, planes);
   A scales[] = {power_of_two<A>(-in.exponent(g, 0)), power_of_two<A>(-in.exponent(g, 1))};
   A sum = 0, terms = g.channels();
   for (int a = 0; a < 3; ++a) terms *= g.kernel.axis[a].cells;
-#pragma unroll 4
+#pragma unroll 2
   for (int w = 0; w < kWords; ++w) {
     unsigned term = 4 * (number * kRun + 32 * w + lane());
     Place tap, at;
@@ -32,37 +31,48 @@ inline void sample_terms(const Operands& in, const Geometry& g, int number, int 
     if (isfinite(product) && !in.template rule<0>(g, source).is_outlier(x)) sum += product;
   }
   for (int mask = 16; mask; mask /= 2) sum += __shfl_xor_sync(kAllLanes, sum, mask);
-  raise(&in.findings->absolute_terms, level(sum * (terms / kRun)));
+  return level(sum * (terms / kRun));
 }
 
-template <class T, class Operands>
-__global__ void judge(Operands in, const Wide<T>* sums, Scale, const __grid_constant__ Geometry g,
-                      Blocks blocks, int64 samples) {
+template <class T>
+__global__ void __launch_bounds__(kBlock, 6)
+    judge(Operands<T> in, const Wide<T>* sums, Scale, const __grid_constant__ Geometry g,
+          Blocks blocks, int64 samples) {
   using A = Wide<T>;
-  int64 number = warp_number() - samples;
-  if (number < 0) return sample_terms(in, g, warp_number(), g.result_planes);
-  if (number >= blocks.runs) return;
-  Run run = blocks[number];
-  auto is_kept = [&](int a, int ahead) {
-    int position = run.position[a] + ahead;
-    return run.within[a] + ahead < int(blocks.axis[a].step.value) &&
-           position < int(g.outputs[a].span) && g.outputs[a].stride.peel(position) == 0;
-  };
   A all = 0, kept = 0;
+  for (int64 number = warp_number(); number < blocks.runs; number += warp_count()) {
+    Run run = blocks[number];
+    // How many positions from the run's first lie among the outputs.
+    auto reach = [&](int a) {
+      return min(int(blocks.axis[a].step.value) - run.within[a],
+                 int(g.outputs[a].span) - run.position[a]);
+    };
+    auto is_met = [&](int a, int position) { return g.outputs[a].stride.peel(position) == 0; };
+    bool has_row =
+        reach(0) > 0 && reach(1) > 0 && is_met(0, run.position[0]) && is_met(1, run.position[1]);
+    int count = int(blocks.axis[2].size) - run.within[2], outputs = has_row ? reach(2) : 0;
+    A values[kWords];
 #pragma unroll
-  for (int w = 0; w < kWords; ++w) {
-    int x = 32 * w + lane();
-    A value = run.within[2] + x < int(blocks.axis[2].size) ? fabs(sums[run.offset + x]) : 0;
-    all = fmax(all, value), kept = fmax(kept, is_kept(2, x) ? value : 0);
+    for (int w = 0; w < kWords; ++w) {
+      values[w] = 32 * w + lane() < count ? sums[run.offset + 32 * w + lane()] : 0;
+    }
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      int x = 32 * w + lane();
+      bool is_kept =
+          x < outputs && (g.outputs[2].stride.value == 1 || is_met(2, run.position[2] + x));
+      all = fmax(all, fabs(values[w])), kept = fmax(kept, is_kept ? fabs(values[w]) : 0);
+    }
   }
-  raise(&in.findings->all_results, level(all));
-  if (is_kept(0, 0) && is_kept(1, 0)) raise(&in.findings->kept_results, level(kept));
+  int64 sample = warp_count() - 1 - warp_number();
+  unsigned terms = sample < samples ? sampled_terms(in, g, sample, g.result_planes) : 0;
+  raise(in.findings->results, Values<unsigned, 3>{level(all), level(kept), terms});
 }
 
 // The outputs of one warp, as they get the terms that the transform has not given them.
-template <class Operands, class A = typename Operands::A>
+template <class T, class A = Wide<T>>
 struct Mending {
-  const Operands& in;
+  const Operands<T>& in;
   const Geometry& g;
   Place origin;  // the position of the first output
   int count;
@@ -166,9 +176,9 @@ struct Allowances {
   Real hidden, cancelled;
 };
 
-template <class T, class Operands, Blend blend, Kind kind>
-__global__ void __launch_bounds__(256, 4)
-    finish(Operands in, const Wide<T>* sums, const T* bias, const T* residual, T* result,
+template <class T, Blend blend, Kind kind>
+__global__ void __launch_bounds__(kBlock, 4)
+    finish(Operands<T> in, const Wide<T>* sums, const T* bias, const T* residual, T* result,
            Scale scale, const __grid_constant__ Geometry g, Blocks blocks, Blocks outputs,
            Layouts layouts, Activation<kind> activation, Allowances allowed) {
   using A = Wide<T>;
@@ -206,13 +216,13 @@ __global__ void __launch_bounds__(256, 4)
   }
 
   const Findings& found = *in.findings;
-  A peak = magnitude<A>(found.all_results);
-  bool is_rejected = peak > allowed.hidden.as<A>() * magnitude<A>(found.kept_results) &&
-                     peak > allowed.cancelled.as<A>() * magnitude<A>(found.absolute_terms);
+  A peak = magnitude<A>(found.results[0]);
+  bool is_rejected = peak > allowed.hidden.as<A>() * magnitude<A>(found.results[1]) &&
+                     peak > allowed.cancelled.as<A>() * magnitude<A>(found.results[2]);
   bool mends_signal = !is_rejected && (found.has_nonfinite[0] || in.excepts_outliers(g));
   bool mends_kernel = is_rejected || found.has_nonfinite[1];
   if (mends_signal || mends_kernel) {
-    Mending<Operands> mending = {in, g, origin, count, is_rejected};
+    Mending<T> mending = {in, g, origin, count, is_rejected};
 #pragma unroll
     for (int w = 0; w < kWords; ++w) mending.sums[w].total = is_rejected ? 0 : values[w];
     for (int c = 0; c < g.channels(); ++c) {

@@ -2,7 +2,7 @@
 //
 // `sample` estimates each plane's typical value from 32 cells, with a warp for each plane. `survey`
 // finds the peaks and marks the exceptions. `gather` writes the blocks: padded, scaled, centered,
-// and without the exceptions. In those two a warp takes a run, of the signal or else of the kernel.
+// and without the exceptions. In `gather` a warp takes one run, and in `survey` several in turn.
 #include "operands.cuh"
 
 // The value of the lane that has this rank in ascending order.
@@ -16,8 +16,8 @@ inline A ranked(A value, int rank) {
   return __shfl_sync(kAllLanes, value, __ffs(__ballot_sync(kAllLanes, mine == rank)) - 1);
 }
 
-template <class T, class Operands>
-__global__ void sample(Operands in, Scale, const __grid_constant__ Geometry g, Real outlier) {
+template <class T>
+__global__ void sample(Operands<T> in, Scale, const __grid_constant__ Geometry g, Real outlier) {
   using A = Wide<T>;
   int64 plane = warp_number();
   if (plane == 0 && lane() == 0) *in.findings = {};
@@ -36,57 +36,50 @@ __global__ void sample(Operands in, Scale, const __grid_constant__ Geometry g, R
   if (lane() == 0) in.typical[plane] = {center, spread * outlier.as<A>()};
 }
 
-template <int Which, class Operands>
-inline void survey_run(const Operands& in, const Geometry& g, int number) {
-  using A = typename Operands::A;
-  Run run = (Which ? g.kernel : g.signal).whole[number];
-  auto row = in.template row<Which>(g, run.plane, run.position[0], run.position[1]);
-  Typical<A> typical = Which ? Typical<A>{0, infinity<A>()} : in.typical[run.plane];
-  A values[kWords], finite = 0, ordinary = 0;
-  unsigned marks = 0, outliers = 0;
+template <int Which, class T>
+inline void survey_runs(const Operands<T>& in, const Geometry& g, Values<unsigned, 4>& peaks) {
+  using A = Wide<T>;
+  const Blocks& whole = (Which ? g.kernel : g.signal).whole;
+  A finite = 0, ordinary = 0;
+  unsigned seen = 0, outliers = 0;
+  // The kernel's runs are dealt from the last warp on, which has had fewer of the signal's.
+  int64 number = Which ? warp_count() - 1 - warp_number() : warp_number();
+  for (; number < whole.runs; number += warp_count()) {
+    Run run = whole[number];
+    auto row = in.template row<Which>(g, run.plane, run.position[0], run.position[1]);
+    Typical<A> typical = Which ? Typical<A>{0, infinity<A>()} : in.typical[run.plane];
+    auto values = row.run(run.position[2], kRun, typical.center);
+    unsigned marks = 0;
 #pragma unroll
-  for (int w = 0; w < kWords; ++w)
-    values[w] = row.at(run.position[2] + 32 * w + lane(), typical.center);
-#pragma unroll
-  for (int w = 0; w < kWords; ++w) {
-    if (!isfinite(values[w])) {
-      marks |= 1 << w;
-    } else {
-      finite = fmax(finite, fabs(values[w]));
-      if (typical.is_outlier(values[w])) {
-        marks |= 1 << kWords + w, ++outliers;
-      } else {
-        ordinary = fmax(ordinary, fabs(values[w]));
-      }
+    for (int w = 0; w < kWords; ++w) {
+      bool is_finite = isfinite(values[w]), is_outlier = is_finite && typical.is_outlier(values[w]);
+      A size = is_finite ? fabs(values[w]) : 0;
+      finite = fmax(finite, size), ordinary = fmax(ordinary, is_outlier ? 0 : size);
+      marks |= !is_finite << w | is_outlier << kWords + w;
     }
+    if (__any_sync(kAllLanes, marks)) {
+      seen |= marks, outliers += __popc(marks >> kWords);
+      for (int mask = 16; mask; mask /= 2) marks |= __shfl_xor_sync(kAllLanes, marks, mask);
+    }
+    if (lane() == 0) in.marks[Which][number] = marks;
   }
-  raise(in.findings->finite_peak + Which, level(finite));
-  raise(in.findings->ordinary_peak + Which, level(ordinary));
-  if (__any_sync(kAllLanes, marks)) {
-    for (int mask = 16; mask; mask /= 2) {
-      marks |= __shfl_xor_sync(kAllLanes, marks, mask);
-      outliers += __shfl_xor_sync(kAllLanes, outliers, mask);
-    }
-    if (lane() == 0 && marks % (1 << kWords)) in.findings->has_nonfinite[Which] = 1;
-    if (lane() == 0 && outliers && __ldcg(&in.findings->outliers) <= g.most_outliers) {
-      atomicAdd(&in.findings->outliers, outliers);
-    }
-  }
-  if (lane() == 0) in.marks[Which][number] = marks;
+  peaks[2 * Which] = level(finite), peaks[2 * Which + 1] = level(ordinary);
+  if (seen % (1 << kWords)) in.findings->has_nonfinite[Which] = 1;
+  for (int mask = 16; mask; mask /= 2) outliers += __shfl_xor_sync(kAllLanes, outliers, mask);
+  if (lane() == 0 && outliers) atomicAdd(&in.findings->outliers, uint64(outliers));
 }
 
-template <class T, class Operands>
-__global__ void survey(Operands in, Scale, const __grid_constant__ Geometry g) {
-  int64 number = warp_number(), rest = number - g.signal.whole.runs;
-  if (rest < 0) {
-    survey_run<0>(in, g, number);
-  } else if (rest < g.kernel.whole.runs) {
-    survey_run<1>(in, g, rest);
-  }
+template <class T>
+__global__ void __launch_bounds__(kBlock, 6)
+    survey(Operands<T> in, Scale, const __grid_constant__ Geometry g) {
+  Values<unsigned, 4> peaks;
+  survey_runs<0>(in, g, peaks);
+  survey_runs<1>(in, g, peaks);
+  raise(in.findings->peaks, peaks);
 }
 
-template <int Which, class Operands, class A>
-inline void gather_run(const Operands& in, const Geometry& g, const Blocks& blocks, int number,
+template <int Which, class T, class A>
+inline void gather_run(const Operands<T>& in, const Geometry& g, const Blocks& blocks, int number,
                        A* out) {
   Run run = blocks[number];
   auto row = in.template row<Which>(g, run.plane, run.position[0], run.position[1]);
@@ -94,13 +87,8 @@ inline void gather_run(const Operands& in, const Geometry& g, const Blocks& bloc
   auto filled = [&](int a) { return int(Which ? blocks.axis[a].step.value : blocks.axis[a].size); };
   row.has_cells &= run.within[0] < filled(0) && run.within[1] < filled(1);
   auto rule = in.template rule<Which>(g, run.plane);
-  A scale = power_of_two<A>(-in.exponent(g, Which)), shift = in.shift(g, rule), values[kWords];
-#pragma unroll
-  for (int w = 0; w < kWords; ++w) {
-    int x = 32 * w + lane();
-    values[w] =
-        run.within[2] + x < filled(2) ? row.at(run.position[2] + x, infinity<A>()) : infinity<A>();
-  }
+  A scale = power_of_two<A>(-in.exponent(g, Which)), shift = in.shift(g, rule);
+  auto values = row.run(run.position[2], filled(2) - run.within[2], infinity<A>());
   int64 sum = 0;
 #pragma unroll
   for (int w = 0; w < kWords; ++w) {
@@ -116,8 +104,8 @@ inline void gather_run(const Operands& in, const Geometry& g, const Blocks& bloc
   }
 }
 
-template <class T, class Operands>
-__global__ void gather(Operands in, Wide<T>* signals, Wide<T>* kernels, Scale,
+template <class T>
+__global__ void gather(Operands<T> in, Wide<T>* signals, Wide<T>* kernels, Scale,
                        const __grid_constant__ Geometry g, Blocks signal, Blocks kernel) {
   int64 number = warp_number(), rest = number - signal.runs;
   if (rest < 0) {

@@ -1,8 +1,9 @@
 // The spectra of a correlation: sums of the signal's spectra times the conjugates of the kernel's.
 //
 // A sum runs over the channels, over the kernel's blocks, and over the taps of the axis that is not
-// transformed. A lane takes one frequency, and `Tile` outputs along that axis, for which it keeps a
-// window of the signal in registers. The warps of a block share that window in the cache.
+// transformed. If there is such an axis, a lane takes one frequency and `Tile` outputs along it,
+// for which it keeps a window of the signal in registers. The warps of a block share that window in
+// the cache. Otherwise a lane takes `Tile` frequencies.
 #include "operands.cuh"
 
 template <class A>
@@ -22,76 +23,81 @@ struct Spectra {
   Divisor fastest, blocks, filters, slower, groups;
 };
 
-// A longer sum is made of parts of so many steps, so that it does not drift.
-constexpr int kPart = 64;
+constexpr int kTaps = 8;  // in one step
+constexpr int kPart =
+    64;  // A long sum is made of parts of so many steps, so that it does not drift.
 
-template <class A, int Tile>
-__global__ void __launch_bounds__(256)
+template <class A, int Tile, bool HasAxis, bool IsLong>
+__global__ void __launch_bounds__(kBlock)
     multiply(const Complex<A>* signals, const Complex<A>* kernels, Complex<A>* sums, Scale,
              Spectra s, Real factor) {
   if (warp_number() >= s.warps) return;
   int number = warp_number(), fastest = s.fastest.peel(number), block = s.blocks.peel(number);
   int filter = s.filters.peel(number), slower = s.slower.peel(number), image = number;
-  int group = s.groups.peel(number);
-  int frequency = 32 * (Tile > 1 ? slower : fastest) + lane(),
-      start = Tile > 1 ? fastest * Tile : 0;
-  if (frequency >= s.frequencies) return;
+  int group = s.groups.peel(number), f = s.frequencies;
+  int frequency = 32 * (HasAxis ? slower : fastest * Tile) + lane(),
+      start = HasAxis ? fastest * Tile : 0;
+  if (frequency >= f) return;
 
   // Either the kernel or the result has one block, so the signal's come at equal steps.
-  int64 apart = s.blocks.value, f = s.frequencies;
+  int64 apart = s.blocks.value;
   signals += (image * s.terms * apart + block) * s.depth * f + frequency;
   kernels += (group * s.filters.value + filter) * s.terms * s.taps * f + frequency;
-  sums += ((image * s.filters.value + filter) * apart + block) * s.outputs * f + frequency;
+  sums +=
+      (((image * s.filters.value + filter) * apart + block) * s.outputs + start) * f + frequency;
+  int count = HasAxis ? int(s.outputs) - start : (f - frequency + 31) / 32;
 
   Complex<A> total[Tile] = {}, part[Tile] = {};
   int steps = 0;
-  auto count_step = [&](bool is_last) {
-    if (!is_last && ++steps % kPart) return;
+  auto end_step = [&] {
+    if (!IsLong || ++steps % kPart) return;
 #pragma unroll
     for (int o = 0; o < Tile; ++o) {
       total[o].real += part[o].real, total[o].imaginary += part[o].imaginary, part[o] = {};
     }
   };
-  if constexpr (Tile == 1) {
-#pragma unroll 4
-    for (int64 term = 0; term < s.terms; ++term) {
-      part[0].add_correlated(signals[term * apart * f], kernels[term * f]);
-      count_step(false);
-    }
-  } else {
-    int origin = start - int(s.first), depth = s.depth, taps = s.taps;
-    int first = max(-origin - Tile + 1, 0), stop = min(taps, depth - origin);
-    for (int64 term = 0; term < s.terms; ++term) {
-      const Complex<A>*signal = signals + term * apart * depth * f,
-            *kernel = kernels + term * taps * f;
-      auto read = [&](int z) {
-        return unsigned(z) < unsigned(depth) ? signal[z * f] : Complex<A>{};
-      };
-      Complex<A> window[2 * Tile - 1], weights[Tile];
+  auto read = [](bool is_there, const Complex<A>* at) { return is_there ? *at : Complex<A>{}; };
+  for (int term = 0; term < int(s.terms); ++term) {
+    if constexpr (HasAxis) {
+      int origin = start - int(s.first), depth = s.depth;
+      int tap = max(-origin - Tile + 1, 0), stop = min(int(s.taps), depth - origin),
+          z = origin + tap;
+      const Complex<A>*signal = signals + int64(z) * f, *kernel = kernels + int64(tap) * f;
+      auto next = [&] { return signal += f, read(unsigned(z++) < unsigned(depth), signal - f); };
+      Complex<A> window[Tile + kTaps - 1], weights[kTaps];
 #pragma unroll
-      for (int i = 0; i < Tile - 1; ++i) window[Tile + i] = read(origin + first + i);
-      for (int tap = first; tap < stop; tap += Tile) {
+      for (int i = 0; i < Tile - 1; ++i) window[i] = next();
+      while (tap < stop) {
 #pragma unroll
-        for (int i = 0; i < Tile - 1; ++i) window[i] = window[Tile + i];
-#pragma unroll
-        for (int i = 0; i < Tile; ++i) {
-          window[Tile - 1 + i] = read(origin + tap + Tile - 1 + i);
-          weights[i] = tap + i < stop ? kernel[(tap + i) * f] : Complex<A>{};
+        for (int i = 0; i < kTaps; ++i, kernel += f) {
+          window[Tile - 1 + i] = next(), weights[i] = read(tap++ < stop, kernel);
         }
 #pragma unroll
-        for (int i = 0; i < Tile; ++i) {
+        for (int i = 0; i < kTaps; ++i) {
 #pragma unroll
           for (int o = 0; o < Tile; ++o) part[o].add_correlated(window[o + i], weights[i]);
         }
-        count_step(false);
+#pragma unroll
+        for (int i = 0; i < Tile - 1; ++i) window[i] = window[kTaps + i];
+        end_step();
       }
+    } else {
+      Complex<A> values[Tile], weights[Tile];
+#pragma unroll
+      for (int o = 0; o < Tile; ++o) {
+        values[o] = read(o < count, signals + 32 * o),
+        weights[o] = read(o < count, kernels + 32 * o);
+      }
+#pragma unroll
+      for (int o = 0; o < Tile; ++o) part[o].add_correlated(values[o], weights[o]);
+      end_step();
     }
+    signals += apart * s.depth * f, kernels += s.taps * f;
   }
-  count_step(true);
   A by = factor.as<A>();
 #pragma unroll
-  for (int o = 0; o < Tile; ++o) {
-    if (start + o < s.outputs)
-      sums[(start + o) * f] = {total[o].real * by, total[o].imaginary * by};
+  for (int o = 0; o < Tile; ++o, sums += HasAxis ? f : 32) {
+    if (IsLong) part[o].real += total[o].real, part[o].imaginary += total[o].imaginary;
+    if (o < count) *sums = {part[o].real * by, part[o].imaginary * by};
   }
 }

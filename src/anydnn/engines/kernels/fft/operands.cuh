@@ -3,16 +3,17 @@
 // Both are planes with three axes of positions: cells, with padding around them and zeros between
 // them. A warp takes a run of up to 256 positions in one row, with its lanes side by side.
 #pragma once
-#include "indexing.cuh"
+#include "teams.cuh"
 
 constexpr int kWords = 8, kRun = 32 * kWords;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 using Place = Values<int, 3>;
 
-enum class Mode { zeros, reflect, symmetric, replicate, circular };
+enum class Mode : int64 { zeros, reflect, symmetric, replicate, circular };
 
 inline int lane() { return threadIdx.x % 32; }
+inline int64 warp_count() { return int64(gridDim.x) * (blockDim.x / 32); }
 inline int64 warp_number() { return int64(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32; }
 
 // The high bits of a magnitude, which are in the same order as it. Integer atomics take them.
@@ -29,11 +30,16 @@ inline A power_of_two(int exponent) {
   return magnitude<A>(same<A, float> ? exponent + 127 << 23 : exponent + 1023 << 20);
 }
 
-// Makes `peak` at least every lane's `level`.
-inline void raise(unsigned* peak, unsigned level) {
-  if (!__any_sync(kAllLanes, level > __ldcg(peak))) return;
-  for (int mask = 16; mask; mask /= 2) level = max(level, __shfl_xor_sync(kAllLanes, level, mask));
-  if (lane() == 0) atomicMax(peak, level);
+// Makes each peak at least every thread's level. Blocks are few, as they all write to one place.
+template <int N>
+inline void raise(unsigned* peaks, Values<unsigned, N> levels) {
+  levels = Team<false>::reduce(levels, [](auto a, const auto& b) {
+    for (int i = 0; i < N; ++i) a[i] = max(a[i], b[i]);
+    return a;
+  });
+  for (int i = 0; i < N; ++i) {
+    if (threadIdx.x == i && levels[i]) atomicMax(peaks + i, levels[i]);
+  }
 }
 
 // Spreads the numbers from 0 on over [0, size), with no pattern that data would share.
@@ -86,6 +92,7 @@ struct Operand {
     Divisor period, spread;
   } axis[3];
   Blocks whole;
+  Mode mode;
 
   int length(int a) const { return whole.axis[a].size; }
 
@@ -96,11 +103,9 @@ struct Operand {
   }
 
   // The cell at a position, or -1.
-  template <Mode mode, bool Spread>
   int cell(int a, int position) const {
     int i = position - int(axis[a].before), n = axis[a].cells;
-    if (position >= length(a)) return -1;
-    if (Spread && i > 0 && axis[a].spread.peel(i)) return -1;
+    if (position >= length(a) || (i > 0 && axis[a].spread.peel(i))) return -1;
     if (unsigned(i) < unsigned(n)) return i;
     if (mode == Mode::zeros) return -1;
     if (mode == Mode::replicate) return i < 0 ? 0 : n - 1;
@@ -111,25 +116,48 @@ struct Operand {
 };
 
 // One row of an operand.
-template <class T, Mode mode, bool Spread>
+template <class T>
 struct Row {
   const Operand& operand;
   const T* start;
   bool has_cells;
 
   Row(const Operand& operand, const T* data, int plane, int z, int y) : operand(operand) {
-    z = operand.cell<mode, Spread>(0, z), y = operand.cell<mode, Spread>(1, y);
+    z = operand.cell(0, z), y = operand.cell(1, y);
     start = data + operand.plane_offset(plane) + z * operand.strides[0] + y * operand.strides[1];
     has_cells = z >= 0 && y >= 0;
   }
 
   // The value at a position; `otherwise` where it has no cell.
   Wide<T> at(int x, Wide<T> otherwise = 0) const {
-    x = operand.cell<mode, Spread>(2, x);
+    x = operand.cell(2, x);
     return has_cells && x >= 0 ? widen(start[x * operand.strides[2]]) : otherwise;
   }
 
-  bool holds(int x) const { return has_cells && operand.cell<mode, Spread>(2, x) >= 0; }
+  // This lane's values in a run of which `count` positions from `first` are wanted.
+  Values<Wide<T>, kWords> run(int first, int count, Wide<T> otherwise) const {
+    auto values = Values<Wide<T>, kWords>::all(otherwise);
+    if (!has_cells) return values;
+    const auto& axis = operand.axis[2];
+    count = min(min(count, kRun), operand.length(2) - first);
+    int low = int(axis.before) - first, high = low + int(axis.cells);
+    if (axis.spread.value == 1 && (operand.mode == Mode::zeros || (low <= 0 && high >= count))) {
+      const T* mine = start + (lane() - low) * operand.strides[2];
+      high = min(high, count);
+#pragma unroll
+      for (int w = 0; w < kWords; ++w, mine += 32 * operand.strides[2]) {
+        if (int x = 32 * w + lane(); x >= low && x < high) values[w] = widen(*mine);
+      }
+    } else {
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) {
+        if (int x = 32 * w + lane(); x < count) values[w] = at(first + x, otherwise);
+      }
+    }
+    return values;
+  }
+
+  bool holds(int x) const { return has_cells && operand.cell(2, x) >= 0; }
 };
 
 struct Geometry {
@@ -151,10 +179,12 @@ struct Geometry {
   }
 };
 
-// All are levels, or counts. Index 0 is the signal's, and 1 the kernel's.
+// Peaks are levels. The signal's entries come before the kernel's.
 struct Findings {
-  unsigned finite_peak[2], ordinary_peak[2], has_nonfinite[2], outliers;
-  unsigned all_results, kept_results, absolute_terms;
+  unsigned peaks[2 * 2];  // of the finite cells, and of those among them that are no outliers
+  unsigned has_nonfinite[2];
+  uint64 outliers;
+  unsigned results[3];  // the peaks of all, of those that are kept, and of sums of absolute terms
 };
 
 // A plane's typical value, and how far from it a cell is an outlier.
@@ -167,7 +197,7 @@ struct Typical {
 
 // An exception is a cell that the transform does not see, and whose terms are added one by one:
 // a NaN, an infinity, or an outlier if those are few.
-template <class T, Mode mode, bool Spread>
+template <class T>
 struct Operands {
   using A = Wide<T>;
   const T *signal, *kernel;
@@ -177,12 +207,8 @@ struct Operands {
   uint16* marks[2];     // for each run: its words that are not all finite, then those with outliers
 
   template <int Which>
-  auto row(const Geometry& g, int plane, int z, int y) const {
-    if constexpr (Which == 0) {
-      return Row<T, mode, Spread>(g.signal, signal, plane, z, y);
-    } else {
-      return Row<T, Mode::zeros, Spread>(g.kernel, kernel, plane, z, y);
-    }
+  Row<T> row(const Geometry& g, int plane, int z, int y) const {
+    return {Which ? g.kernel : g.signal, Which ? kernel : signal, plane, z, y};
   }
 
   bool excepts_outliers(const Geometry& g) const {
@@ -203,7 +229,7 @@ struct Operands {
 
   // An operand is divided by 2 to this power, so that no spectrum overflows or underflows.
   int exponent(const Geometry& g, int which) const {
-    unsigned peak = (excepts_outliers(g) ? findings->ordinary_peak : findings->finite_peak)[which];
+    unsigned peak = findings->peaks[2 * which + excepts_outliers(g)];
     int bias = same<A, float> ? 127 : 1023;
     return min(max(int(peak >> (same<A, float> ? 23 : 20)) - bias, 1 - bias), bias - 1);
   }

@@ -12,13 +12,16 @@ from anydnn.engines.engine import Kernel, Target
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.fft.blocking import RUN, Blocking, Cut, Cuts, count, runs
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import BLOCK, Launch, LibraryCall, assemble, blocks, instance
+from anydnn.engines.kernels.launches import BLOCK, Launch, LibraryCall, assemble, blocks
 from anydnn.problems.activation import IDENTITY
 from anydnn.problems.conv import ConvBackwardFilter, ConvPass
-from anydnn.problems.pad import period_of
+from anydnn.problems.pad import MODES, period_of
 from anydnn.problems.problem import Tensor
 
 _WARPS = BLOCK // 32
+_RESIDENT_WARPS = 6 * _WARPS
+_SHORT_SUM = 64
+"""The steps of ``multiply`` that are added one after another."""
 _LINE = 256
 _FINDINGS = 16
 """Room for the counters of ``Findings``."""
@@ -44,6 +47,7 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
     surveyed = signal_planes * runs(whole_signal), kernel_planes * runs(whole_kernel)
     gathered = signal_planes * runs(blocking.cuts), kernel_planes * runs(blocking.kernel_cuts)
     judged = result_planes * runs(blocking.result_cuts)
+    resident = _RESIDENT_WARPS * target.device.multiprocessors
     memory = [
         c.signal,
         c.kernel,
@@ -52,21 +56,19 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         _scratch(kernel_planes, np.dtype(np.int64)),
         *(_scratch(n, np.dtype(np.uint16)) for n in surveyed),
     ]
-    is_spread = any(max(axis.spread, axis.dilation) > 1 for axis in c.axes)
-    types = (dtype, instance("Operands", dtype, f"Mode::{c.mode}", is_spread))
     geometry = _geometry(c, whole_signal, whole_kernel)
     raw = _blocks(result_planes, blocking.result_cuts, blocking)
     activation = IDENTITY if isinstance(problem, ConvBackwardFilter) else problem.activation
 
     def launch(name: str, warps: int, operands: list[Tensor | None], *more: object) -> Launch:
         grid = (blocks(warps, _WARPS),)
-        return Launch(f"fft/{name}", types, (memory, *operands), (geometry, *more), grid)
+        return Launch(f"fft/{name}", (dtype,), (memory, *operands), (geometry, *more), grid)
 
     return assemble(
         problem,
         target,
         launch("gather.sample", max(signal_planes, kernel_planes), [], float(limits.OUTLIER)),
-        launch("gather.survey", sum(surveyed), []),
+        launch("gather.survey", min(sum(surveyed), resident), []),
         launch(
             "gather.gather",
             sum(gathered),
@@ -77,10 +79,12 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         LibraryCall(forward.launch, (spectra, room)),
         _multiply(blocking, spectra, kernel_spectra, sums),
         LibraryCall(inverse.launch, (sums, room)),
-        launch("finish.judge", judged + _SAMPLED_OUTPUTS, [sums], raw, _SAMPLED_OUTPUTS),
+        launch(
+            "finish.judge", min(judged + _SAMPLED_OUTPUTS, resident), [sums], raw, _SAMPLED_OUTPUTS
+        ),
         Launch(
             "fft/finish.finish",
-            (*types, c.result.blend, kind(activation)),
+            (dtype, c.result.blend, kind(activation)),
             (memory, sums, c.bias, c.residual, c.result),
             (
                 geometry,
@@ -103,22 +107,21 @@ def _scratch(size: int, dtype: dtypes.DType) -> Tensor:
 def _geometry(c: Correlation, whole_signal: Cuts, whole_kernel: Cuts) -> list[object]:
     """A ``Geometry``."""
 
-    def line(cells: int, before: int, spread: int, mode: str) -> list[object]:
-        period = 1 if mode in ("zeros", "replicate") else period_of(cells, mode)
-        return [cells, before, -before % period, divisor(period), divisor(spread)]
-
-    def operand(tensor: Tensor, lines: list[object], cuts: Cuts) -> list[object]:
-        sizes = [divisor(n) for n in tensor.shape[1:3]]
-        return [sizes, tensor.strides, lines, _blocks(math.prod(tensor.shape[:3]), cuts)]
+    def operand(tensor: Tensor, places: list[tuple[int, int]], cuts: Cuts, mode: str) -> object:
+        """`places` has the first cell's position on each axis, and the step to the next."""
+        axes = []
+        for cells, (before, spread) in zip(tensor.shape[3:], places, strict=True):
+            period = 1 if mode in ("zeros", "replicate") else period_of(cells, mode)
+            axes.append((cells, before, -before % period, divisor(period), divisor(spread)))
+        sizes, planes = [divisor(n) for n in tensor.shape[1:3]], math.prod(tensor.shape[:3])
+        return sizes, tensor.strides, axes, _blocks(planes, cuts), MODES.index(mode)
 
     taps = math.prod(axis.taps for axis in c.axes)
     # The sum of a kernel is exact in 64 bits of fixed point, which is too coarse for float64.
     is_centered = not c.has_zeros and c.signal.dtype != dtypes.FLOAT64
     return [
-        operand(
-            c.signal, [line(a.cells, a.before, a.spread, c.mode) for a in c.axes], whole_signal
-        ),
-        operand(c.kernel, [line(a.taps, 0, a.dilation, "zeros") for a in c.axes], whole_kernel),
+        operand(c.signal, [(a.before, a.spread) for a in c.axes], whole_signal, c.mode),
+        operand(c.kernel, [(0, a.dilation) for a in c.axes], whole_kernel, "zeros"),
         [(divisor(axis.stride), axis.span) for axis in c.axes],
         float(1 << 60 - taps.bit_length()) if is_centered else 0.0,
         c.most_outliers,
@@ -143,15 +146,11 @@ def _blocks(planes: int, cuts: Cuts, blocking: Blocking | None = None) -> list[o
 def _multiply(blocking: Blocking, signals: Tensor, kernels: Tensor, sums: Tensor) -> Launch:
     c, cuts = blocking.correlation, blocking.cuts
     depths = [blocking.depth(some) for some in (cuts, blocking.kernel_cuts, blocking.result_cuts)]
-    sizes = (
-        blocks(depths[2], blocking.tile),
-        count(blocking.result_cuts),
-        c.result.shape[2],
-        blocks(blocking.frequencies, 32),
-        c.result.shape[1],
-    )
-    if blocking.tile == 1:  # neighbouring warps share little, so they follow the memory
-        sizes = (sizes[3], *sizes[1:3], sizes[0], sizes[4])
+    tile, has_axis = blocking.tile, blocking.sums_first_axis
+    fastest, slower = blocks(depths[2], tile), blocks(blocking.frequencies, 32)
+    if not has_axis:
+        fastest, slower = blocks(slower, tile), 1
+    sizes = fastest, count(blocking.result_cuts), c.result.shape[2], slower, c.result.shape[1]
     warps = c.result.shape[0] * math.prod(sizes)
     shape = (
         (warps, blocking.frequencies, *depths, cuts[0].first, blocking.terms),
@@ -159,7 +158,7 @@ def _multiply(blocking: Blocking, signals: Tensor, kernels: Tensor, sums: Tensor
     )
     return Launch(
         "fft/multiply.multiply",
-        (sums.dtype, blocking.tile),
+        (sums.dtype, tile, has_axis, blocking.steps > _SHORT_SUM),
         (signals, kernels, sums),
         (shape, 1 / math.prod(blocking.shape)),
         (blocks(warps, _WARPS),),
