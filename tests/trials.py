@@ -210,7 +210,7 @@ class Trial:
 
         changes = {k: v for k, v in (changes | {"dtype": None}).items() if k in self.arguments}
         arguments = mapped(widened, self.arguments) | changes
-        with dnn.options(engine="numpy", tune=False, workspace_limit=None):
+        with dnn.options(engine="numpy", fft=False, tune=False, workspace_limit=None):
             if dys is None:
                 found = _named(self.op(**arguments))
             else:

@@ -17,7 +17,7 @@ from benchmarks.timing import medians
 Convolve = Callable[[Any, Any], Any]
 """Of an array and a kernel with odd sizes. The result has the array's shape."""
 
-_FLUSHED = 1 << 30
+_FLUSHED = 1 << 32
 """Bytes. Writing them empties the L2 cache, and lasts until the host has queued the work."""
 
 

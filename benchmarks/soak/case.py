@@ -109,6 +109,8 @@ class Case:
             self.options["deterministic"] = True
         if draw.chance(0.4) and device.is_gpu and draw.dtype == _F32:
             self.options["tf32"] = True
+        if self._is_convolution and number % 8 == 0:  # few filters are large enough without it
+            self.options["fft"] = True
         self._tunes = draw.chance(0.25) and "deterministic" not in self.options
         self._threads = 1 if device.is_gpu else draw.one_of(1, 1, 1, 2, 3, 4, 7)
         self.trial = Trial(name, draw, manner, views=0.2, nans=0.1, extreme=0.25)

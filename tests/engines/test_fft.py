@@ -85,6 +85,8 @@ def compare(device, op, *arrays, **keywords):
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_both_gradients(case, transformed, any_blocks):
     x, w, dtype, form, keywords = CASES[case]
+    if IS_BRIEF and dtype == BRAIN:
+        pytest.skip("each dtype compiles for seconds; set ANYDNN_FULL_TESTS")
     arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
     assert ":fft" in dnn.plan(dnn.conv, *on(transformed, *arrays.values()), **keywords).engine
     check(dnn.conv, formulas.conv, arrays, on=[(transformed, None)], **keywords)

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from contextlib import suppress
 from ctypes import byref, c_int, c_longlong, c_size_t, c_void_p
 from functools import cache
 from weakref import WeakValueDictionary
@@ -38,7 +39,7 @@ class Transform:
         if device.has_context:
             try:
                 _call("Create", byref(self._plan))
-                driver.release_with(self, _library().cufftDestroy, self._plan)
+                driver.release_with(self, _destroy, self._plan, device)
                 _call("SetAutoAllocation", self._plan, 0)
                 sizes = len(shape), (c_longlong * len(shape))(*shape)
                 usual = None, c_longlong(1), c_longlong(0)
@@ -86,6 +87,11 @@ def path() -> str:
 @cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(path())
+
+
+def _destroy(plan: c_int, device: Device) -> None:
+    with suppress(CudaError), device.active():  # any thread may drop it, in any context
+        _call("Destroy", plan)
 
 
 def _call(name: str, *arguments: object) -> None:

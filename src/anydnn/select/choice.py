@@ -12,6 +12,7 @@ from anydnn import engines
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Kernel, Rank, Target
 from anydnn.errors import UnsupportedError
+from anydnn.problems.conv import ConvPass
 from anydnn.problems.problem import Problem
 from anydnn.runtime.schedule import Step
 from anydnn.runtime.work import Task
@@ -65,7 +66,7 @@ def choose(problem: Problem, target: Target, prefer: str | None = None) -> Choic
         routes = search.named(options.engine)
     elif prefer:
         routes = chain(search.named(prefer), routes)
-    elif not options.deterministic:
+    elif not (options.deterministic or (options.fft and isinstance(problem, ConvPass))):
         remembered = winners.recall(search)
         choice = next(_viable(search, search.named(remembered)), None) if remembered else None
         if choice:

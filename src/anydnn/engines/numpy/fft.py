@@ -1,6 +1,7 @@
 """Convolution's three passes through NumPy's FFT, a block at a time."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -24,8 +25,8 @@ from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, Con
 _WINS, _MAY_WIN = 1.5, 0.5
 """The time of a direct sum over that of the FFT, as estimated."""
 _PER_BLOCK, _PER_CELL_AND_BIT, _PER_CELL, _PER_PRODUCT = 150e-6, 0.17e-9, 1e-9, 1e-9
-_PLANE_RATE, _MATRIX_RATE = 8e9, 100e9
-"""Seconds, and a direct sum's products in a second, on a core or two with AVX-512."""
+_PLANE_RATE, _MATRIX_RATE = 8e9, 60e9
+"""Seconds, and a direct sum's products in a second, on one core with AVX-512."""
 _CACHED, _LARGEST = 1 << 18, 1 << 22
 """The cells of a block that stays in the cache, and of one that bounds the memory."""
 _SHORTEST_BLOCK = 64
@@ -65,13 +66,19 @@ def _offer(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     is_forced = wants_fft(problem, target.options)
     correlation = Correlation.of(problem)
     tiling = min(_tilings(correlation), key=lambda tiling: tiling.seconds)
-    filters, channels, *_ = problem.roles[1].shape
-    planes = math.sqrt(filters // problem.geometry.groups * channels)
-    rate = min(_PLANE_RATE * planes, _MATRIX_RATE) * (3 if problem.geometry.groups > 4 else 1)
-    gain = problem.products / rate / tiling.seconds
+    gain = _direct_seconds(problem, target) / tiling.seconds
     if is_forced or gain > _MAY_WIN:
         rank = Rank.FIRST if is_forced or gain > _WINS else Rank.SECOND
         yield Candidate("fft", partial(_build, problem, target, correlation, tiling), rank)
+
+
+def _direct_seconds(problem: ConvPass, target: Target) -> float:
+    """Unlike the FFT, a convolution of many channels uses every core."""
+    (filters, channels, *_), groups = problem.roles[1].shape, problem.geometry.groups
+    rate = _PLANE_RATE * math.sqrt(filters // groups * channels) * (3 if groups > 4 else 1)
+    is_shared = filters * channels > 4 and not target.options.deterministic
+    cores = max((os.cpu_count() or 1) // 2, 1) if is_shared else 1
+    return problem.products / (min(rate, _MATRIX_RATE) * cores)
 
 
 def _tilings(c: Correlation) -> Iterator[_Tiling]:

@@ -21,7 +21,7 @@ _PLAIN_BYTES_PER_CYCLE = 4
 _LAUNCH, _LATENCY = 3e-6, 0.4e-6
 _Passes = dict[bool, tuple[tuple[float, float], ...]]
 _ROWS: _Passes = {
-    True: ((32 << 10, 1), (64 << 10, 1.3), (256 << 10, 2), (math.inf, 4)),
+    True: ((32 << 10, 1), (64 << 10, 1.3), (128 << 10, 1.8), (256 << 10, 3), (math.inf, 4)),
     False: ((1 << 10, 1.3), (4 << 10, 1.9), (256 << 10, 2.8), (math.inf, 5)),
 }
 _COLUMNS: _Passes = {
@@ -75,13 +75,11 @@ def fft_time(blocking: Blocking, device: Device) -> float:
 
     depth, tile = blocking.depth(blocking.result_cuts), blocking.tile
     rounded = blocks(depth, tile) * tile / depth if blocking.sums_first_axis else 1
-    operations = blocking.steps * (8 * TAPS if blocking.sums_first_axis else 40)
-    product = max(
-        (signals + kernels + results) * size / bandwidth,
-        results * rounded * blocking.frequencies * operations / rate,
-        blocking.steps * _LATENCY,
+    operations = blocking.steps * (8 * TAPS if blocking.sums_first_axis else 64)
+    product = (signals + kernels + results) * size / bandwidth + max(
+        results * rounded * blocking.frequencies * operations / rate, blocking.steps * _LATENCY
     )
-    return transforms + copies + product + (9 + passes) * _LAUNCH
+    return transforms + copies + product + (11 + passes) * _LAUNCH
 
 
 def direct_time(problem: ConvPass, target: Target) -> float:
@@ -89,7 +87,8 @@ def direct_time(problem: ConvPass, target: Target) -> float:
     rate = _rate(device, dtypes.accumulator(x.dtype))
     if min(w.shape[1], w.shape[0] // problem.geometry.groups) > _FEW_CHANNELS:
         has_tensor_cores = x.dtype.itemsize == 2 or options.tf32
-        return _LAUNCH + problem.products / rate / (8 if has_tensor_cores else 1.2)
+        gain = 8 if has_tensor_cores else 2 if device.capability in (80, 90) else 0.9
+        return _LAUNCH + problem.products / (gain * rate)
     # However few the results are, a thread takes the terms of its own one after another.
     one_sum = 0 if isinstance(problem, ConvBackwardFilter) else problem.products / y.size
     share = 0.55 if x.ndim == 3 or isinstance(problem, ConvBackwardFilter) else 0.75
