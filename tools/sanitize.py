@@ -46,8 +46,6 @@ def run(dtype: str, c: int, channels_last: bool) -> None:
     with dnn.options(deterministic=True, workspace_limit=0):
         y, backward = dnn.vjp(dnn.grid_sample, x, x[..., :2])
     backward(y)
-    with dnn.options(engine=None):  # only cuDNN needs a boolean mask converted
-        dnn.attention(x, x, x, mask=dnn.to_device(np.tri(19, dtype=bool), "cuda"))
     model = nn.Dense(c, 4099).to("cuda", dtype=dtype)
     nn.Adam(model, clip_norm=1.0).step(
         {n: dnn.multiply(p, 0.5) for n, p in model.parameters().items()}

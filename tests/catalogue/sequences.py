@@ -103,6 +103,9 @@ def _odd_attention(a):
     q, k = a.floats(2, 4, 67, 3 * a.c), a.floats(2, 2, 45, 3 * a.c)
     yield call(q, k, k, mask=a.floats(67, 45), causal=True, dropout=0.1)
     yield call(q, k, k, causal="end", lengths=[45, 0], window=9)
+    cache = a.floats(2, 2, 1031, 3 * a.c)
+    yield call(a.floats(2, 4, 1, 3 * a.c), cache, cache, mask=a.floats(2, 1, 1, 1031))
+    yield call(*[a.floats(1, 1, 67, 264)] * 3, mask=a.floats(67, 1), causal=True, lengths=[50])
 
 
 @record(
@@ -117,7 +120,7 @@ def _odd_attention(a):
         lambda op, q, k, v, mask: op(q, k, v, mask=mask),
     ),
     kernels=lambda a: [
-        call(a.heads, a.heads, a.heads, mask=a.array(64, 64, dtype=dtype)) for dtype in (None, bool)
+        call(x, x, x, mask=a.array(1, 64)) for x in (a.heads, a.array(1, 2, 64, 264))
     ],
     odd=_odd_attention,
 )

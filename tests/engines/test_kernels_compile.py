@@ -30,6 +30,7 @@ _NEEDS = {
     "halo": 90,
     "cluster": 90,
     "stem": 80,
+    **{f"flash_{name}": 80 for name in ("forward", "merge", "queries", "keys", "bias")},
     "thin": 80,
     "split_tf32": 80,
     "split_tf32_prepare": 80,

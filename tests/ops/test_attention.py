@@ -8,7 +8,7 @@ from hypothesis import given, settings
 
 import anydnn as dnn
 from anydnn.engines.cudnn import attention as cudnn_attention
-from anydnn.engines.kernels.attention.tiled import backward_afresh
+from anydnn.engines.kernels.attention.flash import backward_afresh
 from anydnn.engines.numpy import attention as numpy_engine
 from anydnn.problems.attention import AttentionBackward
 from tests.cases import draws
@@ -137,6 +137,7 @@ FUSED = {
     "plain": (FLOAT16, {"lengths": (128, 256), "widths": (64, 64)}, False),
     "causal": (BFLOAT16, {"lengths": (200, 200), "widths": (128, 128)}, True),
     "more-queries": (FLOAT16, {"lengths": (150, 64), "heads": (6, 2)}, True),
+    "one-key-head": (BFLOAT16, {"lengths": (50, 77), "heads": (4, 1)}, False),
     "more-keys": (BFLOAT16, {"lengths": (33, 77), "widths": (72, 40)}, True),
 }
 MASKED = {

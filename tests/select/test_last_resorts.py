@@ -31,20 +31,8 @@ class LastResortError(AssertionError):
 
 def known_cause(card, name):
     """Why this call is known to land on a last resort, or None."""
-    case, capability = CALLS[name], CARDS[card].capability
-    causes = {}
-    if case.op == "attention":
-        k, mask = case.operands["k"], case.operands.get("mask")
-        has_one_row = mask and mask.shape[2] == 1
-        causes = {
-            "attention before compute capability 8.0": capability < 80,
-            "attention in float32": case.dtype == "float32",
-            "attention with dropout": "dropout" in case.keywords,
-            "gradient of attention with one key head": case.train and k.shape[1] == 1,
-            "gradient of attention with one row of mask": case.train and has_one_row,
-            "gradient of a learnt mask": "mask" in case.wrt,
-        }
-    return next((cause for cause, applies in causes.items() if applies), None)
+    is_old = CALLS[name].op == "attention" and CARDS[card].capability < 80
+    return "attention before compute capability 8.0" if is_old else None
 
 
 def expectations():

@@ -12,7 +12,6 @@ from anydnn.ops.random import Rng, key
 from anydnn.problems import checks, indices
 from anydnn.problems.attention import (
     Attention,
-    MaskPeaks,
     check_operands,
     parse_causal,
     parse_mask,
@@ -80,12 +79,7 @@ def _attention(
         _check_lengths(t, lengths, k)
     y = t.result((*q.shape[:3], v.shape[3]), q.dtype, q.order)
     statistics = t.keep(per_query(q)) if t.wants() else None
-    peaks = None
-    if mask and mask.dtype != np.bool_ and t.device.is_gpu:
-        rows = q.shape[2] if causal else mask.shape[2]
-        peaks = (t.saved if t.wants() else Tensor.empty)((*mask.shape[:2], rows, 1), mask.dtype)
-        t.assist(MaskPeaks(mask, peaks, bool(causal)))
-    operands = q, k, v, mask, peaks, *_for_engines(t, lengths, rng), y, statistics
+    operands = q, k, v, mask, *_for_engines(t, lengths, rng), y, statistics
     forward, family = t.emit_forward(Attention(*operands, *parameters, t.wants("mask")))
 
     def rule(t: Trace, dy: Tensor) -> None:

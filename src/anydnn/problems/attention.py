@@ -12,7 +12,7 @@ runs both passes, and it takes a forward pass with statistics only if it would t
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -46,35 +46,6 @@ class Causal(IntEnum):
 
 
 @dataclass(frozen=True)
-class MaskPeaks(Problem):
-    """What to take off each query's row of an additive mask, which does not change its softmax.
-
-    It is the largest value among the keys that the query sees, if that is finite and beyond `FAR`
-    in size, and otherwise 0. So the subtraction is exact wherever the key has any weight.
-    """
-
-    mask: Tensor
-    peaks: Tensor
-    causal: bool
-
-    outputs = ("peaks",)
-
-
-@dataclass(frozen=True)
-class AdditiveMask(Problem):
-    """A mask as cuDNN needs it: ``y = 0 if x else -inf``, or ``x - peaks``.
-
-    Differences below ``-2**20`` become -inf, since cuDNN's exponential is far off for huge ones.
-    """
-
-    x: Tensor
-    peaks: Tensor | None
-    y: Tensor
-
-    outputs = ("y",)
-
-
-@dataclass(frozen=True)
 class AttentionPass(Problem):
     """What both passes have. `key` is the seed and the count, if there is dropout."""
 
@@ -82,8 +53,6 @@ class AttentionPass(Problem):
     k: Tensor
     v: Tensor
     mask: Tensor | None
-    peaks: Tensor | None
-    """From `MaskPeaks`. They are taken off the mask before it is added."""
     lengths: Tensor | None
     """(B,), int32 or int64. On a GPU, one outside [0, S] makes all of its item's outputs NaN."""
     key: Tensor | None
@@ -99,21 +68,22 @@ class AttentionPass(Problem):
     private = ("statistics", "sums")
 
     @property
+    def is_plain(self) -> bool:
+        """Whether nothing is hidden or dropped, unless by ``causal=True``."""
+        hides = self.mask or self.lengths or self.window or self.causal is Causal.END
+        return not (hides or self.rate)
+
+    @property
+    def matrices(self) -> dict[str, Tensor]:
+        """The tensors of shape (batch, heads, length, width)."""
+        return self.among(("q", "k", "v", "y", "dy", "dq", "dk", "dv"))
+
+    @property
     def scores_shape(self) -> Shape:
         return (*self.q.shape[:3], self.k.shape[2])
 
     def when_empty(self) -> None:
         return None
-
-    def unfused(self) -> list[Problem] | None:
-        mask, peaks = self.mask, self.peaks
-        if mask and peaks:
-            additive = Tensor.empty((*peaks.shape[:3], mask.shape[3]), mask.dtype)
-        elif mask and mask.dtype == np.bool_:
-            additive = Tensor.empty(mask.shape, self.q.dtype)
-        else:
-            return None
-        return [AdditiveMask(mask, peaks, additive), replace(self, mask=additive, peaks=None)]
 
 
 @dataclass(frozen=True)
@@ -129,7 +99,7 @@ class Attention(AttentionPass):
         self, dy: Tensor, lengths: Tensor | None, key: Tensor | None, gradients: dict[str, Tensor]
     ) -> "AttentionBackward":
         """For the gradients of the inputs that `gradients` names."""
-        given = (self.q, self.k, self.v, self.mask, self.peaks, lengths, key, self.y)
+        given = (self.q, self.k, self.v, self.mask, lengths, key, self.y)
         parameters = self.scale, self.causal, self.window, self.rate
         wanted = (gradients.get(name) for name in ("q", "k", "v", "mask"))
         return AttentionBackward(
@@ -148,6 +118,11 @@ class AttentionBackward(AttentionPass):
     dmask: Tensor | None = None
 
     outputs = ("sums", "dq", "dk", "dv", "dmask")
+
+    def forward(self, y: Tensor) -> Attention:
+        """The pass that writes these `statistics`."""
+        given = (self.q, self.k, self.v, self.mask, self.lengths, self.key, y, self.statistics)
+        return Attention(*given, self.scale, self.causal, self.window, self.rate, bool(self.dmask))
 
 
 def per_query(q: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import Order, channels_last, row_major
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Rank
+from anydnn.problems.attention import AttentionPass
 from anydnn.problems.conv import ConvPass
 from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.elementwise import Copies, Copy, Fill, Upload
 from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.reduce import Reduce
-from anydnn.select import channels, conv_forms
+from anydnn.select import channels, conv_forms, padding
 from anydnn.select.form import Form
 
 _INDEX_LIMIT = 1 << 31
@@ -71,8 +72,20 @@ def _restated(problem: Problem, device: Device) -> Form | None:
         return Form.of("+widened", problem, _widened(problem))._replace(rank=rank, fits_tf32=True)
     if isinstance(problem, ConvPass):
         return conv_forms.unfused(problem, device)
+    if isinstance(problem, AttentionPass) and device.is_gpu and (wider := _whole_packs(problem)):
+        return Form.of("+padded", problem, padding.padded(problem, wider))
     simpler = problem.unfused()
     return Form.of("+unfused", problem, simpler) if simpler else None
+
+
+def _whole_packs(problem: AttentionPass) -> dict[str, Tensor]:
+    """Stand-ins for the tensors whose rows are not multiples of 16 bytes."""
+    pack = ALIGNMENT // problem.q.dtype.itemsize
+    return {
+        name: Tensor.empty((*t.shape[:3], t.shape[3] + -t.shape[3] % pack), t.op_dtype)
+        for name, t in problem.matrices.items()
+        if t.shape[3] % pack
+    }
 
 
 def _needs_float32(problem: Problem, device: Device) -> bool:

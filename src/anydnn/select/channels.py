@@ -7,8 +7,8 @@ and three times as long over the memory.
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import Shape, channels_last
 from anydnn.problems.conv import ConvPass
-from anydnn.problems.elementwise import Copy, Fill
 from anydnn.problems.problem import Problem, Tensor
+from anydnn.select import padding
 
 _PACK = ALIGNMENT // 2
 _PRODUCTS_PER_BYTE, _SLOW_PRODUCTS_PER_BYTE, _SLOW_MEMORY = 90, 20, 3
@@ -32,19 +32,7 @@ def padding_pays(problem: ConvPass) -> bool:
 
 
 def padded(problem: ConvPass) -> list[Problem]:
-    before: list[Problem] = []
-    after: list[Problem] = []
-    stand_ins = _stand_ins(problem)
-    for name, wide in stand_ins.items():
-        own = problem.tensors[name]
-        rows, columns = own.shape[:2]
-        inside = wide.slice(0, 0, rows).slice(1, 0, columns)
-        if name in problem.written:
-            after.append(Copy(inside, own))
-        else:
-            borders = wide.slice(0, rows, None), wide.slice(1, columns, None)
-            before += [Copy(own, inside), *(Fill(border) for border in borders if border.size)]
-    return [*before, problem.replacing(stand_ins), *after]
+    return padding.padded(problem, _stand_ins(problem))
 
 
 def _stand_ins(problem: ConvPass) -> dict[str, Tensor]:

@@ -1,22 +1,26 @@
-"""Attention's two passes, as the graphs that cuDNN turns into its fused kernels."""
+"""Attention's two passes, as the graphs that cuDNN turns into its fused kernels.
+
+Masks and dropout are left to our kernel, which is as fast with them. On 9.19, cuDNN's gradients are
+wrong where a mask has one row for all queries, through NVIDIA's own front end too, and its dropout
+masks for two seeds correlate by up to 3.5%.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
-from anydnn.arrays.operands import ALIGNMENT
 from anydnn.engines.cudnn import faults, graphs
 from anydnn.engines.cudnn.attention_graph import AttentionGraph
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers, solves
-from anydnn.engines.kernels.attention.tiled import backward_afresh, refuse_ranges
+from anydnn.engines.kernels.attention.flash import backward_afresh, has_rows
 from anydnn.errors import UnsupportedError
 from anydnn.problems.attention import Attention, AttentionBackward, AttentionPass
-from anydnn.problems.problem import Tensor
 
 _GRID = 65535
-_FEWEST_KEYS = 16
-"""cuDNN rounds the weights to 16 bits. With fewer keys that shows, and there is little to gain."""
+_SHORTEST = 16
+"""With one query, causal attention is among the known issues of 9.18, and the gradient is NaN on
+9.19 and 9.26 where the scores are all below about -88. Such short ones gain nothing."""
 
 
 @offers(Attention, AttentionBackward)
@@ -40,7 +44,10 @@ def _last_resort(problem: AttentionBackward, target: Target) -> Kernel:
 
 
 def _refuse_sizes(problem: AttentionPass, target: Target) -> None:
-    refuse_ranges(problem)
+    if not problem.is_plain:
+        raise UnsupportedError(
+            'is not used with a mask, dropout, lengths, a window or causal="end"'
+        )
     widths = problem.q.shape[3], problem.v.shape[3]
     is_backward, capability = isinstance(problem, AttentionBackward), target.device.capability
     widest = 128 if is_backward and capability // 10 != 9 else 256
@@ -50,8 +57,8 @@ def _refuse_sizes(problem: AttentionPass, target: Target) -> None:
         raise UnsupportedError(f"needs head widths that are multiples of 8, up to {widest}")
     if max(problem.q.shape[:2]) > _GRID or any(t.span >> 31 for t in problem.tensors.values()):
         raise UnsupportedError(f"needs batch and heads up to {_GRID}, and under 2**31 elements")
-    if problem.k.shape[2] < _FEWEST_KEYS:
-        raise UnsupportedError(f"needs {_FEWEST_KEYS} keys or more")
+    if min(problem.scores_shape[2:]) < _SHORTEST:
+        raise UnsupportedError(f"needs {_SHORTEST} queries and keys, or more")
     if problem.scale <= 0:
         raise UnsupportedError("needs a positive scale")
     if is_backward and target.options.deterministic:
@@ -59,28 +66,14 @@ def _refuse_sizes(problem: AttentionPass, target: Target) -> None:
 
 
 def _refuse_strides(problem: AttentionPass) -> None:
-    mask = problem.mask
-    if mask and (mask.dtype == np.bool_ or mask.shape[3] == 1):
-        raise UnsupportedError("needs an additive mask with a value for each key")
-    if problem.peaks:
-        raise UnsupportedError("needs the peaks taken off the mask beforehand")
-    if mask and not (mask.is_packed((0, 1, 2, 3)) and mask.alignment == ALIGNMENT):
-        raise UnsupportedError("needs a packed and aligned mask")
-    for name, tensor in problem.tensors.items():
-        if tensor.ndim == 4 and tensor is not mask and not _has_rows(tensor):
+    for name, tensor in problem.matrices.items():
+        is_forwards = all(s > 0 for s, n in zip(tensor.strides, tensor.shape, strict=True) if n > 1)
+        if not (has_rows(tensor) and is_forwards) or tensor.overlaps_itself:
             raise UnsupportedError(f"needs the rows of {name} packed, aligned and apart")
-
-
-def _has_rows(tensor: Tensor) -> bool:
-    *outer, step = (s for s, n in zip(tensor.strides, tensor.shape, strict=True) if n > 1)
-    is_aligned = tensor.alignment == ALIGNMENT and all(s > 0 and s % 8 == 0 for s in outer)
-    return step == 1 and is_aligned and not tensor.overlaps_itself
 
 
 def _require_backward(problem: Attention, target: Target) -> None:
     """No other family could finish the job."""
-    if problem.learns_mask:
-        raise UnsupportedError("has no gradient for the mask")
     limit = target.options.workspace_limit
     candidates = _attention(problem.backward(problem.y, None, problem.key, {}), target)
     if not any(limit is None or c.build().workspace_size <= limit for c in candidates):

@@ -1,7 +1,7 @@
 """The graphs of attention.
 
 cuDNN finds its fused kernels by matching a pattern, so the operations cannot be rearranged.
-Of the statistics it uses the first half, for each query's ``log(sum(exp(scores)))``.
+Of the statistics it uses the first quarter, for each query's ``log(sum(exp(scores)))``.
 """
 
 from dataclasses import replace
@@ -33,8 +33,6 @@ class AttentionGraph:
         self._q, self._k = self._read(problem.q), self._read(problem.k.permute(_TRANSPOSE))
         self._scale = self._scalar(problem.scale)
         scores = self._apply("mul", self._matmul(self._q, self._k), self._scale)
-        if problem.mask:
-            scores = self._apply("add", scores, self._read(problem.mask))
         if isinstance(problem, AttentionBackward):
             self._backward(problem, scores)
         else:

@@ -22,11 +22,6 @@ def _is_16_bit_volume(problem: ConvPass) -> bool:
     return len(size) == 3 and max(size) > 1 and problem.roles[0].dtype.itemsize == 2
 
 
-def _broadcasts_mask_or_keys(problem: AttentionBackward) -> bool:
-    has_one_row = problem.mask is not None and problem.mask.shape[2] == 1
-    return has_one_row or problem.k.shape[1] == 1 < problem.q.shape[1]
-
-
 _UNFIXED = range(100000)
 
 FAULTS = (
@@ -46,35 +41,6 @@ FAULTS = (
     ),
     # Until 9.15.1 the gradient read outside its arrays, and earlier ones mishandled -inf.
     Fault(range(91501), (Attention, AttentionBackward), lambda problem: True, "attention"),
-    # Listed among the known issues of 9.18, for fewer key heads.
-    Fault(
-        _UNFIXED,
-        (Attention,),
-        lambda problem: problem.q.shape[2] == 1 and problem.causal,
-        "causal attention of one query",
-    ),
-    # Seen on 9.19 and reported on 9.26: NaN where the scores are all below about -88.
-    Fault(
-        _UNFIXED,
-        (AttentionBackward,),
-        lambda problem: problem.q.shape[2] == 1,
-        "the gradient of attention of one query",
-    ),
-    # Seen on 9.19 in a case that had both, where most of the queries' gradient was zero.
-    Fault(
-        _UNFIXED,
-        (AttentionBackward,),
-        _broadcasts_mask_or_keys,
-        "the gradient of attention with one row of mask, or one key head, for all",
-    ),
-    # Seen on 9.19: the masks of two seeds correlate by up to 3.5%, which is seven deviations.
-    # The graphs have no nodes for it.
-    Fault(
-        _UNFIXED,
-        (Attention, AttentionBackward),
-        lambda problem: bool(problem.rate),
-        "dropout in attention",
-    ),
 )
 
 

@@ -2,31 +2,45 @@
 //
 // A block owns 64 rows and `Width` columns of one head of a result. It walks over the tiles of
 // scores that enter them, computing each anew, so there are no atomics and the bits repeat.
-// The statistics are each query's largest score, then 1 / sum(exp(score - largest)).
-#include "indexing.cuh"
+// It uses no tensor cores.
 #include "philox.cuh"
+#include "sight.cuh"
 #include "tiles.cuh"
 
 enum class MaskType : int64 { none, boolean, own, single };
 
 struct Geometry {
-  int64 batch, heads, group, queries, keys, width, value_width, causal;
+  int64 batch, heads, group, queries, keys, width, value_width;
+  Visibility visibility;
   MaskType mask_type;
   Real scale;
   Rate rate;
-  Strides q, k, v, mask, peaks, dy;
+  Strides q, k, v, mask, dy;
 
   int64 query(int64 b, int64 h, int64 i) const { return (b * heads + h) * queries + i; }
-  int64 keys_seen(int64 i) const { return causal && i + kTile < keys ? i + kTile : keys; }
+};
+
+// From a query's scores, ``weight = exp(score - largest) * inverse``.
+template <class A>
+struct Statistics {
+  A largest, inverse;
+  A peak;  // of the additive mask, which is taken off it so that no digit of a score is lost
+  A unused;
 };
 
 template <class T>
 struct Inputs {
   const T *q, *k, *v;
-  const void *mask, *peaks;
+  const void* mask;
+  const char* lengths;
   const Philox* key;
   const T* dy;
-  Wide<T>*statistics, *sums;
+  Statistics<Wide<T>>* statistics;
+  Wide<T>* sums;
+
+  Sight<int64> sight(const Geometry& g, int64 b) const {
+    return {g.visibility, g.queries, g.keys, lengths, b};
+  }
 };
 
 // The sizes and strides of what a kernel writes.
@@ -51,6 +65,13 @@ inline Place own(const Result& result) {
           int64(column) * Width};
 }
 
+// Calls `visit(j)` for each tile of keys of which the tile of queries from i on sees any.
+template <class Visit>
+inline void for_keys(const Sight<int64>& sight, int64 i, Visit visit) {
+  const int64 stop = sight.stop(min(i + kTile, sight.queries) - 1);
+  for (int64 j = sight.start(i) / kTile * kTile; j < stop; j += kTile) visit(j);
+}
+
 template <class A>
 inline A additive(uint8 sees) {
   return sees ? A(0) : -infinity<A>();
@@ -66,57 +87,74 @@ struct Scores {
   using A = Wide<T>;
   using Block = Tiles<A>;
   using Part = typename Block::template Part<>;
+  using PerRow = Values<A, Block::kRows>;
 
   const Inputs<T>& in;
   const Geometry& g;
+  const Sight<int64>& sight;
   Block& tiles;
   Place at;
 
   Rows<T> q() const { return {in.q, g.q, at.b, at.h, at.i, g.queries, g.width}; }
   Rows<T> dy() const { return {in.dy, g.dy, at.b, at.h, at.i, g.queries, g.value_width}; }
-  Rows<T> k() const { return {in.k, g.k, at.b, key_head(), at.j, g.keys, g.width}; }
-  Rows<T> v() const { return {in.v, g.v, at.b, key_head(), at.j, g.keys, g.value_width}; }
+  Rows<T> k() const { return {in.k, g.k, at.b, key_head(), at.j, sight.length, g.width}; }
+  Rows<T> v() const { return {in.v, g.v, at.b, key_head(), at.j, sight.length, g.value_width}; }
   int64 key_head() const { return uint32(at.h) / uint32(g.group); }
 
   // Past the end these repeat the last index, so that loads need no branch.
   int64 query(int r) const { return min(at.i + Block::row(r), g.queries - 1); }
   int64 key(int c) const { return min(at.j + Block::column(c), g.keys - 1); }
 
-  template <class M>
-  void add_mask(Part& scores) const {
-    auto mask = static_cast<const M*>(in.mask) + g.mask.start(at.b, at.h);
-    auto peaks = static_cast<const M*>(in.peaks) + g.peaks.start(at.b, at.h);
+  // Calls `use(r, c, value)` with what the mask adds to each score.
+  template <class Use>
+  void read_mask(Use use) const {
+    auto read = [&]<class M>(const M* mask) {
+      mask += g.mask.start(at.b, at.h);
 #pragma unroll
-    for (int r = 0; r < Block::kRows; ++r) {
-      A peak = in.peaks ? A(widen(peaks[query(r) * g.peaks.row])) : A(0);
-      for (int c = 0; c < 4; ++c) {
-        scores[r][c] += additive<A>(mask[query(r) * g.mask.row + key(c) * g.mask.column]) - peak;
+      for (int r = 0; r < Block::kRows; ++r) {
+        for (int c = 0; c < 4; ++c) {
+          use(r, c, additive<A>(mask[query(r) * g.mask.row + key(c) * g.mask.column]));
+        }
       }
-    }
+    };
+    if (g.mask_type == MaskType::boolean) read(static_cast<const uint8*>(in.mask));
+    if (g.mask_type == MaskType::own) read(static_cast<const T*>(in.mask));
+    if (g.mask_type == MaskType::single) read(static_cast<const float*>(in.mask));
   }
 
-  // Sets the elements to `value` that are in a query's future or outside the scores.
+  // Sets the elements to `value` that are not seen, or are outside the scores.
   void hide(Part& part, A value) const {
-    int rows = q().count, columns = k().count;
-    int diagonal = g.causal ? max(min(at.i - at.j, int64(kTile)), -int64(kTile)) : kTile;
-    if (rows == kTile && columns == kTile && diagonal == kTile) return;
+    const bool is_inside =
+        sight.start(at.i + kTile - 1) <= at.j && at.j + kTile <= sight.stop(at.i);
+    if (is_inside && q().count == kTile) return;
 #pragma unroll
     for (int r = 0; r < Block::kRows; ++r) {
+      const int64 i = at.i + Block::row(r), start = sight.start(i) - at.j;
+      const int64 stop = i < g.queries ? sight.stop(i) - at.j : 0;
       for (int c = 0; c < 4; ++c) {
-        int i = Block::row(r), j = Block::column(c);
-        if (i >= rows || j >= columns || j > i + diagonal) part[r][c] = value;
+        if (Block::column(c) < start || Block::column(c) >= stop) part[r][c] = value;
       }
     }
   }
 
-  Part masked() const {
+  // To the largest values of the mask that this thread's rows see in its columns.
+  void raise(PerRow& peaks) const {
+    Part part;
+    read_mask([&](int r, int c, A value) { part[r][c] = value; });
+    hide(part, -infinity<A>());
+#pragma unroll
+    for (int r = 0; r < Block::kRows; ++r) {
+      for (int c = 0; c < 4; ++c) peaks[r] = fmax(peaks[r], part[r][c]);
+    }
+  }
+
+  template <class Peak>
+  Part masked(Peak peak) const {
     Part scores = tiles.dots(q(), k());
     for (int r = 0; r < Block::kRows; ++r) {
       for (int c = 0; c < 4; ++c) scores[r][c] *= g.scale.as<A>();
     }
-    if (g.mask_type == MaskType::boolean) add_mask<uint8>(scores);
-    if (g.mask_type == MaskType::own) add_mask<T>(scores);
-    if (g.mask_type == MaskType::single) add_mask<float>(scores);
+    read_mask([&](int r, int c, A value) { scores[r][c] += value - peak(r); });
     hide(scores, -infinity<A>());
     return scores;
   }
@@ -138,12 +176,12 @@ struct Scores {
 
   // The softmax, from the statistics.
   Part weights() const {
-    Part part = masked();
+    const auto* head = in.statistics + g.query(at.b, at.h, 0);
+    Part part = masked([&](int r) { return head[query(r)].peak; });
 #pragma unroll
     for (int r = 0; r < Block::kRows; ++r) {
-      const A* statistics = in.statistics + g.query(at.b, at.h, query(r));
-      A peak = statistics[0], inverse = statistics[g.query(g.batch, 0, 0)];
-      for (int c = 0; c < 4; ++c) part[r][c] = exp(part[r][c] - peak) * inverse;
+      A largest = head[query(r)].largest, inverse = head[query(r)].inverse;
+      for (int c = 0; c < 4; ++c) part[r][c] = exp(part[r][c] - largest) * inverse;
     }
     return part;
   }
@@ -191,35 +229,44 @@ __global__ void BOUNDS attend(Inputs<T> in, T* y, Scale, Geometry g, Result resu
   __shared__ Block tiles;
   Place owned = own<Width, true>(result);
   typename Block::template Part<Width> sums = {};
+  const auto sight = in.sight(g, owned.b);
+  auto tile = [&](int64 j) {
+    return Scores<T>{in, g, sight, tiles, {owned.b, owned.h, owned.i, j}};
+  };
+  auto larger = [](A a, A b) { return fmax(a, b); };
   // The lowest number stands for -inf, which could not be subtracted from itself.
-  auto peak = Values<A, Block::kRows>::all(nextafter(-infinity<A>(), A(0)));
-  auto weight = Values<A, Block::kRows>::all(0);
-  for (int64 j = 0; j < g.keys_seen(owned.i); j += kTile) {
-    Scores<T> scores{in, g, tiles, {owned.b, owned.h, owned.i, j}};
-    auto part = scores.masked();
+  auto largest = Values<A, Block::kRows>::all(nextafter(-infinity<A>(), A(0)));
+  auto weight = Values<A, Block::kRows>::all(0), peaks = weight;
+  if (g.mask_type > MaskType::boolean) {
+    peaks = largest;
+    for_keys(sight, owned.i, [&](int64 j) { tile(j).raise(peaks); });
+    for (int r = 0; r < Block::kRows; ++r) peaks[r] = across_row(peaks[r], larger);
+  }
+  for_keys(sight, owned.i, [&](int64 j) {
+    const Scores<T> scores = tile(j);
+    auto part = scores.masked([&](int r) { return peaks[r]; });
 #pragma unroll
     for (int r = 0; r < Block::kRows; ++r) {
-      A largest = peak[r];
-      for (int c = 0; c < 4; ++c) largest = fmax(largest, part[r][c]);
-      largest = across_row(largest, [](A a, A b) { return fmax(a, b); });
-      A decay = exp(peak[r] - largest);
-      peak[r] = largest;
+      A most = largest[r];
+      for (int c = 0; c < 4; ++c) most = fmax(most, part[r][c]);
+      most = across_row(most, larger);
+      A decay = exp(largest[r] - most);
+      largest[r] = most;
       weight[r] *= decay;
       for (int c = 0; c < Width / kLanes; ++c) sums[r][c] *= decay;
-      for (int c = 0; c < 4; ++c) weight[r] += part[r][c] = exp(part[r][c] - largest);
+      for (int c = 0; c < 4; ++c) weight[r] += part[r][c] = exp(part[r][c] - most);
     }
     scores.drop(part);
     tiles.template share<false>(part);
     tiles.template accumulate<Width>(sums, scores.v(), owned.j);
-  }
+  });
 #pragma unroll
   for (int r = 0; r < Block::kRows; ++r) {
-    A total = across_row(weight[r], [](A a, A b) { return a + b; });
+    A total = across_row(weight[r], [](A a, A b) { return a + b; }) + sight.poison;
     weight[r] = total == 0 ? 0 : 1 / total;
     int64 i = owned.i + Block::row(r);
     if (in.statistics && !owned.j && !threadIdx.x && i < g.queries) {
-      in.statistics[g.query(owned.b, owned.h, i)] = peak[r];
-      in.statistics[g.query(g.batch + owned.b, owned.h, i)] = weight[r];
+      in.statistics[g.query(owned.b, owned.h, i)] = {largest[r], weight[r], peaks[r], 0};
     }
   }
   write(y, result, owned, sums, weight);
@@ -245,12 +292,13 @@ __global__ void BOUNDS query_gradient(Inputs<T> in, T* dq, Scale, Geometry g, Re
   __shared__ Tiles<A> tiles;
   Place owned = own<Width, true>(result);
   typename Tiles<A>::template Part<Width> sums = {};
-  for (int64 j = 0; j < g.keys_seen(owned.i); j += kTile) {
-    Scores<T> scores{in, g, tiles, {owned.b, owned.h, owned.i, j}};
+  const auto sight = in.sight(g, owned.b);
+  for_keys(sight, owned.i, [&](int64 j) {
+    Scores<T> scores{in, g, sight, tiles, {owned.b, owned.h, owned.i, j}};
     tiles.template share<false>(scores.slopes());
     tiles.template accumulate<Width>(sums, scores.k(), owned.j);
-  }
-  write(dq, result, owned, sums, Values<A, Tiles<A>::kRows>::all(g.scale.as<A>()));
+  });
+  write(dq, result, owned, sums, Values<A, Tiles<A>::kRows>::all(g.scale.as<A>() + sight.poison));
 }
 
 // The gradient of the keys, or of the `OfValues`.
@@ -260,15 +308,22 @@ __global__ void BOUNDS key_gradient(Inputs<T> in, T* out, Scale, Geometry g, Res
   __shared__ Tiles<A> tiles;
   Place owned = own<Width, false>(result);
   typename Tiles<A>::template Part<Width> sums = {};
+  const auto sight = in.sight(g, owned.b);
+  const int64 last = min(owned.i + kTile, sight.length) - 1;
+  const int64 stop = last < owned.i ? 0 : sight.stop_query(last);
   for (int64 h = owned.h * g.group; h < (owned.h + 1) * g.group; ++h) {
-    for (int64 i = g.causal ? owned.i : 0; i < g.queries; i += kTile) {
-      Scores<T> scores{in, g, tiles, {owned.b, h, i, owned.i}};
+    for (int64 i = sight.first_query(owned.i) / kTile * kTile; i < stop; i += kTile) {
+      Scores<T> scores{in, g, sight, tiles, {owned.b, h, i, owned.i}};
       auto part = OfValues ? scores.weights() : scores.slopes();
       if (OfValues) scores.drop(part);
       __syncthreads();  // `slopes` reads the shared weights
       tiles.template share<true>(part);
       tiles.template accumulate<Width>(sums, OfValues ? scores.dy() : scores.q(), owned.j);
     }
+  }
+#pragma unroll
+  for (int r = 0; r < Tiles<A>::kRows; ++r) {  // later keys get 0, whatever the queries hold
+    if (owned.i + Tiles<A>::row(r) > last) sums[r] = sums[r].all(sight.poison);
   }
   write(out, result, owned, sums, Values<A, Tiles<A>::kRows>::all(OfValues ? 1 : g.scale.as<A>()));
 }
@@ -284,10 +339,14 @@ __global__ void BOUNDS mask_gradient(Inputs<T> in, M* dmask, Scale, Geometry g, 
   // Stepping by the mask's size visits one tile, or all of them where that size is 1.
   int64 down = max(result.rows, int64(kTile)), across = max(result.columns, int64(kTile));
   for (int64 b = owned.b; b < g.batch; b += result.batch) {
+    const auto sight = in.sight(g, b);
+    for (int r = 0; r < Block::kRows; ++r) {
+      for (int c = 0; c < 4; ++c) sums[r][c] += sight.poison;
+    }
     for (int64 h = owned.h; h < g.heads; h += result.heads) {
       for (int64 i = owned.i; i < g.queries; i += down) {
-        for (int64 j = owned.j; j < g.keys_seen(i); j += across) {
-          auto slopes = Scores<T>{in, g, tiles, {b, h, i, j}}.slopes();
+        for (int64 j = owned.j; j < sight.stop(i + kTile - 1); j += across) {
+          auto slopes = Scores<T>{in, g, sight, tiles, {b, h, i, j}}.slopes();
           for (int r = 0; r < Block::kRows; ++r) {
             for (int c = 0; c < 4; ++c) sums[r][c] += slopes[r][c];
           }
@@ -311,40 +370,4 @@ __global__ void BOUNDS mask_gradient(Inputs<T> in, M* dmask, Scale, Geometry g, 
     }
   }
   write(dmask, result, owned, sums, Values<A, Block::kRows>::all(1));
-}
-
-// Each row's largest value among the keys that its query sees, or 0 unless that is finite and far
-// from 0. The 16 threads of one line of the block share a row.
-template <class M>
-__global__ void mask_peaks(const M* mask, M* peaks, Scale, Walk<3, 2> rows, int64 keys, int64 step,
-                           int64 causal, Real far) {
-  using A = Wide<M>;
-  int64 row = min(int64(blockIdx.x) * blockDim.y + threadIdx.y, rows.size - 1);
-  int64 seen = causal ? min(row % rows.axis[2].size.value + 1, keys) : keys;
-  auto offsets = rows.offsets(row);
-  A peak = -infinity<A>();
-#pragma unroll 8
-  for (int64 j = threadIdx.x; j < seen; j += kLanes) {
-    peak = fmax(peak, widen(mask[offsets[0] + j * step]));
-  }
-  peak = across_row(peak, [](A a, A b) { return fmax(a, b); });
-  bool is_far = fabs(peak) > far.as<A>() && fabs(peak) < infinity<A>();
-  if (threadIdx.x == 0) peaks[offsets[1]] = narrow<M>(is_far ? peak : A(0));
-}
-
-// y = 0 if x else -inf; or x - peaks, with -inf for what is far below. A thread takes V neighbours.
-template <class M, class T, int V, int Rank, class Index>
-__global__ void additive_mask(const M* x, const T* peaks, T* y, Scale, Walk<Rank, 3> walk) {
-  using A = Wide<T>;
-  Index position = thread_number<Index>();
-  if (position >= Index(walk.size)) return;
-  auto offsets = walk.offsets(position);
-  auto given = load_pack<V>(x + offsets[1]);
-  A peak = peaks ? widen(peaks[offsets[2]]) : A(0);
-  Values<A, V> values;
-  for (int v = 0; v < V; ++v) {
-    A value = additive<A>(given.at[v]) - peak;
-    values[v] = value < -(1 << 20) ? -infinity<A>() : value;
-  }
-  store(y + offsets[0], values);
 }

@@ -6,11 +6,13 @@
 struct Philox {
   uint64 seed, count;
 
-  Values<uint32, 4> operator()(uint64 counter) const {
+  // Seven rounds are the fewest with which its authors found it to pass BigCrush.
+  template <int Rounds = 10>
+  Values<uint32, 4> words(uint64 counter) const {
     Values<uint32, 4> x = {uint32(counter), uint32(counter >> 32), uint32(count),
                            uint32(count >> 32)};
 #pragma unroll
-    for (uint32 step = 0; step < 10; ++step) {
+    for (uint32 step = 0; step < Rounds; ++step) {
       uint64 a = uint64(x[0]) * 0xD2511F53u, c = uint64(x[2]) * 0xCD9E8D57u;
       uint32 low = uint32(seed) + step * 0x9E3779B9u;
       uint32 high = uint32(seed >> 32) + step * 0xBB67AE85u;
@@ -29,7 +31,7 @@ struct Rate {
   template <int N>
   uint32 kept(const Philox& philox, uint64 position) const {
     auto four = [&](int i) {
-      auto words = philox(position / 4 + i / 4);
+      auto words = philox.words(position / 4 + i / 4);
       uint32 bits = 0;
       for (int w = 0; w < 4; ++w) bits |= uint32(words[w] >= uint32(threshold)) << (i + w);
       return bits;

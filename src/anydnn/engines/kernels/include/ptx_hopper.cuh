@@ -110,9 +110,10 @@ inline void store_matrices(unsigned row, const Pack<T, 8>& pack) {
 }
 
 // Describes a matrix in shared memory that has swizzled rows of 128 bytes. A transposed one that is
-// wider than a row goes on in panels of 64 rows.
+// wider than a row goes on in panels of `Height` rows.
+template <int Height = 64>
 inline uint64 matrix_at(unsigned address) {
-  constexpr uint64 kPanel = 64 * 128, kEightRows = 8 * 128, kSwizzled = 1;
+  constexpr uint64 kPanel = Height * 128, kEightRows = 8 * 128, kSwizzled = 1;
   return (address & 0x3ffff) >> 4 | kPanel >> 4 << 16 | kEightRows >> 4 << 32 | kSwizzled << 62;
 }
 
@@ -138,21 +139,22 @@ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define PRODUCT_OF(type, n, operands, ...)                                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " " operands ";" \
                : __VA_ARGS__                                                                    \
-               : "l"(a), "l"(b), "n"(int(kTransposed)))
-#define PRODUCT(n, names, a, b, transposed, ...)                                      \
-  if constexpr (N == n && same<T, float16>)                                           \
-    PRODUCT_OF("f16", n, "{" names "}," a "," b ",1,1,1,0," transposed, __VA_ARGS__); \
-  if constexpr (N == n && same<T, bfloat16>)                                          \
-  PRODUCT_OF("bf16", n, "{" names "}," a "," b ",1,1,1,0," transposed, __VA_ARGS__)
+               : "l"(a), "l"(b), "n"(int(kAdds)), "n"(int(kTransposed)))
+#define PRODUCT(n, names, a, b, adds, transposed, ...)                                       \
+  if constexpr (N == n && same<T, float16>)                                                  \
+    PRODUCT_OF("f16", n, "{" names "}," a "," b "," adds ",1,1,0," transposed, __VA_ARGS__); \
+  if constexpr (N == n && same<T, bfloat16>)                                                 \
+  PRODUCT_OF("bf16", n, "{" names "}," a "," b "," adds ",1,1,0," transposed, __VA_ARGS__)
 
 // Starts sums += a (64, 16) times b (16, N), whose rows in memory run along N if `kTransposed`.
+// Unless it `kAdds`, the old sums are ignored.
 //
 // Warp w has rows 16 w to 16 w + 15. In it, sums[i] of lane l is at row l / 4 + 8 * (i / 2 % 2)
 // and column 8 * (i / 4) + 2 * (l % 4) + i % 2.
-template <class T, int N, bool kTransposed>
+template <class T, int N, bool kTransposed, bool kAdds = true>
 inline void multiply_add(float (&sums)[N / 2], uint64 a, uint64 b) {
   static_assert(N == 32 || N == 64 || N == 128);
-  PRODUCT(32, NAMES_16, "%16", "%17", "%18", SUMS_16(0));
-  PRODUCT(64, NAMES_32, "%32", "%33", "%34", SUMS_32(0));
-  PRODUCT(128, NAMES_64, "%64", "%65", "%66", SUMS_32(0), SUMS_32(32));
+  PRODUCT(32, NAMES_16, "%16", "%17", "%18", "%19", SUMS_16(0));
+  PRODUCT(64, NAMES_32, "%32", "%33", "%34", "%35", SUMS_32(0));
+  PRODUCT(128, NAMES_64, "%64", "%65", "%66", "%67", SUMS_32(0), SUMS_32(32));
 }

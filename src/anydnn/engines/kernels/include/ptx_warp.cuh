@@ -37,13 +37,23 @@ inline void load_blocks(unsigned (&blocks)[4], const void* row) {
 #undef LOAD
 }
 
-// Starts to copy 16 bytes to shared memory, or to write zeros there if they are not wanted.
-inline void start_copy(void* shared, const void* global, bool is_wanted) {
+// Transposes one block.
+inline unsigned transposed_block(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Starts to fill 16 bytes of shared memory: with so many bytes from `global`, and then with zeros.
+inline void start_partial_copy(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global),
-                 "r"(is_wanted ? 16 : 0)
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(bytes)
                : "memory");
+}
+
+// Starts to copy 16 bytes to shared memory, or to write zeros there if they are not wanted.
+inline void start_copy(void* shared, const void* global, bool is_wanted) {
+  start_partial_copy(shared, global, is_wanted ? 16 : 0);
 }
 
 // Likewise for 4 bytes, which pass through the L1 cache.

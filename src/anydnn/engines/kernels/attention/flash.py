@@ -1,0 +1,100 @@
+"""Flash attention on tensor cores, on the flash_*.cu files.
+
+Lengths and strides reach the kernels at launch, so a new one compiles nothing.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from anydnn.arrays.operands import ALIGNMENT
+from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
+from anydnn.engines.kernels.attention import rivals
+from anydnn.engines.kernels.attention.flash_launches import launches, outer_strides
+from anydnn.engines.kernels.launches import assemble
+from anydnn.errors import UnsupportedError
+from anydnn.problems.attention import Attention, AttentionBackward, AttentionPass, Causal
+from anydnn.problems.problem import Tensor
+
+P = TypeVar("P", bound=AttentionPass)
+
+_WIDEST, _LONGEST = 256, 1 << 28
+_BY_QUERY = ("q", "y", "dy", "dq")
+
+
+def suits(problem: AttentionPass, target: Target) -> bool:
+    """Whether it runs both passes of the problem, if need be in an adapted form."""
+    # With one key the result is its value, of which split float32 would drop the last bit.
+    return (
+        target.device.capability >= 80
+        and (problem.k.shape[2] > 1 or problem.q.dtype.itemsize == 2)
+        and problem.q.dtype.itemsize <= 4
+        and max(problem.q.shape[3], problem.v.shape[3]) <= _WIDEST
+        and max(problem.scores_shape) < _LONGEST
+    )
+
+
+@offers(Attention, AttentionBackward, rank=Rank.FIRST)
+def _flash(problem: AttentionPass, target: Target) -> list[Candidate]:
+    _refuse(problem, target)
+    yields = isinstance(problem, Attention) and rivals.cudnn_goes_first(problem, target)
+    rank = Rank.USUAL if yields else Rank.FIRST
+    return [Candidate("flash", partial(_build, problem, target, problem), rank)]
+
+
+def backward_afresh(problem: AttentionBackward, target: Target) -> Kernel:
+    """After another family's forward pass. It runs ours again, for statistics that it can read."""
+    _refuse(problem, target)
+    assert problem.statistics
+    own = replace(problem, statistics=problem.statistics.like())
+    return _build(problem, target, own.forward(problem.y.like()), own)
+
+
+def has_rows(tensor: Tensor) -> bool:
+    """Whether each row is a run of whole, aligned packs of 16 bytes."""
+    sizes = (*outer_strides(tensor), tensor.shape[3])
+    is_aligned = not any(n * tensor.dtype.itemsize % ALIGNMENT for n in sizes)
+    return tensor.strides[3] == 1 and tensor.alignment == ALIGNMENT and is_aligned
+
+
+def _refuse(problem: AttentionPass, target: Target) -> None:
+    if not suits(problem, target):
+        raise UnsupportedError(
+            f"needs compute capability 8.0, head widths up to {_WIDEST}, and 16-bit data or "
+            "float32 with several keys"
+        )
+    for name, tensor in problem.matrices.items():
+        if not has_rows(tensor):
+            raise UnsupportedError(f"needs the rows of {name} packed, in multiples of 16 bytes")
+    if problem.mask and problem.mask.shape[3] > 1 and problem.mask.strides[3] != 1:
+        raise UnsupportedError("needs the rows of the mask packed")
+
+
+def _build(problem: AttentionPass, target: Target, *passes: AttentionPass) -> Kernel:
+    """Sums are divided among blocks only if the workspace has room for their parts."""
+    limit = target.options.workspace_limit
+    for divides in (True, False):
+        steps = [step for each in passes for step in launches(_packed(each), target, divides)]
+        kernel = assemble(problem, target, *steps)
+        if limit is None or kernel.workspace_size <= limit:
+            break
+    return kernel
+
+
+def _packed(problem: P) -> P:
+    """With one query, the heads that share a key head become its queries: a tile holds them all."""
+    _, heads, queries, _ = problem.scores_shape
+    group = heads // problem.k.shape[1]
+    if queries > 1 or group == 1:
+        return problem
+
+    def regrouped(tensor: Tensor) -> Tensor:
+        (batch, own_heads, _, width), (outer, head, _, step) = tensor.shape, tensor.strides
+        if own_heads == 1:
+            return tensor
+        shape, strides = (batch, heads // group, group, width), (outer, group * head, head, step)
+        return replace(tensor, shape=shape, strides=strides)
+
+    tensors = problem.among((*_BY_QUERY, "mask", "dmask"))
+    packed = problem.replacing({name: regrouped(tensor) for name, tensor in tensors.items()})
+    return replace(packed, causal=Causal.NONE)  # a window then counts from the last key
