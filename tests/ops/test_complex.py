@@ -174,7 +174,7 @@ def test_second_derivatives(case):
 def test_every_library_gets_its_own_complex_arrays(any_library):
     x, w = numbers((1, 2, 8)), numbers((3, 2, 3))
     y = dnn.conv(any_library.put(x), any_library.put(w))
-    assert type(y) is any_library.result_type
+    assert isinstance(y, any_library.result_type)
     assert_near(y, plain(formula("conv")(*tensors([x, w]))))
 
 
