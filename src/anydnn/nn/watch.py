@@ -1,6 +1,7 @@
 """Seeing that a layer's arrays or layers have been replaced, which a capture must know."""
 
-from collections.abc import Iterator, ValuesView
+from collections.abc import Collection, Iterator, ValuesView
+from itertools import chain
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -43,14 +44,20 @@ class Watch:
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Any, list[Any]]] = {}
-        self._groups: list[tuple[Any, Any]] = []
-        """Lists and dicts of layers, which can change unseen, each with a copy."""
+        self._groups: list[Collection[Any]] = []
+        """Lists of layers, and the values of dicts, which can change unseen."""
+        self._sizes: list[int] = []
+        self._members: list[Any] = []
         self._seen = Watch.changes
 
     def add(self, layer: Any, attributes: dict[str, Any]) -> None:
         if id(layer) not in self._layers:
             self._layers[id(layer)] = layer, (state := _state(attributes))
-            self._groups += [(group, group.copy()) for value in state for group in _groups(value)]
+            for group in chain.from_iterable(map(_groups, state)):
+                members = group.values() if isinstance(group, dict) else group
+                self._groups.append(members)
+                self._sizes.append(len(members))
+                self._members += members
 
     def __call__(self) -> bool:
         if self._seen != Watch.changes:
@@ -59,7 +66,8 @@ class Watch:
                 if len(new) != len(old) or not all(map(is_, new, old)):
                     return False
             self._seen = Watch.changes
-        return all(_are_same(group, old) for group, old in self._groups)
+        now = self._groups
+        return list(map(len, now)) == self._sizes and all(map(is_, chain(*now), self._members))
 
 
 def _state(attributes: dict[str, Any]) -> list[Any]:
@@ -80,8 +88,3 @@ def _groups(value: object) -> Iterator[Any]:
         yield fields_of(value)
     for item in _held(value):
         yield from _groups(item)
-
-
-def _are_same(group: Any, old: Any) -> bool:
-    new, then = (group.values(), old.values()) if isinstance(group, dict) else (group, old)
-    return len(group) == len(old) and all(map(is_, new, then))

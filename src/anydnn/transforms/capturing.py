@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -22,7 +21,7 @@ from anydnn.graph.nodes import NO_TAPES, Graph, Operand, Value
 from anydnn.graph.scope import Scope, call_with, name_of
 from anydnn.graph.traced import Cell, Traced
 from anydnn.runtime.loans import Loan, Terms
-from anydnn.transforms.variables import Path, Variable, is_known_array, reachable
+from anydnn.transforms.variables import Path, Variable, is_known_array, reachable, unchanged
 
 _MOST_SAMPLED = 256
 
@@ -157,11 +156,7 @@ class Capturing(Scope):
                     "a replay would not do. Return the value, or write into the array with out="
                 )
         if variables:
-            self.graph.guards[Variable] = partial(_are_unchanged, list(variables.values()))
-
-
-def _are_unchanged(variables: list[Variable]) -> bool:
-    return all(variable.now is variable.value for variable in variables)
+            self.graph.guards[Variable] = unchanged(list(variables.values()))
 
 
 def _old_collections() -> list[int]:

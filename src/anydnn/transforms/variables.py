@@ -3,8 +3,9 @@
 import functools
 import inspect
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,6 +33,19 @@ class Variable(NamedTuple):
             return self.holder[self.key]
         except _ABSENT:
             return self.value
+
+
+def unchanged(variables: list[Variable]) -> Callable[[], bool]:
+    """A test that each still has its value. It runs before every replay."""
+    holders, keys, values = zip(*variables, strict=True)
+
+    def test() -> bool:
+        try:
+            return all(map(is_, map(getitem, holders, keys), values))
+        except _ABSENT:
+            return all(variable.now is variable.value for variable in variables)
+
+    return test
 
 
 class _Attributes(NamedTuple):
