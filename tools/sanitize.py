@@ -46,6 +46,9 @@ def run(dtype: str, c: int, channels_last: bool) -> None:
     with dnn.options(deterministic=True, workspace_limit=0):
         y, backward = dnn.vjp(dnn.grid_sample, x, x[..., :2])
     backward(y)
+    floats = Odd(dtype, c, channels_last, "cuda").floats
+    normalized = dnn.capture(lambda x, w: dnn.dense(dnn.layer_norm(x, w[0]), w))
+    normalized(floats(2, 45 * c), floats(163, 45 * c))
     model = nn.Dense(c, 4099).to("cuda", dtype=dtype)
     nn.Adam(model, clip_norm=1.0).step(
         {n: dnn.multiply(p, 0.5) for n, p in model.parameters().items()}

@@ -46,10 +46,16 @@ def dropout(d):
 
 @record(
     sample=lambda a: call(a.rows, a.rows),
-    kernels=lambda a: [call(a.rows, a.rows, a.array(32), activation="gelu")],
+    kernels=lambda a: [
+        call(a.rows, a.rows, a.array(32), activation="gelu"),
+        call(a.array(3, 16), a.rows),
+    ],
     scaled=lambda a: {"x": a.rows, "w": a.floats(64, 256)},
     peer=same("nn.functional.linear", ROWS, (2, 4), (2,)),
-    odd=lambda a: [call(a.floats(67, 1032), a.floats(72, 1032), a.floats(72), activation="gelu")],
+    odd=lambda a: [
+        call(a.floats(67, 1032), a.floats(72, 1032), a.floats(72), activation="gelu"),
+        call(a.floats(3, 45 * a.c), a.floats(35, 45 * a.c), a.floats(35)),
+    ],
 )
 def dense(d):
     leading = [min(n, 40) for n in d.shape()[: d.between(0, 2)]]

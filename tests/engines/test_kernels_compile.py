@@ -6,6 +6,7 @@ Kernels are templates, so the instances come from building every candidate for s
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,6 +49,20 @@ def _calls(device):
     yield update.step, [arrays, rates, Method("Adam", 0.0, 1.0, 0.9)], {}
 
 
+def _traces(device):
+    """Those of `_calls`, and one of two ops, which only a capture would put side by side."""
+    yield from (trace for call in _calls(device) for trace in op_table.traces(call))
+    a = Small(partial(op_table.placeholder, device=device), dtypes.BFLOAT16)
+    x = a.array(1, 256)
+    calls = (dnn.layer_norm, [x], {}), (dnn.dense, [x, a.array(256, 256)], {})
+    first, second = (next(iter(op_table.traces(call))) for call in calls)
+    (norm,), (product,) = first.tasks, second.tasks
+    moved = product.problem.moved({product.problem.x.storage: norm.problem.y})
+    normalized = replace(norm.problem, mean=None, inverse=None)
+    tasks = [norm._replace(problem=normalized), product._replace(problem=moved)]
+    yield SimpleNamespace(tasks=tasks, target=first.target)
+
+
 def _searches(trace):
     for (stated, *_), _ in joined(trace.tasks):
         for form in adapters.forms(stated, trace.target.device):
@@ -74,7 +89,7 @@ def instances(request):
         patch.setattr(launch, "_check", note)
         for deterministic in (False, True):
             with dnn.options(engine="kernels", deterministic=deterministic):
-                traces = [trace for call in _calls(device) for trace in op_table.traces(call)]
+                traces = list(_traces(device))
             for search in (search for trace in traces for search in _searches(trace)):
                 for route in search.routes():
                     search.build(route)

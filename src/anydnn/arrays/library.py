@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from anydnn.arrays.view import View, row_major
+from anydnn.arrays.view import Shape, View, row_major
 from anydnn.cuda import streams
 from anydnn.cuda.device import Device
 
@@ -54,6 +54,11 @@ class Library(ABC):
 
     @abstractmethod
     def describe(self, holder: Any) -> tuple[View, Device]: ...
+
+    def layout(self, holder: Any) -> tuple[Shape, Shape, Hashable]:
+        """The shape and strides of `describe`, and a key for all else that `read`'s key holds."""
+        view, device = self.describe(holder)
+        return view.shape, view.strides, (self, view.dtype, device)
 
     @abstractmethod
     def allocator(self, view: View, device: Device) -> Allocator:

@@ -18,7 +18,7 @@ from anydnn.arrays.torch_private import (
     is_traced,
     raw_stream,
 )
-from anydnn.arrays.view import View
+from anydnn.arrays.view import Shape, View
 from anydnn.cuda.device import CPU, Device, gpu
 from anydnn.errors import ArgumentError, DTypeError, LibraryError, UnsupportedError
 
@@ -90,6 +90,9 @@ class Torch(Library):
             raise ArgumentError(f"is on {holder.device}; use the CPU or an NVIDIA GPU")
         view = View(tuple(holder.shape), holder.stride(), dtypes.parse(holder.dtype))
         return view, gpu(holder.device.index) if holder.is_cuda else CPU
+
+    def layout(self, holder: Any) -> tuple[Shape, Shape, Hashable]:
+        return holder.shape, holder.stride(), (self, holder.dtype, holder.device)
 
     def allocator(self, view: View, device: Device) -> Allocator:
         shape, strides = tuple(map(int, view.shape)), tuple(map(int, view.strides))

@@ -25,6 +25,7 @@ _HOMES = {
     "loss": {"cudnn": "", "kernels": "reduction"},
     "matmul": {"cudnn": "matmul", "kernels": "conv matmul"},
     "norm": {"cudnn": "", "kernels": "norm"},
+    "norm_product": {"cudnn": "", "kernels": "norm"},
     "pad": {"cudnn": "", "kernels": "gather"},
     "pool": {"cudnn": "", "kernels": "pool"},
     "reduce": {"cudnn": "", "kernels": "reduction"},

@@ -1,14 +1,15 @@
 """What an engine gives the planner, and how it signs up for a kind of problem."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from anydnn.arrays.view import Shape
 from anydnn.cuda.device import Device
-from anydnn.problems.problem import Problem
+from anydnn.problems.problem import Problem, Tensor
 from anydnn.settings import Options
 
 
@@ -19,12 +20,31 @@ class Target(NamedTuple):
     options: Options
 
 
+ANY_LENGTH = range(2, 1 << 28)
+"""Those of `Extents`. A length of 1 would broadcast."""
+
+
+class Extents(NamedTuple):
+    """The true length and strides of a problem's `growing` tensors, whatever was planned."""
+
+    length: int
+    strides: Mapping[str, Shape]
+    """A tensor may have more leading axes, and on an axis of size 1 any stride may be given."""
+
+    def of(self, name: str, planned: Tensor, axis: int) -> Tensor:
+        shape, given = list(planned.shape), self.strides[name]
+        shape[axis] = self.length if shape[axis] > 1 else 1
+        strides = tuple(given[a] if n > 1 else 0 for a, n in enumerate(shape, -len(shape)))
+        return replace(planned, shape=tuple(shape), strides=strides)
+
+
 class Call(NamedTuple):
     """What changes from one launch to the next, apart from addresses."""
 
     stream: int
     alpha: float
     beta: float
+    extents: Extents | None = None
 
 
 Launch = Callable[[Sequence[int], Call], None]
@@ -37,6 +57,9 @@ class Kernel:
 
     launch: Launch
     workspace_size: int = 0
+    takes_extents: bool = False
+    """Whether it honours `Call.extents`, whose strides are aligned as the planned ones, and are 0
+    or 1 where those are."""
 
 
 class Rank(IntEnum):
@@ -77,6 +100,8 @@ class Engine:
     """Whether an adapted form may beat one that it has taken, and so is worth timing."""
     leads: bool = False
     """Whether it is asked before all others, whatever their family and the form that they get."""
+    sees_forms: bool = True
+    """Whether it is shown adapted forms. It is not if a copy would take more than it saves."""
 
 
 ENGINES: defaultdict[type[Problem], list[Engine]] = defaultdict(list)
@@ -95,6 +120,7 @@ def offers(
     mixes: bool = False,
     tries_forms: bool = False,
     leads: bool = False,
+    sees_forms: bool = True,
 ) -> Callable[[Offer], Offer]:
     """Register a function that lists candidates. Its family is the folder that it is in.
 
@@ -104,7 +130,8 @@ def offers(
     def register(offer: Offer) -> Offer:
         family = _family(offer)
         for kind in kinds:
-            ENGINES[kind].append(Engine(family, offer, rank, blends, mixes, tries_forms, leads))
+            traits = blends, mixes, tries_forms, leads, sees_forms
+            ENGINES[kind].append(Engine(family, offer, rank, *traits))
         return offer
 
     return register

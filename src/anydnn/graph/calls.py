@@ -10,6 +10,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.host import HostData, LiveData, integers
 from anydnn.arrays.operands import Opened, Reading, is_array, prefixed
 from anydnn.arrays.view import View
+from anydnn.engines.engine import Extents
 from anydnn.errors import ArgumentError, UnsupportedError
 from anydnn.graph import adjoint, backups, tangents, writes
 from anydnn.graph.lines import users_line
@@ -97,6 +98,7 @@ class _Site:
         self.scope, self.graph, self.op, self.arguments = scope, scope.graph, op, arguments
         self.arrays, self.description, self.traced = arrays, description, traced
         self.scalars = op.blend(arguments)
+        self._extents: Extents | None = None
         self.active = [n for n, value in traced.items() if scope.tapes and value._is_active]
         constants = op.traits.get("constants", ())
         self.flowing = [name for name in self.active if name not in constants]
@@ -127,7 +129,7 @@ class _Site:
         flowing = [name.partition("[")[0] for name in self.flowing]
         wrt: Wrt = None if forced is None else tuple(dict.fromkeys((*(forced or ()), *flowing)))
         operands = self._operands()
-        planned, reading = self._plan(operands, wrt)
+        planned, reading = self._plan(operands, wrt, is_plain=forced is False and not wrt)
         for name in set(self.active).difference(self.flowing, planned.written):
             if planned.rule:
                 raise UnsupportedError(
@@ -147,7 +149,7 @@ class _Site:
             self._admit(planned, reading)
         else:
             self._back_up(planned, reading)
-            _launch(node, reading, is_kept)
+            _launch(node, reading, is_kept, self._extents)
         for value in self.traced.values() if is_kept else ():
             value._cell.is_shared = True
         if self.graph.is_symbolic or (is_kept and self.scope.tapes):
@@ -157,13 +159,19 @@ class _Site:
     def _operands(self) -> dict[str, Operand]:
         return {name: value._operand() for name, value in self.traced.items()}
 
-    def _plan(self, operands: dict[str, Operand], wrt: Wrt) -> tuple[Planned, Reading]:
-        op, blend = self.op, self.scalars[0]
+    def _plan(
+        self, operands: dict[str, Operand], wrt: Wrt, is_plain: bool = False
+    ) -> tuple[Planned, Reading]:
+        """A call that `is_plain` has no backward pass."""
+        op, blend, self._extents = self.op, self.scalars[0], None
         arrays = self.arrays | {name: array for name, (array, _) in operands.items()}
         if not self.graph.is_symbolic:
             arrays |= {name: integers(name, arrays[name]) for name in op.from_host}
             reading = op.reading(arrays, self.description)
-            return op.planned(self.arguments, reading, blend, wrt), reading
+            if not (is_plain and op.growing):
+                return op.planned(self.arguments, reading, blend, wrt), reading
+            planned, self._extents = op.planned_for_any_length(self.arguments, reading, blend)
+            return planned, reading
         if any(value.device.is_gpu for value in arrays.values() if isinstance(value, Value)):
             for name in op.from_host:
                 arrays[name] = self._from_host(name, arrays[name])
@@ -242,9 +250,9 @@ class _Site:
         return planned.trace.packed(results)
 
 
-def _launch(node: Call, reading: Reading, keeps: bool) -> None:
+def _launch(node: Call, reading: Reading, keeps: bool, extents: Extents | None = None) -> None:
     planned, (_, alpha, beta) = node.planned, node.scalars
-    stream = planned.program.run(reading.holders, reading.pointers, alpha, beta)
+    stream = planned.program.run(reading.holders, reading.pointers, alpha, beta, extents=extents)
     if keeps:
         node.kept = adjoint.keep(planned, reading.holders, reading.pointers)
         node.stream = stream if planned.library.stream_per_array else None

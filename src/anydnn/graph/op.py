@@ -3,7 +3,7 @@
 import inspect
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -16,8 +16,9 @@ from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.host import integers
 from anydnn.arrays.library import Library
 from anydnn.arrays.operands import Reading, is_array, prefixed
-from anydnn.engines.engine import Target
+from anydnn.engines.engine import Extents, Target
 from anydnn.errors import ArgumentError, DTypeError, UnsupportedError
+from anydnn.graph import growth
 from anydnn.graph.bundles import Bundle, unpack
 from anydnn.graph.trace import Rule, Trace, parse_blend
 from anydnn.lazy import lazy
@@ -40,6 +41,7 @@ NAMED_ERRORS = (ArgumentError, DTypeError, UnsupportedError)
 current: ContextVar[Any] = ContextVar("anydnn.scope", default=None)
 """The `Scope` of the function that is being traced, if there is one."""
 
+_PLAIN = frozenset([type(None), bool, int, float, str])
 _ONE, _ZERO = 1, 0
 UNBLENDED = (Blend.NONE, 1.0, 0.0)
 
@@ -85,6 +87,17 @@ class Planned:
         return program(self.trace, self.operands, self.library, self.in_place)
 
 
+@dataclass(frozen=True, eq=False)
+class _Shared(Planned):
+    """A plan as calls of other lengths see it."""
+
+    stretched: growth.Stretched
+
+    @lazy
+    def program(self) -> Program:
+        return self.stretched.program()
+
+
 def program(work: Work, operands: Operands, library: Library, in_place: Sequence[str]) -> Program:
     choose = partial(choice.steps, joins.without_uploads(work.tasks), operands.device)
     return Program(work, operands, library, choose, in_place)
@@ -115,6 +128,10 @@ class Traits(TypedDict, total=False):
     inputs, it gives the change in the result. It calls ops that have derivatives of every order."""
     convolves: bool
     """Its input "x" is an image, which a graph may keep in the engines' favourite memory order."""
+    grows: Mapping[str, int]
+    """The inputs that are longer at each call, as a cache is, with that axis counted from the end.
+    From a length of 2 on, the definition states the same work and refuses the same calls, but for
+    a `Trace.check`, which may get the true length after its values. See growth.py."""
     is_assistant: bool
     """It serves the graph, so the options `engine` and `tune` do not apply to it."""
 
@@ -148,6 +165,8 @@ class Op:
         self.parameter_names = [name for name in declared if name not in apart]
         self._arrays = _getter(self.array_names)
         self._parameters = _getter(self.parameter_names)
+        grows = self.traits.get("grows", {})
+        self.growing = [(self.array_names.index(name), name, grows[name]) for name in grows]
         names, self._count = list(declared), len(declared)
         self._keywords = {n: frozenset(names[n:]) for n in range(len(self.positional) + 1)}
         public = _forwarding(function, self.run, self.call)
@@ -163,8 +182,13 @@ class Op:
         try:
             reading = self.read(arguments)
             blend, alpha, beta = self.blend(arguments)
-            program = self.planned(arguments, reading, blend).program
-            program.run(reading.holders, reading.pointers, alpha, beta)
+            if self.growing:
+                planned, extents = self.planned_for_any_length(arguments, reading, blend)
+                program = planned.program
+                program.run(reading.holders, reading.pointers, alpha, beta, extents=extents)
+            else:
+                program = self.planned(arguments, reading, blend).program
+                program.run(reading.holders, reading.pointers, alpha, beta)
         except Exception as error:
             # A JAX tracer cannot be read. Looking for one only now keeps that off the warm path.
             if not tracers.are_among(arguments):
@@ -190,6 +214,14 @@ class Op:
     def read(self, arguments: Arguments) -> Reading:
         if self.is_plain:
             return Reading(self._arrays(arguments), self.array_names)
+        if "bundles" not in self.traits:
+            prepare = self.traits.get("prepare")
+            changes = prepare(arguments) if prepare else {}
+            for name in self.from_host:
+                if (value := changes.get(name, arguments[name])) is not None:
+                    changes = changes | {name: integers(name, value)}
+            arrays = self._arrays(arguments | changes if changes else arguments)
+            return Reading(arrays, self.array_names)
         return self.reading(*self.arrays(arguments))
 
     def arrays(
@@ -244,6 +276,31 @@ class Op:
                 found = self.trace(arguments, reading, blend, wrt, options)
                 cache._keep(key, found)
         return found
+
+    def planned_for_any_length(
+        self, arguments: Arguments, reading: Reading, blend: Blend
+    ) -> tuple[Planned, Extents | None]:
+        """For a call without gradients: its own plan, or another length's with the true extents."""
+        options, values = settings.current(), self._parameters(arguments)
+        types = _types(values)
+        if not _PLAIN.issuperset(types):
+            values = tuple(map(plain, values))
+            types = _types(values)
+        if found := cache._find((self, reading.key, blend, (), options, values, types)):
+            return found, None
+        if not (parts := growth.split(reading, self.growing)):
+            return self.planned(arguments, reading, blend), None
+        kind, extents = parts
+        key = (self, kind, blend, options, values, types)
+        shared: _Shared | None = cache._find(key)
+        if shared and not shared.stretched.overlaps(reading.pointers, extents):
+            return shared, extents
+        own, axes = self.planned(arguments, reading, blend), self.traits["grows"]
+        if not shared and growth.can_stretch(own.program, axes):
+            stretched = growth.Stretched(own.program, axes, extents.length)
+            shared = _Shared(own.trace, own.operands, own.rule, own.wrt, own.in_place, stretched)
+            cache._keep(key, shared, is_new=False)
+        return own, None
 
     def trace(
         self,

@@ -25,8 +25,11 @@ _SPREAD = 0x9E3779B97F4A7C15  # odd, so no two counts give one seed
 
 
 def _prepare(arguments: Arguments) -> dict[str, HostData | None]:
+    rate = arguments["dropout"]
+    if arguments["rng"] is None and type(rate) is float and not rate:  # as in most calls
+        return {}
     data = key(arguments["rng"])
-    if not Rate.parse("dropout", arguments["dropout"]):
+    if not Rate.parse("dropout", rate):
         return {"rng": None}
     if not isinstance(data, LiveData):
         return {"rng": data}
@@ -43,8 +46,11 @@ def _check_lengths(t: Trace, lengths: Tensor, k: Tensor) -> None:
     batch, _, keys, _ = k.shape
     indices.integral("lengths", lengths)
     checks.shaped("lengths", lengths, (batch,), "one for each item of the batch")
-    meaning = f"as there are {keys} keys"
-    t.check(lengths, lambda values: indices.within("lengths", values, keys + 1, meaning))
+
+    def check(values: np.ndarray, keys: int = keys) -> None:
+        indices.within("lengths", values, keys + 1, f"as there are {keys} keys")
+
+    t.check(lengths, check)
 
 
 def _for_engines(
@@ -55,7 +61,7 @@ def _for_engines(
     return lengths and t.on_device(lengths), rng and t.on_device(rng)
 
 
-@op(prepare=_prepare, from_host=("lengths",))
+@op(prepare=_prepare, from_host=("lengths",), grows=Attention.growing)
 def _attention(
     t: Trace,
     q: Tensor,

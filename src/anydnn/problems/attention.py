@@ -14,6 +14,7 @@ runs both passes, and it takes a forward pass with statistics only if it would t
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,7 @@ class Attention(AttentionPass):
     """Whether the backward pass will have a `dmask`."""
 
     outputs = ("y", "statistics")
+    growing = MappingProxyType({"k": -2, "v": -2, "mask": -1})
 
     def backward(
         self, dy: Tensor, lengths: Tensor | None, key: Tensor | None, gradients: dict[str, Tensor]

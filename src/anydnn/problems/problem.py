@@ -99,6 +99,8 @@ class Problem:
     """The fields along whose first axis the work can be cut. Other outputs are sums over it."""
     private: ClassVar[tuple[str, ...]] = ()
     """The fields that each engine fills in its own way: scratch, or notes for its backward pass."""
+    growing: ClassVar[Mapping[str, int]] = {}
+    """The inputs whose length a kernel may take with each launch, with its axis from the end."""
 
     @lazy
     def tensors(self) -> dict[str, Tensor]:

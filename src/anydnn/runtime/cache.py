@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from anydnn import disk as _disk
@@ -13,6 +14,7 @@ __all__ = ["CacheInfo", "clear", "info"]
 _CAPACITY = 1024
 _entries: dict[Hashable, list[Any]] = {}
 """Each plan with the time of its last use. An ordered dict would hash the key twice a call."""
+_oldest: list[tuple[int, Hashable]] = []
 _lock = threading.RLock()
 _hits = _misses = 0
 
@@ -48,6 +50,7 @@ def clear(*, disk: bool = False) -> None:
     global _hits, _misses
     with _lock:
         _entries.clear()
+        _oldest.clear()
         _hits = _misses = 0
     _precedents.clear()
     if disk:
@@ -68,13 +71,26 @@ def _find(key: Hashable) -> Any:
     return entry[0]
 
 
-def _keep(key: Hashable, plan: object) -> None:
+def _keep(key: Hashable, plan: object, is_new: bool = True) -> None:
+    """`is_new` is false for a plan that another key has brought already."""
     global _misses
     with _lock:
-        _misses += 1
+        _misses += is_new
         _entries[key] = [plan, _hits + _misses]
         if len(_entries) > _CAPACITY:
-            del _entries[min(_entries.items(), key=lambda item: item[1][1])[0]]
+            _drop_oldest()
+
+
+def _drop_oldest() -> None:
+    """One search finds the next ones too. Any that is used meanwhile is then passed over."""
+    while True:
+        if not _oldest:
+            ages = [(entry[1], key) for key, entry in _entries.items()]
+            _oldest.extend(sorted(ages, key=itemgetter(0), reverse=True)[-_CAPACITY // 8 :])
+        used, key = _oldest.pop()
+        if key in _entries and _entries[key][1] == used:
+            del _entries[key]
+            return
 
 
 def _forget(is_stale: Callable[[Any], bool]) -> None:

@@ -72,7 +72,7 @@ class WriteGuard:
         self, operands: Operands, written: Collection[Storage], in_place: Collection[str]
     ) -> None:
         self._names, self._tensors = list(operands.tensors), list(operands.tensors.values())
-        self._in_place = in_place
+        self.in_place = in_place
         self._outputs = []
         self.slots = []
         for slot, tensor in enumerate(self._tensors):
@@ -124,11 +124,11 @@ class WriteGuard:
     def _check_closely(self, slot: int, other: int, pointers: Sequence[int]) -> None:
         """Their ranges meet, but slices of one array can interleave without sharing an element."""
         a, b, name = self._tensors[slot], self._tensors[other], self._names[other]
-        if name in self._in_place and pointers[slot] == pointers[other] and _same_view(a, b):
+        if name in self.in_place and pointers[slot] == pointers[other] and _same_view(a, b):
             return
         if not share_memory(place(a, pointers[slot]), place(b, pointers[other])):
             return
-        allowed = f"{name} itself or " if name in self._in_place else ""
+        allowed = f"{name} itself or " if name in self.in_place else ""
         raise ArgumentError(f"{self._names[slot]} overlaps {name}; pass {allowed}a separate array")
 
 

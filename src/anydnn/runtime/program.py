@@ -11,7 +11,7 @@ from anydnn.arrays.library import Allocator, Library
 from anydnn.arrays.numpy import LIBRARY as NUMPY
 from anydnn.arrays.view import View
 from anydnn.cuda import streams
-from anydnn.engines.engine import Call, Launch
+from anydnn.engines.engine import Call, Extents, Launch
 from anydnn.errors import ArgumentError, DTypeError, OutOfMemoryError, UnsupportedError
 from anydnn.runtime.loans import Writes
 from anydnn.runtime.operands import Operands, WriteGuard
@@ -106,14 +106,15 @@ class Program:
         stream: int | None = None,
         repeats: bool = False,
         allocators: Sequence[tuple[Allocator, int]] = (),
+        extents: Extents | None = None,
     ) -> int:
         """Launch, and add what is made to `holders`. `stream` defaults to the first array's.
 
         `repeats` says that the same addresses are likely to come again. `allocators` stand in for
-        the program's own.
+        the program's own. `extents` are for kernels that take them, and exclude `repeats`.
         """
         if self._checks or self.operands.live:
-            self._admit(holders, pointers)
+            self._admit(holders, pointers, extents)
         elif self._writes:
             self.guard.check(holders, pointers)
         device = self.device
@@ -139,7 +140,7 @@ class Program:
             if self._writes:
                 self._writes.announce(holders, pointers)
             launch = schedule.repeat if repeats and self._may_replay else schedule.launch
-            call = _new_tuple(Call, (stream, alpha, beta))
+            call = _new_tuple(Call, (stream, alpha, beta, extents))
             if stream or self._on_other_streams:
                 self._launch_in_order(schedule, launch, holders, pointers, call)
             else:
@@ -188,10 +189,11 @@ class Program:
             return deliver(holders[slots[0]])
         return self.work.packed([deliver(holders[slot]) for slot in slots])
 
-    def _admit(self, holders: list[Any], pointers: list[int]) -> None:
+    def _admit(self, holders: list[Any], pointers: list[int], extents: Extents | None) -> None:
         """The checks that need more than addresses."""
+        length = extents[:1] if extents else ()
         for seen, check in self._checks:
-            check(*(t.at(pointers[slot] + t.offset, writable=False) for slot, t in seen))
+            check(*(t.at(pointers[slot] + t.offset, writable=False) for slot, t in seen), *length)
         self.guard.check(holders, pointers)
         lead = holders[self._lead]
         if self.operands.live and streams.is_capturing(self.library.stream(lead, self.device)):

@@ -27,7 +27,7 @@ class Step(NamedTuple):
         launch, scalars = self.kernel.launch, self.scalars
         if scalars is None:
             return launch
-        return lambda pointers, call: launch(pointers, Call(call.stream, *scalars))
+        return lambda pointers, call: launch(pointers, Call(call.stream, *scalars, call.extents))
 
 
 class Schedule:
@@ -74,7 +74,7 @@ class Schedule:
 
         Launching a graph costs the host a third of what cuDNN takes to launch one kernel.
         """
-        stream, alpha, beta = call
+        stream, alpha, beta, _ = call
         key = (*pointers, alpha, beta)
         if stream and streams.is_capturing(stream):
             self.launch(pointers, call)

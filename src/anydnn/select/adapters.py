@@ -12,6 +12,7 @@ from anydnn.problems.attention import AttentionPass
 from anydnn.problems.conv import ConvPass
 from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.elementwise import Copies, Copy, Fill, Upload
+from anydnn.problems.norm_product import NormProduct
 from anydnn.problems.problem import Problem, Tensor
 from anydnn.problems.reduce import Reduce
 from anydnn.select import channels, conv_forms, padding
@@ -29,7 +30,7 @@ def forms(problem: Problem, device: Device) -> Iterator[Form]:
     yield Form.of("", problem, [problem])
     if isinstance(problem, Copy | Copies | Upload):  # the other forms are made of copies
         return
-    if isinstance(problem, ConvAndNormalize):  # it saves less than a copy takes
+    if isinstance(problem, ConvAndNormalize | NormProduct):  # they save less than a copy takes
         return
     own, other = sorted((row_major, channels_last), key=lambda o: _misplaced(problem, o))
     packed, reordered = _packed(problem, own), _packed(problem, other)

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anydnn.arrays import dtypes
-from anydnn.problems.conv import Conv
+from anydnn.problems.conv import Conv, ConvBackwardData
 from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.dropout import Dropout
 from anydnn.problems.elementwise import Apply, Copies, Copy, Upload
 from anydnn.problems.norm import Normalize
+from anydnn.problems.norm_product import NormProduct
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import ApplyAndSum, Reduce
 from anydnn.problems.sampling import (
@@ -23,12 +24,13 @@ from anydnn.runtime.work import Task
 _LEAST_TERMS = 16
 """Of each sum. With fewer, the partial sums are about as much to read as the terms."""
 _MOST_COPIES = 8
+_FEW_ROWS = 4
 
 
 class Joined(NamedTuple):
     task: Task
     parts: list[Task]
-    """What it stands for. They run in its place if no engine takes it, for want of workspace."""
+    """What it stands for. They run in its place if no engine takes it, or has the workspace."""
 
 
 def joined(tasks: Iterable[Task]) -> list[Joined]:
@@ -47,10 +49,10 @@ def _both(first: Task, second: Task) -> Task | None:
         return None
     if summed := _apply_and_sum(first, second):
         return second._replace(problem=summed, is_main=False)
-    problem = (
-        _copies(first, second) or _both_gradients(first, second) or _conv_and_norm(first, second)
-    )
-    return second._replace(problem=problem) if problem else None
+    for join in _copies, _both_gradients, _conv_and_norm, _norm_product:
+        if problem := join(first, second):
+            return second._replace(problem=problem)
+    return None
 
 
 def without_uploads(tasks: Iterable[Task]) -> list[Task]:
@@ -127,6 +129,29 @@ def _conv_and_norm(first: Task, second: Task) -> ConvAndNormalize | None:
     if not (is_plain and is_by_channel) or conv.residual or conv.activation:
         return None
     return ConvAndNormalize.of(conv, norm)
+
+
+def _norm_product(first: Task, second: Task) -> NormProduct | None:
+    """On so few rows that the norm takes less than its launch, as when a model decodes."""
+    norm, product, options = first.problem, second.problem, second.options
+    if not (isinstance(norm, Normalize) and isinstance(product, Conv | ConvBackwardData)):
+        return None
+    source, *others, out = product.tensors.values()
+    if not (product.is_product and source.size and out.size) or source.shape[0] > _FEW_ROWS:
+        return None
+    if options.tune or options.engine != options.family or first[1:] != second[1:]:
+        return None
+    rows = norm.y.reshape(source.shape) if norm.y.size == source.size else None
+    is_plain = norm.tensors.keys() <= {"x", "scale", "bias", "y"} and not norm.y.blend
+    is_by_rows = norm.formula.axes == (norm.x.ndim - 1,) and norm.x.shape[-1] == source.shape[1]
+    read = source.reshape(source.shape)  # for the same strides on axes of size 1
+    if not (is_plain and is_by_rows and rows and read and _is_same(rows, read)):
+        return None
+    # Every block reads all of the norm's inputs, while others may be writing.
+    inputs = {t.storage for name, t in norm.tensors.items() if name != "y"}
+    is_apart = not inputs & {source.storage, out.storage}
+    is_apart &= all(t.storage is not source.storage for t in (*others, out))
+    return NormProduct.of(norm, product) if is_apart else None
 
 
 def _apply_and_sum(first: Task, second: Task) -> ApplyAndSum | None:

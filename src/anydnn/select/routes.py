@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
-from itertools import product, tee
+from itertools import tee
 from weakref import WeakValueDictionary
 
 from anydnn import engines
@@ -36,7 +36,7 @@ class Search:
         self.problem = problem
         self.target = target
         self.engines = engines.allowed(type(problem), target)
-        self._forms = list(adapters.forms(problem, target.device))
+        (self._forms,) = tee(enumerate(adapters.forms(problem, target.device)), 1)
         self._offers: dict[tuple[int, Engine], Iterator[Candidate]] = {}
         self._detached: dict[int, Problem] = {}
         self._served: dict[Engine, Form] = {}
@@ -44,12 +44,10 @@ class Search:
 
     def routes(self, *ranks: Rank) -> Iterator[Route]:
         """Those of these ranks, or of all."""
-        pairs = list(product(enumerate(self._forms), self.engines))
-        pairs.sort(key=lambda pair: pair[0][1].main is not self.problem or not pair[1].leads)
-        for rank, ((index, form), engine) in product(ranks or Rank, pairs):
+        for rank, index, form, engine in self._meetings(ranks or tuple(Rank)):
             is_served = not engine.tries_forms and self._served.get(engine, form) is not form
-            if max(engine.rank, form.rank) <= rank and not is_served:
-                for candidate in self._offered(index, engine):
+            if form.rank <= rank and not is_served:
+                for candidate in self._offered(index, form, engine):
                     if max(candidate.rank, form.rank) == rank:
                         yield Route(engine, candidate, form, rank)
 
@@ -87,13 +85,25 @@ class Search:
         head = f"nothing can run {type(self.problem).__name__} on {device}{forced}"
         return UnsupportedError("\n".join([head, *lines]))
 
-    def _offered(self, index: int, engine: Engine) -> Iterator[Candidate]:
+    def _meetings(self, ranks: tuple[Rank, ...]) -> Iterator[tuple[Rank, int, Form, Engine]]:
+        """A form is worked out only once an engine is to see it."""
+        for rank in ranks:
+            ready = [engine for engine in self.engines if engine.rank <= rank]
+            if not ready:
+                continue
+            own = next(((i, f) for i, f in copy(self._forms) if f.main is self.problem), None)
+            yield from ((rank, *own, engine) for engine in ready if own and engine.leads)
+            for index, form in copy(self._forms):
+                for engine in ready:
+                    if not engine.leads if form.main is self.problem else engine.sees_forms:
+                        yield rank, index, form, engine
+
+    def _offered(self, index: int, form: Form, engine: Engine) -> Iterator[Candidate]:
         if (index, engine) not in self._offers:
-            (self._offers[index, engine],) = tee(self._ask(index, engine), 1)
+            (self._offers[index, engine],) = tee(self._ask(index, form, engine), 1)
         return copy(self._offers[index, engine])  # the copy of a tee starts at the beginning
 
-    def _ask(self, index: int, engine: Engine) -> Iterator[Candidate]:
-        form = self._forms[index]
+    def _ask(self, index: int, form: Form, engine: Engine) -> Iterator[Candidate]:
         if index not in self._detached:
             # A kernel serves every equal problem, whichever tensors share memory in this one.
             self._detached[index] = form.main.detached()

@@ -3,11 +3,12 @@
 import ctypes
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,8 +24,12 @@ from anydnn.problems.problem import Blend, Problem, Tensor
 BLOCK = 256
 _OLDEST, _STARTS_EARLY = 75, 90
 _NULL = -3
-"""The slot of the null pointer in a launch's key, which ends in it, alpha and beta."""
+"""The slot of the null pointer in a launch's key, which ends in it, alpha and beta. The extents
+come before it."""
 _TYPES = {"float32": "float", "float64": "double", "int32": "int"}
+
+P = TypeVar("P", bound=Problem)
+Operand = Tensor | list[Tensor] | list[Tensor | None] | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,33 @@ class TmaDescriptor:
 
 
 @dataclass(frozen=True)
+class Late:
+    """An ``int64`` that follows `Call.extents`: a multiple of one stride, or else the length."""
+
+    planned: int
+    name: str | None = None
+    axis: int = 0
+    factor: int = 1
+
+    def __mul__(self, factor: int) -> "Late":
+        return replace(self, planned=self.planned * factor, factor=self.factor * factor)
+
+    __rmul__ = __mul__
+
+
+def with_late_strides(problem: P) -> P:
+    """Its `growing` tensors get strides that are `Late`, and so serve only to make a constant."""
+
+    def marked(name: str, tensor: Tensor) -> Tensor:
+        axes = enumerate(zip(tensor.shape, tensor.strides, strict=True), -tensor.ndim)
+        strides: Any = tuple(Late(s, name, axis) if n > 1 else s for axis, (n, s) in axes)
+        return replace(tensor, strides=strides)
+
+    growing = problem.among(tuple(problem.growing))
+    return problem.replacing({name: marked(name, tensor) for name, tensor in growing.items()})
+
+
+@dataclass(frozen=True)
 class Launch:
     """One launch of ``kernel<*template>(*operands, Scale, *constants)``.
 
@@ -51,7 +83,7 @@ class Launch:
     which is then placed in the workspace, or null. A list of them is one array of pointers.
 
     Each constant is one parameter: an int (``int64``), a float (``Real``), bytes, or a sequence
-    of these for a struct.
+    of these for a struct. The first may also hold numbers that are `Late`.
 
     A kernel that has `maps` takes them before its operands. One that `starts_early` waits for the
     kernels before it by itself, as in ptx_launch.cuh, and may have a `cluster` of so many blocks
@@ -60,7 +92,7 @@ class Launch:
 
     kernel: str
     template: Sequence[object]
-    operands: Sequence[Tensor | list[Tensor] | None]
+    operands: Sequence[Operand]
     constants: Sequence[object]
     grid: tuple[int, ...]
     block: tuple[int, ...] = (BLOCK,)
@@ -101,8 +133,8 @@ def assemble(problem: Problem, target: Target, *launches: Launch | LibraryCall) 
             steps.append(_launcher(launch, addresses, target).launch)
 
     def run(pointers: Sequence[int], call: Call) -> None:
-        stream, alpha, beta = call
-        key = (*pointers, 0, alpha, beta)
+        stream, alpha, beta, extents = call
+        key = (*pointers, extents, 0, alpha, beta)
         for step in steps:
             step(key, stream)
 
@@ -131,7 +163,12 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
     source = Path(__file__).parent / f"{stem}.cu"
     binary = compile_kernel(source, instance(name, *launch.template), target.device.capability)
     pointers = ["Q" * (len(item) if isinstance(item, list) else 1) for item in launch.operands]
-    fields: list[str | bytes] = [*pointers, "dd", *map(_encoded, launch.constants)]
+    first = _with_late_numbers(launch.constants[:1])
+    late = [(index - len(first), x) for index, x in enumerate(first) if isinstance(x, Late)]
+    planned = [x.planned if isinstance(x, Late) else x for x in first]
+    codes = ["".join("q" if isinstance(x, Late) else f"{len(x)}s" for x in first)] * bool(late)
+    rest = map(_encoded, launch.constants[len(codes) :])
+    fields: list[str | bytes] = [*pointers, "dd", *codes, *rest]
     grid, block = ((*sizes, 1, 1)[:3] for sizes in (launch.grid, launch.block))
     fields = [*[f"{tensor_maps.SIZE}s"] * len(launch.maps), *fields]
     maps = [descriptor.mapped().at for descriptor in launch.maps if target.device.has_context]
@@ -141,6 +178,12 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
         if maps:
             values[: len(maps)] = map(operator.call, maps, values)
         values += key[-2:]
+        if late:
+            values += planned
+            if extents := key[_NULL - 1]:
+                length, strides = extents
+                for place, x in late:
+                    values[place] = strides[x.name][x.axis] * x.factor if x.name else length
         return values
 
     given = binary, target.device, grid, block, launch.shared, fields, arguments
@@ -155,8 +198,28 @@ def _call(
     run(*[key[slot] + offset for slot, offset in addresses], stream)
 
 
-def _flat(operands: Iterable[Tensor | list[Tensor] | None]) -> list[Tensor | None]:
+def _flat(operands: Iterable[Operand]) -> list[Tensor | None]:
     return [t for item in operands for t in (item if isinstance(item, list) else [item])]
+
+
+def _with_late_numbers(value: Any) -> list[Late | bytes]:
+    """Those of a constant, and the bytes between them. Empty if it has none."""
+
+    def leaves(value: Any) -> Iterator[Any]:
+        if isinstance(value, Late | bytes | int | float):
+            yield value
+        else:
+            for part in value:
+                yield from leaves(part)
+
+    found = list(leaves(value))
+    if not any(isinstance(leaf, Late) for leaf in found):
+        return []
+    parts: list[Late | bytes] = []
+    for is_late, run in groupby(found, lambda leaf: isinstance(leaf, Late)):
+        members = list(run)
+        parts += members if is_late else [_encoded(members)]
+    return parts
 
 
 def _encoded(value: Any) -> bytes:

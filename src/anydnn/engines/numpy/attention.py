@@ -7,8 +7,8 @@ the peak that was taken off its row of the mask.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -41,9 +41,11 @@ _CAUSAL_ROWS = 128
 class _Sight:
     """Which keys the queries of a box see: a range for each, whatever the mask says."""
 
-    def __init__(self, problem: AttentionPass, lengths: np.ndarray | None, rows: Box) -> None:
+    def __init__(
+        self, problem: AttentionPass, keys: int, lengths: np.ndarray | None, rows: Box
+    ) -> None:
         self.rows, self._problem = rows, problem
-        self._valid: Any = problem.k.shape[2]
+        self._valid: Any = keys
         self._fewest = most = self._valid
         if lengths is not None:
             self._valid = lengths[rows[0], None, None, None, None].astype(np.int64)
@@ -103,7 +105,7 @@ class _Scores:
     peaks: np.ndarray | None
 
     def sight(self, box: Box) -> _Sight:
-        return _Sight(self.problem, self.lengths, box[:4])
+        return _Sight(self.problem, self.k.shape[3], self.lengths, box[:4])
 
     def tile(self, sight: _Sight, box: Box) -> np.ndarray:
         scores = _by_head(_queries(self.q, box), _transposed(sight.keys(self.k, box)))
@@ -130,11 +132,11 @@ class _Scores:
 
 def _peaks_shape(problem: AttentionPass) -> Shape | None:
     """Queries that see the same part of the same row of an additive mask share a peak."""
-    mask = _grouped(problem).mask
-    if mask is None or mask.dtype == np.bool_:
+    if problem.mask is None or problem.mask.dtype == np.bool_:
         return None
-    batch = problem.q.shape[0] if problem.lengths else mask.shape[0]
-    return batch, *mask.shape[1:3], problem.q.shape[2] if problem.causal else mask.shape[3], 1
+    batch, *heads, rows, _ = _in_groups(problem.k.shape[1], problem.mask.shape)
+    batch = problem.q.shape[0] if problem.lengths else batch
+    return batch, *heads, problem.q.shape[2] if problem.causal else rows, 1
 
 
 def _find_peaks(scores: _Scores, peaks: np.ndarray, step: int, rows: Box) -> None:
@@ -151,9 +153,15 @@ def _find_peaks(scores: _Scores, peaks: np.ndarray, step: int, rows: Box) -> Non
 
 @solves(Attention, name="tiled", blends=True)
 def attention(problem: Attention, target: Target) -> Kernel:
-    grid, dtype, shape = _grid(problem), dtypes.accumulator(problem.q.dtype), _peaks_shape(problem)
-    queries = list(product(*grid.cuts[:4]))
-    mask_rows = list(product(*Grid(shape, grid.tile).cuts[:4])) if shape else []
+    """It takes the number of keys from the arrays, so that one plan serves a growing cache."""
+    dtype, shape = dtypes.accumulator(problem.q.dtype), _peaks_shape(problem)
+    groups = partial(_in_groups, problem.k.shape[1])
+
+    @lru_cache(1)
+    def tiles(keys: int) -> tuple[int, list[Box], list[Box]]:
+        grid = _grid(problem, keys)
+        mask_rows = list(product(*Grid(shape, grid.tile).cuts[:4])) if shape else []
+        return grid.tile[4], list(product(*grid.cuts[:4])), mask_rows
 
     def run(
         q: np.ndarray,
@@ -165,17 +173,21 @@ def attention(problem: Attention, target: Target) -> Kernel:
         key: np.ndarray | None = None,
         statistics: Output | None = None,
     ) -> None:
+        step, queries, mask_rows = tiles(k.shape[2])
+        q, k, v = (array.reshape(groups(array.shape)) for array in (q, k, v))
+        y = y._replace(array=y.array.reshape(groups(y.array.shape)))
+        mask = None if mask is None else mask.reshape(groups(mask.shape))
         scores = _Scores(
             problem, q, k, mask, lengths, key, np.empty(shape, dtype) if shape else None
         )
         notes = None if statistics is None else _per_query(statistics.array, q)
         if scores.peaks is not None:
-            each(partial(_find_peaks, scores, scores.peaks, grid.tile[4]), mask_rows)
+            each(partial(_find_peaks, scores, scores.peaks, step), mask_rows)
         if notes is not None:
             notes[2:] = 0 if scores.peaks is None else scores.peaks
-        each(partial(_attend, scores, v, y, notes, grid.tile[4]), queries)
+        each(partial(_attend, scores, v, y, notes, step), queries)
 
-    return kernel(_grouped(problem), run)
+    return replace(kernel(problem, run), takes_extents=True)
 
 
 def _attend(
@@ -230,7 +242,7 @@ class _Slopes:
 
 @solves(AttentionBackward, name="tiled", blends=True)
 def attention_backward(problem: AttentionBackward, target: Target) -> Kernel:
-    grid, shape = _grid(problem), _peaks_shape(problem)
+    grid, shape = _grid(problem, problem.k.shape[2]), _peaks_shape(problem)
     queries, heads = list(product(*grid.cuts[:4])), list(product(*grid.cuts[:2]))
 
     def run(
@@ -318,19 +330,20 @@ def _per_query(flat: np.ndarray, q: np.ndarray) -> np.ndarray:
     return flat.reshape(PER_QUERY, *q.shape[:4], 1)
 
 
+def _in_groups(key_heads: int, shape: Shape) -> Shape:
+    """With the heads cut in two axes, which never takes a copy."""
+    batch, heads, *rest = shape
+    return batch, min(heads, key_heads), heads // min(heads, key_heads), *rest
+
+
 def _grouped(problem: AttentionPass) -> AttentionPass:
-    views = {}
-    for name, tensor in problem.tensors.items():
-        if tensor.ndim == 4:
-            batch, heads, *rest = tensor.shape
-            key_heads = min(heads, problem.k.shape[1])
-            views[name] = tensor.reshape((batch, key_heads, heads // key_heads, *rest)) or tensor
+    groups = partial(_in_groups, problem.k.shape[1])
+    views = {n: t.reshape(groups(t.shape)) or t for n, t in problem.tensors.items() if t.ndim == 4}
     return problem.replacing(views)
 
 
-def _grid(problem: AttentionPass) -> Grid:
-    grouped = _grouped(problem)
-    shape = (*grouped.q.shape[:4], grouped.k.shape[3])
+def _grid(problem: AttentionPass, keys: int) -> Grid:
+    shape = _in_groups(problem.k.shape[1], (*problem.q.shape[:3], keys))
     width = max(problem.q.shape[3], problem.v.shape[3])
 
     *outer, rows, columns = shape

@@ -64,16 +64,19 @@ def kernel(problem: Problem, run: Callable[..., None], by_name: bool = True) -> 
 
     A tensor with no axes comes with one, since NumPy turns 0-d results into scalars.
     """
-    written = problem.written
+    written, tensors = problem.written, problem.tensors
+    growing = {n: (tensors[n], axis) for n, axis in problem.growing.items() if n in tensors}
     operands = [
         (name, _viewer(t if t.ndim else t.unsqueeze(0)), name in written, t.blend)
-        for name, t in problem.tensors.items()
+        for name, t in tensors.items()
     ]
 
     @np.errstate(all="ignore")  # NaN and infinity pass in silence, as on a GPU
     def launch(pointers: Sequence[int], call: Call) -> None:
         arrays: dict[str, np.ndarray | Output] = {}
         for slot, (name, view, is_output, blend) in enumerate(operands):
+            if call.extents and name in growing:
+                view = _viewer(call.extents.of(name, *growing[name]))
             array = view(pointers[slot])
             array.setflags(write=is_output)
             arrays[name] = Output(array, blend, call) if is_output else array

@@ -6,6 +6,7 @@ a model that went back and forth between them would be slower than on either alo
 
 from collections.abc import Sequence
 from contextvars import Context
+from dataclasses import replace
 
 from anydnn import engines
 from anydnn.arrays import dtypes
@@ -77,7 +78,7 @@ def _tiled(problem: Problem, target: Target) -> Kernel:
         with threads.exactly(1 if is_serial else threads.allowed()):
             context.copy().run(inner.launch, pointers, call)
 
-    return Kernel(launch, inner.workspace_size)
+    return replace(inner, launch=launch)
 
 
 def _numpy(kind: type[Problem]) -> Engine:

@@ -3,15 +3,17 @@
 Lengths and strides reach the kernels at launch, so a new one compiles nothing.
 """
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from anydnn.arrays.operands import ALIGNMENT
-from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
+from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.attention import rivals
-from anydnn.engines.kernels.attention.flash_launches import launches, outer_strides
-from anydnn.engines.kernels.launches import assemble
+from anydnn.engines.kernels.attention.flash_launches import geometry, launches, outer_strides
+from anydnn.engines.kernels.launches import Late, assemble, with_late_strides
 from anydnn.errors import UnsupportedError
 from anydnn.problems.attention import Attention, AttentionBackward, AttentionPass, Causal
 from anydnn.problems.problem import Tensor
@@ -19,6 +21,9 @@ from anydnn.problems.problem import Tensor
 P = TypeVar("P", bound=AttentionPass)
 
 _WIDEST, _LONGEST = 256, 1 << 28
+_FEW_QUERIES = 16
+_LENGTHS = (128, 1024, 8192, _LONGEST)
+"""The keys of a few queries are divided into the parts that would suit the next of these."""
 _BY_QUERY = ("q", "y", "dy", "dq")
 
 
@@ -73,12 +78,37 @@ def _refuse(problem: AttentionPass, target: Target) -> None:
 def _build(problem: AttentionPass, target: Target, *passes: AttentionPass) -> Kernel:
     """Sums are divided among blocks only if the workspace has room for their parts."""
     limit = target.options.workspace_limit
+    decodes = problem.q.shape[2] <= _FEW_QUERIES and not problem.statistics
     for divides in (True, False):
-        steps = [step for each in passes for step in launches(_packed(each), target, divides)]
-        kernel = assemble(problem, target, *steps)
+        if decodes:
+            kernel = _for_any_length(problem, target, divides)
+        else:
+            steps = [step for each in passes for step in launches(_packed(each), target, divides)]
+            kernel = assemble(problem, target, *steps)
         if limit is None or kernel.workspace_size <= limit:
             break
     return kernel
+
+
+def _for_any_length(problem: AttentionPass, target: Target, divides: bool) -> Kernel:
+    """The length and strides of the keys come with each launch, which also picks the parts."""
+    packed, k = _packed(problem), problem.k
+    late = geometry(_packed(with_late_strides(problem)), Late(k.shape[2]))
+    by_grid: dict[tuple[int, ...], Kernel] = {}
+    kernels = []
+    for length in _LENGTHS:
+        longest = replace(packed, k=replace(k, shape=(*k.shape[:2], length, k.shape[3])))
+        first, *rest = launches(longest, target, divides)
+        if first.grid not in by_grid:
+            first = replace(first, constants=(late, *first.constants[1:]))
+            by_grid[first.grid] = assemble(problem, target, first, *rest)
+        kernels.append(by_grid[first.grid])
+
+    def launch(pointers: Sequence[int], call: Call) -> None:
+        length = call.extents.length if call.extents else k.shape[2]
+        kernels[bisect_left(_LENGTHS, length)].launch(pointers, call)
+
+    return Kernel(launch, max(kernel.workspace_size for kernel in kernels), takes_extents=True)
 
 
 def _packed(problem: P) -> P:

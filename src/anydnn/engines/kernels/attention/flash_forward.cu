@@ -5,6 +5,7 @@
 // the values of the tile before. Several blocks may divide the keys.
 #include "flash_masks.cuh"
 #include "flash_products.cuh"
+#include "ptx_launch.cuh"
 
 template <class F>
 struct Memory {
@@ -64,6 +65,7 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
   auto& memory = *reinterpret_cast<Memory<F>*>(bytes);
 
   const Place at = schedule.own(F::kRows, true);
+  wait_for_turn();
   memory.q.fetch(g.q.at(in.q, at.b, at.h, at.row), g.q.row, g.queries - at.row, g.width);
   const TileSight sight(g, in.lengths, at.b);
   const auto* k = g.k.at(in.k, at.b, g.group.quotient(at.h), 0);

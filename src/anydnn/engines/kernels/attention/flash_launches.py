@@ -12,7 +12,7 @@ from anydnn.engines.kernels.attention import flash_tiling
 from anydnn.engines.kernels.attention.flash_tiling import Role, Tiling, Work
 from anydnn.engines.kernels.attention.sight import sight
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import BLOCK, Launch, blocks, instance
+from anydnn.engines.kernels.launches import BLOCK, Late, Launch, blocks, instance
 from anydnn.engines.kernels.pointwise.dropout import encoded
 from anydnn.problems.attention import (
     PER_QUERY,
@@ -84,6 +84,7 @@ class _Result:
             (self.extent, whole.strides[3], self.pitch, self.count, float(sharpness)),
             (blocks(quads, BLOCK // lanes),),
             (BLOCK // lanes, lanes),
+            starts_early=True,
         )
         return [launch]
 
@@ -211,10 +212,11 @@ class _Pass:
             f"attention/{self.work.role.value}",
             (self._flash(shared), *template),
             (arrays, *results),
-            (_geometry(problem), *constants),
+            (geometry(problem, problem.k.shape[2]), *constants),
             (grid,),
             (32 * self.tiling.warps,),
             shared,
+            starts_early=self.work.role is Role.FORWARD,
         )
 
     def _flash(self, shared: int) -> str:
@@ -244,9 +246,9 @@ class _Pass:
         return instance("Flash", *arithmetic, *masking, *tiles)
 
 
-def _geometry(problem: AttentionPass) -> list[object]:
+def geometry(problem: AttentionPass, keys: int | Late) -> list[object]:
     """A ``Geometry``."""
-    batch, heads, queries, keys = problem.scores_shape
+    batch, heads, queries, _ = problem.scores_shape
     widths = problem.q.shape[3], problem.v.shape[3]
     sizes = (batch, heads, queries, keys, *widths, divisor(heads // problem.k.shape[1]))
     names = ("q", "k", "v", "mask", "y", "dy")

@@ -3,6 +3,7 @@
 // A thread along x takes four neighbours of a row, and those along y share out their parts. The
 // parts of the forward pass are softmaxes over some of the keys, not yet divided by their totals.
 #include "flash_tile.cuh"
+#include "ptx_launch.cuh"
 
 // The sum of some parts. Only a softmax uses the other fields, as in `Statistics`.
 struct Total {
@@ -31,6 +32,9 @@ __global__ void merge(const float* parts, const Statistics* part_statistics, T* 
   const int64 quad = int64(blockIdx.x) * blockDim.x + threadIdx.x;
   const int64 row = quad / (pitch / 4), column = quad % (pitch / 4) * 4;
   const bool is_inside = row < extent.all_rows && column < extent.columns;
+  const int64 head = row / extent.rows;
+  out = extent.strides.at(out, head / extent.heads, head % extent.heads, row % extent.rows);
+  wait_for_turn();
   Total sum = {{}, kLowest, 0, kLowest};
 #pragma unroll 4
   for (int part = threadIdx.y; part < (is_inside ? count : 0); part += blockDim.y) {
@@ -53,8 +57,6 @@ __global__ void merge(const float* parts, const Statistics* part_statistics, T* 
   if (!is_inside || threadIdx.y) return;
   const float factor = !IsSoftmax ? 1 : sum.total == 0 ? 0 : 1 / sum.total;
   if (statistics && !column) statistics[row] = {sum.largest, sum.total, sum.peak, 0};
-  const int64 head = row / extent.rows;
-  out = extent.strides.at(out, head / extent.heads, head % extent.heads, row % extent.rows);
   for (int i = 0; i < 4 && column + i < extent.columns; ++i) {
     out[(column + i) * column_stride] = narrow<T>(sum.sums[i] * factor);
   }

@@ -1,5 +1,6 @@
 """Attention, on tiled.cu. It uses no tensor cores, so it is for what flash.py cannot run."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from anydnn.arrays import dtypes
 from anydnn.engines.engine import Kernel, Rank, Target, solves
 from anydnn.engines.kernels.attention import flash
 from anydnn.engines.kernels.attention.sight import sight
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.launches import BLOCK, Late, Launch, assemble, blocks, with_late_strides
 from anydnn.engines.kernels.pointwise.dropout import encoded
 from anydnn.errors import UnsupportedError
 from anydnn.problems.attention import PER_QUERY, Attention, AttentionBackward, AttentionPass
@@ -20,7 +21,8 @@ _TILE, _LANES = 64, 16
 @solves(Attention, name="tiled", rank=Rank.LAST)
 def _attention(problem: Attention, target: Target) -> Kernel:
     _refuse(problem, target)
-    return assemble(problem, target, _writing(problem, "attend", problem.y))
+    kernel = assemble(problem, target, _writing(problem, "attend", problem.y))
+    return replace(kernel, takes_extents=True)
 
 
 @solves(AttentionBackward, name="tiled", rank=Rank.LAST)
@@ -84,16 +86,21 @@ def _inputs(problem: AttentionPass) -> list[Any]:
 
 def _geometry(problem: AttentionPass) -> list[object]:
     q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
+    late = with_late_strides(problem)
     batch, heads, queries, keys = problem.scores_shape
-    sizes = (batch, heads, heads // k.shape[1], queries, keys, q.shape[3], v.shape[3])
+    sizes = (batch, heads, heads // k.shape[1], queries, Late(keys), q.shape[3], v.shape[3])
     mask_type = 1 + [np.bool_, q.dtype, dtypes.FLOAT32].index(mask.dtype) if mask else 0
-    mask = mask and mask.broadcast(problem.scores_shape)
-    strides = [_strides(tensor or q) for tensor in (q, k, v, mask, problem.tensors.get("dy"))]
+
+    def matrices(of: AttentionPass) -> list[Tensor]:
+        mask = of.mask.broadcast(of.scores_shape) if of.mask else q
+        return [q, of.k, of.v, mask, of.tensors.get("dy", q)]
+
+    strides = list(map(_strides, matrices(problem), matrices(late)))
     return [sizes, sight(problem), mask_type, problem.scale, encoded(problem.rate), strides]
 
 
-def _strides(tensor: Tensor) -> tuple[int, ...]:
+def _strides(tensor: Tensor, late: Tensor | None = None) -> tuple[int, ...]:
     *outer, step = tensor.strides
     is_aligned = tensor.alignment >= min(4 * tensor.dtype.itemsize, 16)
     in_fours = all(n % 4 == 0 for n in (*outer, tensor.shape[3]))
-    return (*tensor.strides, step == 1 and is_aligned and in_fours)
+    return (*(late or tensor).strides, step == 1 and is_aligned and in_fours)

@@ -5,6 +5,7 @@
 // kernels have a thread for each index.
 #include "indexing.cuh"
 #include "integers.cuh"
+#include "ptx_launch.cuh"
 
 struct Axis {
   int64 size, count, index_stride;
@@ -32,6 +33,7 @@ inline Pack<T, V> repeated(int64 bits) {
 template <class T, class Key, int V, int Rank, class Index>
 __global__ void take(const T* x, const Key* indices, T* y, Scale, Axis axis, int64 stride,
                      int64 missing, Walk<Rank, 3> walk) {
+  wait_for_turn();
   Index position = thread_number<Index>();
   if (position >= Index(walk.size)) return;
   auto at = walk.offsets(position);
@@ -60,6 +62,7 @@ __global__ void make_claims(const Key* indices, uint64* claims, Scale, Axis axis
 template <class T, class Key, int V, int Rank, class Index>
 __global__ void put(const T* values, const Key* indices, const uint64* claims, T* y, Scale,
                     Axis axis, int64 stride, int64 missing, Walk<Rank, 3> walk) {
+  wait_for_turn();
   Index position = thread_number<Index>();
   if (position >= Index(walk.size)) return;
   auto at = walk.offsets(position);

@@ -38,6 +38,7 @@ def _moving(
         operands,
         (_axis(whole.shape[p.axis], p.indices), stride, bits, walk.encoded()),
         (blocks(walk.size),),
+        starts_early=True,
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -80,9 +79,8 @@ class Operands:
         block: Shape,
     ) -> Launch:
         """Of ``kernel<Operands, *template>(Operands, Scale, Constants, *constants)``."""
-        pointers: Any = [self.tensors.get(name) for name in _COLUMNS]
-        template, constants = (self._type, *template), (self._constants, *constants)
-        return Launch(kernel, template, (pointers,), constants, grid, block, starts_early=True)
+        template, constants = (self.type, *template), (self.constants, *constants)
+        return Launch(kernel, template, (self.pointers,), constants, grid, block, starts_early=True)
 
     def sweeping(self, kernel: str, sweep: Sweep, *template: object) -> Launch:
         return self.launch(
@@ -104,7 +102,11 @@ class Operands:
         return self.having(partials=partials).sweeping(kernel, sweep)
 
     @property
-    def _type(self) -> str:
+    def pointers(self) -> list[Tensor | None]:
+        return list(map(self.tensors.get, _COLUMNS))
+
+    @property
+    def type(self) -> str:
         data = self.problem.x.dtype
         wide = dtypes.accumulator(data)
         roles = ("scale", "bias", "dscale", "dbias"), ("mean",), ("running_mean",), ("momentum",)
@@ -112,7 +114,7 @@ class Operands:
         return instance("Operands", data, *found)
 
     @property
-    def _constants(self) -> list[object]:
+    def constants(self) -> list[object]:
         formula = self.problem.formula
         n = formula.group_size(self.problem.x.shape)
         outputs = map(self.tensors.get, ("out", "dresidual", "dscale", "dbias"))

@@ -31,7 +31,7 @@ _FEW_ROUNDS = 8
 """Up to these, the blocks' partial sums are much of the work, and so blocks are few and large."""
 
 
-def _row(p: Operands) -> tuple[int, int]:
+def row_of(p: Operands) -> tuple[int, int]:
     """The length of a row, and the width of its packs."""
     problem, x, axes = p.problem, p.problem.x, p.problem.formula.axes
     if problem.formula.activation or problem.is_fixed or p.has("residual", "dresidual", *RUNNING):
@@ -54,7 +54,7 @@ def _row(p: Operands) -> tuple[int, int]:
 
 def by_rows(p: Operands, target: Target) -> Kernel:
     problem, x = p.problem, p.problem.x
-    length, width = _row(p)
+    length, width = row_of(p)
     kernel, load = ("backward", _BACKWARD) if p.has("dy") else ("forward", _FORWARD)
     elements = load.elements // blocks(x.dtype.itemsize, 2 if p.has("dy") else 4)
     packs = min(elements // width, load.elements // 2)

@@ -7,6 +7,7 @@
 #include "expression.cuh"
 #include "indexing.cuh"
 #include "inputs.cuh"
+#include "ptx_launch.cuh"
 
 struct Identity {
   int64 unused;
@@ -69,6 +70,7 @@ template <class Function, class A, class Sources, class Sinks, int V, int Unroll
           int Rank, class Index, int Count = Sources::count + Sinks::count>
 __global__ void map(Sources inputs, Sinks outputs, Scale scale, Function function,
                     Walk<Rank, Count> walk, int64 rest) {
+  wait_for_turn();
   Index size = walk.size;
   if constexpr (Ragged) {
     if (blockIdx.x == gridDim.x - 1) {

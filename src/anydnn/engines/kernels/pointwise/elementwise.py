@@ -67,6 +67,7 @@ def _mapping(
         (constant, walk.encoded(), rest),
         (blocks(walk.size, _THREADS * unroll) + (rest > 0),),
         (_THREADS,),
+        starts_early=True,
     )
 
 

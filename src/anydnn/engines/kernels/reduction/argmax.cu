@@ -2,6 +2,7 @@
 //
 // Teams as in teams.cuh. Where there are few items, the rows of the grid share the axis and each
 // writes a row of candidates, among which `choose` decides.
+#include "ptx_launch.cuh"
 #include "teams.cuh"
 
 template <class A, class Index>
@@ -29,6 +30,7 @@ struct Better {
 template <class T, int Unroll, bool Across, int V, int Rank, class Index>
 __global__ void __launch_bounds__(kBlock)
     argmax(const T* x, int64* y, Scale, Walk<Rank, 2> kept, Walk<1, 1> reduced) {
+  wait_for_turn();
   using Mine = Team<Across>;
   constexpr int kItems = Across ? V : 1;
   Index item = Mine::template item<Index>();
@@ -65,6 +67,7 @@ template <class T, int Rank, class Index>
 __global__ void __launch_bounds__(kBlock)
     choose(const T* x, const int64* candidates, int64* y, Scale, Walk<Rank, 2> kept, int64 count,
            int64 stride) {
+  wait_for_turn();
   using Mine = Team<false>;
   using Found = Best<Wide<T>, Index>;
   Index item = Mine::template item<Index>();

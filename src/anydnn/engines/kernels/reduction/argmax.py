@@ -12,19 +12,22 @@ from anydnn.problems.problem import Tensor
 
 _WIDEST = 4
 """Each item of a pack has a value and an index in registers."""
+_FEW = 1 << 18
 
 
 @offers(ArgMax)
 def _argmax(p: ArgMax, target: Target) -> Iterator[Candidate]:
     x, device = p.x, target.device
     teams = Teams.of([x], [p.axis], device, [p.y], widest=_WIDEST)
-    batches = Batches.of(teams, x.dtype.itemsize)
+    # Short batches spread a few rows, such as one token's logits, over more of the GPU.
+    batches = Batches.of(teams, x.dtype.itemsize, most=4 * teams.width if x.size < _FEW else 64)
     teams, parts = batches.teams, batches.parts(device)
 
     def search(y: Tensor, parts: int) -> Launch:
         shape = teams.across, teams.width, teams.kept.rank, teams.index
         template, grid = (x.dtype, batches.unroll, *shape), (teams.blocks, parts)
-        return Launch("reduction/argmax.argmax", template, (x, y), teams.walks, grid, teams.block)
+        given = (x, y), teams.walks, grid, teams.block
+        return Launch("reduction/argmax.argmax", template, *given, starts_early=True)
 
     if parts > 1:
         found = Tensor.empty((parts, p.y.size), p.y.dtype)
@@ -37,6 +40,7 @@ def _argmax(p: ArgMax, target: Target) -> Iterator[Candidate]:
             (items.encoded(), parts, x.strides[p.axis]),
             (blocks(items.size, BLOCK // lanes),),
             (lanes, BLOCK // lanes),
+            starts_early=True,
         )
         yield Candidate("two_pass", partial(assemble, p, target, search(found, parts), choice))
     yield Candidate("one_pass", partial(assemble, p, target, search(p.y, 1)))
