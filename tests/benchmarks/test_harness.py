@@ -11,7 +11,7 @@ import anydnn as dnn
 from benchmarks import report, runner
 from benchmarks.accuracy import TOLERANCE, WrongResultError, check
 from benchmarks.row import Outcome, Row, Timing
-from benchmarks.rows import attention, conv, cpu, dense, new_shape, pool
+from benchmarks.rows import attention, conv, cpu, decode, dense, new_shape, pool
 from benchmarks.sweep.case import Operand
 from benchmarks.timing import Replayed, medians
 
@@ -71,6 +71,12 @@ def test_each_call_of_the_decoding_row_has_one_more_key(monkeypatch):
     assert lengths == [lengths[0] + i for i in range(attention.WARM_UP + attention.ROUNDS)]
     assert not outcome.failures
     assert 0 < timing.error <= TOLERANCE[torch.bfloat16]
+
+
+def test_both_sides_of_the_language_model_row_give_the_same_logits():
+    sizes = {"vocab_size": 99, "n_positions": 20, "n_embd": 32, "n_layer": 2, "n_head": 2}
+    timing = decode.Decoding(decode.gpt2.SMALL | sizes, "cpu").measure(Outcome(), False)
+    assert 0 < timing.error < 1e-2
 
 
 def test_the_cpu_row_covers_three_passes_in_both_orders():
