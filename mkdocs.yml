@@ -24,6 +24,7 @@ nav:
       - arrays.md
       - ops.md
       - functions.md
+      - decoding.md
       - calls.md
       - options.md
       - cpu.md

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
-import huggingface_hub as hub
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +22,11 @@ import anydnn as dnn
 from anydnn import nn
 
 if __package__:
+    from examples.hub import fetch
     from examples.photos import WHITE_HELP, PhotoError, positive, read_photo
     from examples.resnet import NotAResNetError, resnet
 else:  # a script sees its own folder, not the one above
+    from hub import fetch
     from photos import WHITE_HELP, PhotoError, positive, read_photo
     from resnet import NotAResNetError, resnet
 
@@ -109,19 +110,6 @@ def load_photo(path: Path, white: float | None = None) -> Floats:
 
 def sample_photos() -> list[Path]:
     return [Path(str(files("skimage.data") / name)) for name in ("chelsea.png", "coffee.png")]
-
-
-def fetch(repository: str, name: str) -> Path:
-    """Return a file of the Hugging Face hub, with no request if it is in the cache."""
-    if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
-        return Path(cached)
-    try:
-        # One quick request first: with no network, a download keeps retrying.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=5)
-        return Path(hub.hf_hub_download(repository, name))
-    except Exception as error:  # the types belong to whichever HTTP client the hub's version uses
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ConnectionError(f"cannot fetch {repository}/{name} from the hub ({cause})") from error
 
 
 def find_weights(model: str) -> Path:
