@@ -1,7 +1,5 @@
 """Flash attention's kernels: the ways of other cards, divided sums, and what a new length costs."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,8 @@ from anydnn.cuda import compiler
 from anydnn.cuda.device import parse
 from anydnn.engines.engine import Kernel
 from anydnn.engines.kernels import launches
-from anydnn.engines.kernels.attention import flash, flash_tiling, rivals
+from anydnn.engines.kernels.attention import flash, flash_launches, flash_tiling, rivals
+from anydnn.engines.kernels.attention.flash_tiling import Work
 from anydnn.select import choice
 from tests.ops.test_attention import BFLOAT16, FLOAT16, formula, masking, operands, unrounded
 from tests.reference import check, torch
@@ -55,19 +54,17 @@ def _arrays(case):
     return operands(dtype, **sizes) | ({"mask": masking(*mask)} if mask else {}), keywords
 
 
-@pytest.mark.parametrize("card", ["own", "a100", "l4"])
+@pytest.mark.parametrize("card", ["own", "a100", "l4", "t4"])
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients_with_each_cards_tiles(case, card, flashing, monkeypatch):
-    if card != "own":
-        if flash_tiling.most_shared(described(card)) > flash_tiling.most_shared(
-            parse(flashing[0][0])
-        ):
-            pytest.skip("needs more shared memory")
-        choose = flash_tiling.choose
-        monkeypatch.setattr(
-            flash_tiling, "choose", lambda work: choose(replace(work, device=described(card)))
-        )
+def test_values_and_gradients_in_each_cards_way(case, card, flashing, monkeypatch):
     arrays, keywords = _arrays(case)
+    if card != "own":
+        own, other = parse(flashing[0][0]), described(card)
+        if flash_tiling.most_shared(other) > flash_tiling.most_shared(own):
+            pytest.skip("needs more shared memory")
+        monkeypatch.setattr(flash_launches, "Work", lambda role, _, *rest: Work(role, other, *rest))
+    if card == "t4":
+        arrays = {name: a if a.dtype == bool else a.astype(FLOAT16) for name, a in arrays.items()}
     check(dnn.attention, formula, arrays, **keywords, on=flashing)
 
 
@@ -149,13 +146,15 @@ def nvrtc():
         pytest.skip(f"needs NVRTC: {error}")
 
 
-@pytest.mark.parametrize(("card", "dtype"), [("l4", np.float32), ("h100", FLOAT16)], ids=str)
+@pytest.mark.parametrize(
+    ("card", "dtype"), [("t4", FLOAT16), ("l4", np.float32), ("h100", FLOAT16)], ids=str
+)
 def test_the_largest_tiles_fit_shared_memory(card, dtype, nvrtc, monkeypatch):
     """Each kernel asserts that the size it is launched with is enough."""
     sizes, launcher = [], launches._launcher
     monkeypatch.setattr(launches, "_launcher", lambda *a: sizes.append(a[0].shared) or launcher(*a))
     _plan(described(card), dtype, 300, 300, 256, np.float32)
-    assert 48 << 10 < max(sizes) <= {"l4": 99 << 10, "h100": 227 << 10}[card]
+    assert 32 << 10 < max(sizes) <= {"t4": 64, "l4": 99, "h100": 227}[card] << 10
 
 
 def test_a_new_length_compiles_nothing(monkeypatch):

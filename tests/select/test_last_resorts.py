@@ -31,8 +31,9 @@ class LastResortError(AssertionError):
 
 def known_cause(card, name):
     """Why this call is known to land on a last resort, or None."""
-    is_old = CALLS[name].op == "attention" and CARDS[card].capability < 80
-    return "attention before compute capability 8.0" if is_old else None
+    case, is_old = CALLS[name], CARDS[card].capability < 80
+    has_no_cores = is_old and case.op == "attention" and case.dtype != "float16"
+    return "attention in a dtype that the card's tensor cores lack" if has_no_cores else None
 
 
 def expectations():

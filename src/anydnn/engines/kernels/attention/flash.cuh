@@ -10,6 +10,7 @@
 #include "sight.cuh"
 
 enum class Cores {
+  turing,     // the shorter mma of compute capability 7.5, on float16, and no asynchronous copies
   warp,       // mma on 16-bit data
   warpgroup,  // wgmma on 16-bit data
   tf32,       // mma on float32 that is rounded to TF32

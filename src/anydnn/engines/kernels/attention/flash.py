@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.attention import rivals
@@ -31,7 +32,7 @@ def suits(problem: AttentionPass, target: Target) -> bool:
     """Whether it runs both passes of the problem, if need be in an adapted form."""
     # With one key the result is its value, of which split float32 would drop the last bit.
     return (
-        target.device.capability >= 80
+        target.device.capability >= (75 if problem.q.dtype == dtypes.FLOAT16 else 80)
         and (problem.k.shape[2] > 1 or problem.q.dtype.itemsize == 2)
         and problem.q.dtype.itemsize <= 4
         and max(problem.q.shape[3], problem.v.shape[3]) <= _WIDEST
@@ -65,8 +66,8 @@ def has_rows(tensor: Tensor) -> bool:
 def _refuse(problem: AttentionPass, target: Target) -> None:
     if not suits(problem, target):
         raise UnsupportedError(
-            f"needs compute capability 8.0, head widths up to {_WIDEST}, and 16-bit data or "
-            "float32 with several keys"
+            f"needs head widths up to {_WIDEST}, and float16; or from compute capability 8.0 on, "
+            "bfloat16, or float32 with several keys"
         )
     for name, tensor in problem.matrices.items():
         if not has_rows(tensor):

@@ -55,8 +55,12 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
     for (int n = 0; n < 4 * kStep; n += F::kThreads) {
       const int word = n + threadIdx.x;
       if (4 * kStep % F::kThreads && word >= 4 * kStep) break;
-      start_word_copy(&memory.statistics[stage][word % 4][word / 4], numbers + word,
-                      word / 4 < rows);
+      float* place = &memory.statistics[stage][word % 4][word / 4];
+      if constexpr (F::kCores == Cores::turing) {
+        *place = word / 4 < rows ? numbers[word] : 0;
+      } else {
+        start_word_copy(place, numbers + word, word / 4 < rows);
+      }
     }
   };
   const Span span = sight.query_tiles(at.row, F::kRows, kStep);

@@ -224,6 +224,8 @@ class _Pass:
         problem, work, tiling, mask = self.problem, self.work, self.tiling, self.problem.mask
         if work.itemsize == 4:
             cores = "tf32" if self.target.options.tf32 else "split"
+        elif work.device.capability < 80:
+            cores = "turing"
         else:
             cores = "warpgroup" if tiling.uses_warpgroups else "warp"
         masking: tuple[object, ...] = ("NoMask", False, False, False)

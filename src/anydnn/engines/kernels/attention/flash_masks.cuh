@@ -2,8 +2,7 @@
 //
 // Where a tile is `Transposed`, its rows are keys and its columns are queries.
 #pragma once
-#include "flash.cuh"
-#include "ptx_warp.cuh"
+#include "flash_tile.cuh"
 
 // Of a lane's elements in one row, a bit for each that lies before `column`.
 template <int Step>
@@ -61,7 +60,9 @@ inline int shown_until(const typename F::M* row, int start, int stop) {
         const int j = max(stop - 1 - n - lane(), start);
         if (widen(row[j]) != (F::kSelects ? 0 : -infinity<float>())) found = max(found, j + 1);
       }
-      found = __reduce_max_sync(0xffffffff, found);
+      for (int other = 1; other < 32; other *= 2) {
+        found = max(found, __shfl_xor_sync(0xffffffff, found, other));
+      }
       if (found) return found;
     }
     return start;
@@ -98,8 +99,8 @@ struct MaskTile {
 #pragma unroll
         for (int n = 0; n < kChunks; n += kAcross) {
           if (n + kAcross > kChunks && n + c >= kChunks) break;
-          start_partial_copy(bytes + row * kPitch + 16 * (c + n), source - offset + 16 * n,
-                             max(min(left - 16 * n, 16), 0));
+          fetch_chunk<F>(bytes + row * kPitch + 16 * (c + n), source - offset + 16 * n,
+                         max(min(left - 16 * n, 16), 0));
         }
       }
     }

@@ -5,6 +5,7 @@
 #pragma once
 #include "flash_tile.cuh"
 #include "ptx_tf32.cuh"
+#include "ptx_turing.cuh"
 #if __CUDA_ARCH__ == 900
 #include "ptx_hopper_registers.cuh"
 #endif
@@ -43,7 +44,7 @@ struct Products;
 
 struct Synchronous {
   static void arrive() {
-    finish_copies();
+    if constexpr (__CUDA_ARCH__ >= 800) finish_copies();
     __syncthreads();
   }
 
@@ -60,9 +61,17 @@ struct Synchronous {
   static float (&four(float* sums))[4] { return *reinterpret_cast<float (*)[4]>(sums); }
 };
 
-template <class F>
-struct Products<F, Cores::warp> : Synchronous {
-  using T = typename F::T;
+template <class F, Cores kCores>
+  requires(kCores == Cores::turing || kCores == Cores::warp)
+struct Products<F, kCores> : Synchronous {
+  static void add(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    if constexpr (kCores == Cores::turing) {
+      multiply_add_eight(four(sums), a[0], a[1], b0);
+      multiply_add_eight(four(sums), a[2], a[3], b1);
+    } else {
+      multiply_add<typename F::T>(four(sums), a, b0, b1);
+    }
+  }
 
   template <bool Transposed, int Width>
   static void dots(float (&sums)[F::kStep / 2], Tile<F, F::kRows, Width>& owned,
@@ -77,8 +86,8 @@ struct Products<F, Cores::warp> : Synchronous {
       for (int n = 0; n < F::kStep; n += 16) {
         char* row = tile.chunk(lane() % 8 + lane() / 16 * 8, 2 * k + lane() / 8 % 2);
         load_blocks<false>(b, row + n * 128);
-        multiply_add<T>(four(sums + n / 2), a, b[0], b[1]);
-        multiply_add<T>(four(sums + n / 2 + 4), a, b[2], b[3]);
+        add(sums + n / 2, a, b[0], b[1]);
+        add(sums + n / 2 + 4, a, b[2], b[3]);
       }
     }
   }
@@ -91,8 +100,8 @@ struct Products<F, Cores::warp> : Synchronous {
       for (int n = 0; n < Width; n += 16) {
         unsigned b[4];
         load_blocks<true>(b, tile.chunk(lane() % 16, n / 8 + lane() / 16) + 16 * k * 128);
-        multiply_add<T>(four(sums + n / 2), weights.words[k], b[0], b[1]);
-        multiply_add<T>(four(sums + n / 2 + 4), weights.words[k], b[2], b[3]);
+        add(sums + n / 2, weights.words[k], b[0], b[1]);
+        add(sums + n / 2 + 4, weights.words[k], b[2], b[3]);
       }
     }
   }

@@ -6,6 +6,18 @@
 #include "flash.cuh"
 #include "ptx_warp.cuh"
 
+// Starts to fill a chunk of shared memory: with so many bytes from `global`, and then with zeros.
+template <class F>
+inline void fetch_chunk(char* shared, const void* global, int bytes) {
+  if constexpr (F::kCores == Cores::turing) {
+    const char* source = static_cast<const char*>(global);
+    store_pack(shared, load_pack_if<16>(bytes == 16, source, char(0)));
+    for (int i = 0; i < bytes % 16; ++i) shared[i] = source[i];
+  } else {
+    start_partial_copy(shared, global, bytes);
+  }
+}
+
 template <class F, int Height, int Width>
 struct Tile {
   using T = typename F::T;
@@ -34,8 +46,8 @@ struct Tile {
       for (int p = 0; p < kPanels; ++p) {
         const bool is_last = p == kPanels - 1;
         if (is_last && kChunks % kAcross && 8 * p + c >= kChunks) break;
-        start_copy(place + p * kPanelBytes, source + 8 * p * kPerChunk,
-                   r + row < rows && (!is_last || (8 * p + c) * kPerChunk < width));
+        const bool is_inside = r + row < rows && (!is_last || (8 * p + c) * kPerChunk < width);
+        fetch_chunk<F>(place + p * kPanelBytes, source + 8 * p * kPerChunk, is_inside ? 16 : 0);
       }
     }
   }

@@ -6,8 +6,8 @@ from enum import Enum
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.launches import blocks
 
-_ROOMY = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}
-_LEAST_SHARED = 99 << 10
+_SHARED, _USUAL_SHARED = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}, 99
+"""The most that a block may have, in KiB, by compute capability."""
 _RESERVED = 1 << 10
 """What the driver keeps of the shared memory for each block."""
 
@@ -98,7 +98,7 @@ def _smaller(tiling: Tiling) -> Tiling:
 
 
 def most_shared(device: Device) -> int:
-    return _ROOMY.get(device.capability, _LEAST_SHARED)
+    return _SHARED.get(device.capability, _USUAL_SHARED) << 10
 
 
 def shared_size(work: Work, tiling: Tiling) -> int:
