@@ -6,6 +6,7 @@ import pytest
 import anydnn as dnn
 from anydnn.cuda import compiler
 from anydnn.cuda.device import parse
+from anydnn.engines import precedents
 from anydnn.engines.engine import Kernel
 from anydnn.engines.kernels import launches
 from anydnn.engines.kernels.attention import flash, flash_launches, flash_tiling, rivals
@@ -71,8 +72,9 @@ def test_values_and_gradients_in_each_cards_way(case, card, flashing, monkeypatc
 @pytest.mark.parametrize("case", ["decoding", "few-keys", "bias"])
 def test_without_a_workspace_no_sum_is_divided(case, flashing):
     arrays, keywords = _arrays(case)
-    with dnn.options(workspace_limit=0):
-        check(dnn.attention, formula, arrays, **keywords, on=flashing)
+    for limit in None, 0:
+        with dnn.options(workspace_limit=limit):
+            check(dnn.attention, formula, arrays, **keywords, on=flashing)
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 1, 72), (1, 2, 1, 72), (72,), (2, 2, 140, 72)], ids=str)
@@ -188,3 +190,5 @@ def test_cudnn_gets_only_the_first_sizes_of_a_layer(gpu, monkeypatch):
     assert [engine(602), engine(600)] == ["kernels", "cudnn"]
     with dnn.options(deterministic=True):
         assert engine(600) == "kernels"
+    with precedents.ignored():
+        assert engine(603) == "cudnn"

@@ -7,6 +7,9 @@ drift, and the earliest that fits is taken, so a problem gets the same one each 
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from anydnn.arrays.view import Shape
 from anydnn.engines.engine import Target
@@ -19,11 +22,22 @@ _FEW_SIZES = 8
 _MOST_LAYERS = 4096
 
 _known: dict[object, dict[Shape, str]] = {}
+are_ignored = ContextVar("anydnn.precedents.ignored", default=False)
+
+
+@contextmanager
+def ignored() -> Iterator[None]:
+    """For a plan that another process has to be able to make again."""
+    token = are_ignored.set(True)
+    try:
+        yield
+    finally:
+        are_ignored.reset(token)
 
 
 def find(problem: ConvPass, target: Target) -> str | None:
     """None under `deterministic`, where nothing may depend on earlier calls, and under `tune`."""
-    if target.options.deterministic or target.options.tune:
+    if target.options.deterministic or target.options.tune or are_ignored.get():
         return None
     sizes = _sizes(problem)
     known = _known.get(_layer(problem, target), {}).copy()

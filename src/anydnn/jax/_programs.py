@@ -13,7 +13,7 @@ import numpy as np
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT, prefixed
 from anydnn.cuda.device import Device
-from anydnn.engines import engine
+from anydnn.engines import engine, precedents
 from anydnn.errors import UnsupportedError
 from anydnn.graph.op import NAMED_ERRORS, Planned
 from anydnn.graph.trace import Trace, gradient_name
@@ -45,6 +45,7 @@ class Program:
         Those of the pass, then what else it makes, as bytes.
     """
 
+    @precedents.ignored()
     def __init__(self, work: Pass, device: Device, most_scratch: int | None = None) -> None:
         call = work.call
         planned = _plans.get((call, device)) or call.plan(device, call.options)

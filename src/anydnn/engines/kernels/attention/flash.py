@@ -1,6 +1,6 @@
 """Flash attention on tensor cores, on the flash_*.cu files.
 
-Lengths and strides reach the kernels at launch, so a new one compiles nothing.
+Lengths and strides reach the kernels at launch, so a few compiled kernels serve them all.
 """
 
 from bisect import bisect_left
@@ -45,7 +45,9 @@ def _flash(problem: AttentionPass, target: Target) -> list[Candidate]:
     _refuse(problem, target)
     yields = isinstance(problem, Attention) and rivals.cudnn_goes_first(problem, target)
     rank = Rank.USUAL if yields else Rank.FIRST
-    return [Candidate("flash", partial(_build, problem, target, problem), rank)]
+    build = partial(_build, problem, target)
+    ways = {"flash": True, "flash_undivided": False}  # the second needs no workspace
+    return [Candidate(name, partial(build, divides), rank) for name, divides in ways.items()]
 
 
 def backward_afresh(problem: AttentionBackward, target: Target) -> Kernel:
@@ -53,7 +55,9 @@ def backward_afresh(problem: AttentionBackward, target: Target) -> Kernel:
     _refuse(problem, target)
     assert problem.statistics
     own = replace(problem, statistics=problem.statistics.like())
-    return _build(problem, target, own.forward(problem.y.like()), own)
+    passes = own.forward(problem.y.like()), own
+    steps = [step for each in passes for step in launches(_packed(each), target, divides=False)]
+    return assemble(problem, target, *steps)
 
 
 def has_rows(tensor: Tensor) -> bool:
@@ -76,19 +80,10 @@ def _refuse(problem: AttentionPass, target: Target) -> None:
         raise UnsupportedError("needs the rows of the mask packed")
 
 
-def _build(problem: AttentionPass, target: Target, *passes: AttentionPass) -> Kernel:
-    """Sums are divided among blocks only if the workspace has room for their parts."""
-    limit = target.options.workspace_limit
-    decodes = problem.q.shape[2] <= _FEW_QUERIES and not problem.statistics
-    for divides in (True, False):
-        if decodes:
-            kernel = _for_any_length(problem, target, divides)
-        else:
-            steps = [step for each in passes for step in launches(_packed(each), target, divides)]
-            kernel = assemble(problem, target, *steps)
-        if limit is None or kernel.workspace_size <= limit:
-            break
-    return kernel
+def _build(problem: AttentionPass, target: Target, divides: bool) -> Kernel:
+    if problem.q.shape[2] <= _FEW_QUERIES and not problem.statistics:
+        return _for_any_length(problem, target, divides)
+    return assemble(problem, target, *launches(_packed(problem), target, divides))
 
 
 def _for_any_length(problem: AttentionPass, target: Target, divides: bool) -> Kernel:

@@ -119,11 +119,13 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
     }
     if (!F::kAdds) sight.hide<F, false>(scores, -infinity<float>(), at.row, j);
     softmax.take(scores, sharpness<F>(g));
-    // The branch also keeps the compiler from waiting for the product before the exponentials.
-    if (!kIsFirst && __any_sync(0xffffffff, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
+    // The width is never 0. Without a branch, the compiler would wait before the exponentials.
+    if (!kIsFirst && g.value_width) {
       P::template await<0>(sums);
+      if (__any_sync(0xffffffff, softmax.decay[0] != 1 || softmax.decay[1] != 1)) {
 #pragma unroll
-      for (int n = 0; n < F::kValueWidth / 2; ++n) sums[n] *= softmax.decay[row_of(n)];
+        for (int n = 0; n < F::kValueWidth / 2; ++n) sums[n] *= softmax.decay[row_of(n)];
+      }
     }
     P::template await<0>(sums);
     weights.set([&](int n) { return kept.only(n, scores[n]); });

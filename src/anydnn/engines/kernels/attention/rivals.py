@@ -8,6 +8,7 @@ few sizes.
 import math
 
 from anydnn.arrays.view import Shape
+from anydnn.engines import precedents
 from anydnn.engines.engine import Target
 from anydnn.problems.attention import Attention
 
@@ -27,6 +28,8 @@ def cudnn_goes_first(problem: Attention, target: Target) -> bool:
         or target.options.deterministic
     ):
         return False
+    if precedents.are_ignored.get():
+        return True
     heads = q.shape[1], problem.k.shape[1], q.shape[3], problem.v.shape[3]
     layer = target.device, q.dtype, heads, problem.causal, bool(problem.statistics)
     if layer not in _first_sizes and len(_first_sizes) >= _MOST_LAYERS:
