@@ -31,6 +31,7 @@ nav:
       - rnn.md
       - layers.md
   - Ecosystem:
+      - scipy.md
       - torch.md
       - jax.md
       - dask.md
@@ -46,6 +47,7 @@ nav:
       - Ops: reference/ops.md
       - Gradients, plans, arrays and errors: reference/core.md
       - reference/nn.md
+      - reference/ndimage.md
       - reference/signal.md
       - reference/jax.md
       - reference/dask.md

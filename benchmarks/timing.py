@@ -50,6 +50,24 @@ def queued(call: Callable[[], object], calls: int) -> Sampler:
     return sample
 
 
+def after_flush(call: Callable[[], object]) -> Sampler:
+    """Device time with a cold L2 cache, for a call on the default stream that no graph can hold.
+
+    The flush is long enough for the host to queue a usual call behind it.
+    """
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def sample() -> float:
+        torch.zeros(1 << 28, dtype=torch.int32, device="cuda")
+        start.record()
+        call()
+        end.record()
+        torch.cuda.synchronize()
+        return float(start.elapsed_time(end)) * 1e3
+
+    return sample
+
+
 def hand_graphed(step: Step) -> Callable[[], object]:
     """`step` in a CUDA graph, as a PyTorch user would make one. Its inputs stay in place."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -20,6 +20,7 @@ from anydnn.engines.kernels import launches
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # a script sees only its own folder
 from tests import catalogue
+from tests.catalogue import filters
 from tests.catalogue.operands import Odd
 
 KERNEL_NAME = re.compile(r"__global__\s+void\s+(?:__\w+__\(.*?\)\s+|[A-Z_]+\s+)*(\w+)\(")
@@ -42,6 +43,9 @@ def run(dtype: str, c: int, channels_last: bool) -> None:
                 with suppress(dnn.UnsupportedError):  # this candidate may save nothing
                     y, backward = dnn.vjp(op, *args, **kwargs)
                     backward(y)
+    for op, args, kwargs in filters.kernels(Odd("float32", c, False, "cuda").floats):
+        y, backward = dnn.vjp(op, *args, **kwargs)
+        backward(y)
     x = dnn.to_device(np.full((3, c, 19, 16), 0.3, dtype), "cuda")
     with dnn.options(deterministic=True, workspace_limit=0):
         y, backward = dnn.vjp(dnn.grid_sample, x, x[..., :2])

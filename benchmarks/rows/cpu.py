@@ -81,7 +81,7 @@ def sweep(calls: Sequence[Callable[[], object]]) -> list[float]:
     return [wall_time(call) for call in calls]
 
 
-def mean_of(cases: Sequence[Case], engine: str, calls: int = 1) -> Timing:
+def mean_of(cases: Sequence[Case], engine: str, calls: int = 1, peer: str = "eager") -> Timing:
     """The geometric mean of their times. In each round, a case takes the median of its `calls`."""
 
     def sample(steps: Sequence[Callable[[], object]]) -> list[float]:
@@ -89,11 +89,11 @@ def mean_of(cases: Sequence[Case], engine: str, calls: int = 1) -> Timing:
         return [median(times[at : at + calls]) for at in range(0, len(times), calls)]
 
     ours, eager = [case.ours for case in cases], [case.eager for case in cases]
-    samplers = {"ours": partial(sample, ours), "eager": partial(sample, eager)}
+    samplers = {"ours": partial(sample, ours), peer: partial(sample, eager)}
     times = medians(samplers, rounds=5, warm_up=1)
     return Timing(
         geometric_mean(times["ours"]),
-        {"eager": geometric_mean(times["eager"])},
+        {peer: geometric_mean(times[peer])},
         max(case.error for case in cases),
         engine,
         cases={case.name: {who: times[who][i] for who in times} for i, case in enumerate(cases)},

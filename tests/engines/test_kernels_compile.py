@@ -22,6 +22,7 @@ from anydnn.select import adapters
 from anydnn.select.joins import joined
 from anydnn.select.routes import Search
 from tests import catalogue
+from tests.catalogue import filters
 from tests.catalogue.operands import Small
 from tools import op_table, sanitize
 
@@ -40,10 +41,11 @@ _NEEDS = {
 
 
 def _calls(device):
-    """Those of the catalogue, and an optimiser's step, which is no public op."""
+    """Those of the catalogue, and the filters and an optimiser's step, which are no public ops."""
     a = Small(partial(op_table.placeholder, device=device), dtypes.BFLOAT16)
     yield from (op_table.sample(name, dtypes.BFLOAT16, device) for name in catalogue.OPS)
     yield from catalogue.calls("kernels", a)
+    yield from filters.kernels(partial(a.array, dtype=np.float32))
     arrays = update.Arrays({"weight": (a.rows, a.rows, *[a.array(32, 16, dtype=np.float32)] * 3)})
     rates = LiveData(lambda: np.ones(3), 3, dtypes.FLOAT64)
     yield update.step, [arrays, rates, Method("Adam", 0.0, 1.0, 0.9)], {}

@@ -21,6 +21,7 @@ _HOMES = {
     "dropout": {"cudnn": "", "kernels": "pointwise"},
     "elementwise": {"cudnn": "", "kernels": "pointwise"},
     "embedding": {"cudnn": "", "kernels": "gather"},
+    "filter": {"cudnn": "", "kernels": "filter"},
     "local_response": {"cudnn": "", "kernels": "norm"},
     "loss": {"cudnn": "", "kernels": "reduction"},
     "matmul": {"cudnn": "matmul", "kernels": "conv matmul"},

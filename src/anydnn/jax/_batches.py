@@ -122,6 +122,12 @@ def _matmul(call: Call) -> Batch | None:
     return _pointwise(call) if len(call.results[0].shape) > 2 and min(len(a), len(b)) > 1 else None
 
 
+def _ndimage(call: Call) -> Batch | None:
+    windows = [size for stages in call.parameters["recipe"].terms for _, size, *_ in stages]
+    rank = len(call.shapes["x"])
+    return _first("x") if rank and all(len(s) < rank or s[0] == 1 for s in windows) else None
+
+
 def _take(call: Call) -> Batch | None:
     if (call.parameters["axis"] or 0) % len(call.shapes["x"]):
         return _first("x")
@@ -158,6 +164,7 @@ _ANY_RANK = (
     "filled",
     "layer_norm",
     "log_softmax",
+    "ndimage",
     "ones_like",
     "reduce",
     "rms_norm",
@@ -192,6 +199,7 @@ _RULES: dict[str, Callable[[Call], Batch | None]] = {
     "ctc_loss": _ctc_loss,
     "matmul": _matmul,
     "mse_loss": _mse_loss,
+    "ndimage": _ndimage,
     "rnn": _rnn,
     "take": _take,
 }

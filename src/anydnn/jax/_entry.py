@@ -76,7 +76,7 @@ def _described(op: Op, arguments: Arguments) -> tuple[Call, list[Any]]:
         if name == "rng" and value is not None:
             arrays[name] = _random_state(value, key)
             operands.append(Operand(name, value.values.shape, value.values.dtype))
-        elif isinstance(value, HostData) and value.values.dtype.kind in "fc":
+        elif _is_number(value):
             operands.append(Operand(name, (), value.values.dtype, value.values.item()))
         elif value is not None:
             arrays[name] = _array(name, value, op, given)
@@ -170,6 +170,10 @@ def _random_state(data: HostData, key: Any) -> Any:
     lows = low + words[:, 0]
     highs = high + words[:, 1] + (lows < low).astype(np.uint32)
     return jnp.stack([lows, highs, words[:, 2], words[:, 3]], 1).reshape(-1)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, HostData) and value.values.dtype.kind in "fc" and not value.values.ndim
 
 
 def _is_traced(value: Any) -> bool:

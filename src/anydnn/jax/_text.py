@@ -11,13 +11,16 @@ from anydnn.arrays import dtypes
 from anydnn.errors import UnsupportedError
 from anydnn.graph.op import BY_FUNCTION, Op, plain
 from anydnn.jax._call import Call, Operand, Pass
+from anydnn.ops.filter import Recipe
 from anydnn.problems import expression
 from anydnn.problems.activation import Activation
 from anydnn.problems.expression import Constant, Expression, Input, Part, Primitive, Slope
 from anydnn.problems.network import Network
 from anydnn.settings import Options
 
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Activation, Constant, Input, Network)}
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Activation, Constant, Input, Network, Recipe)
+}
 
 
 def write(work: Pass, wiring: list[Any], scratch_size: int) -> str:
@@ -93,7 +96,7 @@ def _decoded(fields: dict[str, Any]) -> Any:
         case {"$slope": activation}:
             return Slope(activation)
         case {"$record": [kind, *values]}:
-            return _RECORDS[kind](*values)
+            return _RECORDS[kind](*map(plain, values))
         case {"$dtype": name}:
             return dtypes.parse(name)
     return fields

@@ -7,6 +7,8 @@ from anydnn.errors import ArgumentError
 from anydnn.problems import checks
 from anydnn.problems.problem import Tensor
 
+_PLAIN = "To filter a plain image or signal, with no batch or channel axis, use anydnn.ndimage"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -27,9 +29,10 @@ class Layout:
         """The caller's shape with its channels on axis 1, once its rank is checked."""
         if not fewest_spatial <= len(shape) - 2 <= 3:
             axes = "(N, *spatial, C)" if self.channels_last else "(N, C, *spatial)"
+            hint = f". {_PLAIN}" if len(shape) < 3 else ""
             raise ArgumentError(
                 f"{name} must have shape {axes}, with {fewest_spatial} to 3 spatial axes; "
-                f"got {shape}"
+                f"got {shape}{hint}"
             )
         return (shape[0], shape[-1], *shape[1:-1]) if self.channels_last else shape
 

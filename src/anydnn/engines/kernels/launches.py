@@ -29,7 +29,6 @@ come before it."""
 _TYPES = {"float32": "float", "float64": "double", "int32": "int"}
 
 P = TypeVar("P", bound=Problem)
-Operand = Tensor | list[Tensor] | list[Tensor | None] | None
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,17 @@ def with_late_strides(problem: P) -> P:
 
 
 @dataclass(frozen=True)
+class ByValue:
+    """A parameter of `size` bytes, which start with those that a tensor on the host spans."""
+
+    tensor: Tensor
+    size: int
+
+
+Operand = Tensor | list[Tensor] | list[Tensor | None] | ByValue | None
+
+
+@dataclass(frozen=True)
 class Launch:
     """One launch of ``kernel<*template>(*operands, Scale, *constants)``.
 
@@ -81,6 +91,7 @@ class Launch:
 
     Each operand is a pointer: to a view of one of the problem's tensors, to any other tensor,
     which is then placed in the workspace, or null. A list of them is one array of pointers.
+    A `ByValue` is read from the host at each launch.
 
     Each constant is one parameter: an int (``int64``), a float (``Real``), bytes, or a sequence
     of these for a struct. The first may also hold numbers that are `Late`.
@@ -119,6 +130,7 @@ def assemble(problem: Problem, target: Target, *launches: Launch | LibraryCall) 
     places = {t.storage: (slot, 0) for slot, t in enumerate(problem.tensors.values())}
     workspace, size = len(places), 0
     steps: list[Callable[[tuple[Any, ...], int], None]] = []
+    spans = {}
     for launch in launches:
         addresses = []
         for tensor in [descriptor.tensor for descriptor in launch.maps] + _flat(launch.operands):
@@ -127,6 +139,10 @@ def assemble(problem: Problem, target: Target, *launches: Launch | LibraryCall) 
                 size += -(-tensor.storage.nbytes // ALIGNMENT) * ALIGNMENT
             slot, start = (_NULL, 0) if tensor is None else places[tensor.storage]
             addresses.append((slot, 0 if tensor is None else start + tensor.offset))
+        for item in launch.operands:
+            if isinstance(item, ByValue):
+                low, high = spans[places[item.tensor.storage][0]] = item.tensor.extent
+                assert high - low <= item.size
         if isinstance(launch, LibraryCall):
             steps.append(partial(_call, launch.run, addresses))
         else:
@@ -138,7 +154,13 @@ def assemble(problem: Problem, target: Target, *launches: Launch | LibraryCall) 
         for step in steps:
             step(key, stream)
 
-    return Kernel(run, size)
+    def run_with_values(pointers: Sequence[int], call: Call) -> None:
+        items: list[Any] = list(pointers)
+        for slot, (low, high) in spans.items():
+            items[slot] = ctypes.string_at(pointers[slot] + low, high - low)
+        run(items, call)
+
+    return Kernel(run_with_values if spans else run, size)
 
 
 def blocks(count: int, per_block: int = BLOCK) -> int:
@@ -162,7 +184,7 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
     stem, name = launch.kernel.split(".")
     source = Path(__file__).parent / f"{stem}.cu"
     binary = compile_kernel(source, instance(name, *launch.template), target.device.capability)
-    pointers = ["Q" * (len(item) if isinstance(item, list) else 1) for item in launch.operands]
+    pointers = list(map(_codes, launch.operands))
     first = _with_late_numbers(launch.constants[:1])
     late = [(index - len(first), x) for index, x in enumerate(first) if isinstance(x, Late)]
     planned = [x.planned if isinstance(x, Late) else x for x in first]
@@ -174,7 +196,7 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
     maps = [descriptor.mapped().at for descriptor in launch.maps if target.device.has_context]
 
     def arguments(key: tuple[Any, ...]) -> list[float | bytes]:
-        values = [key[slot] + offset for slot, offset in addresses]
+        values = [key[slot] + offset if offset else key[slot] for slot, offset in addresses]
         if maps:
             values[: len(maps)] = map(operator.call, maps, values)
         values += key[-2:]
@@ -198,8 +220,15 @@ def _call(
     run(*[key[slot] + offset for slot, offset in addresses], stream)
 
 
+def _codes(operand: Operand) -> str:
+    if isinstance(operand, ByValue):
+        return f"{operand.size}s"
+    return "Q" * (len(operand) if isinstance(operand, list) else 1)
+
+
 def _flat(operands: Iterable[Operand]) -> list[Tensor | None]:
-    return [t for item in operands for t in (item if isinstance(item, list) else [item])]
+    items = (item.tensor if isinstance(item, ByValue) else item for item in operands)
+    return [t for item in items for t in (item if isinstance(item, list) else [item])]
 
 
 def _with_late_numbers(value: Any) -> list[Late | bytes]:

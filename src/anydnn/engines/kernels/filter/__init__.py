@@ -1,0 +1,1 @@
+"""Filters of plain arrays, which work out the boundaries as they read."""
