@@ -42,11 +42,13 @@ def test_many_repeats(rows):
     check(dnn.embedding, embedding, {"indices": words(20_000, rows), "w": random((rows, 4))})
 
 
-@pytest.mark.parametrize("count", [1, 33, 4096, 4097])
-@pytest.mark.parametrize("blend", [None, (2, 0), (2, 0.5)])
-def test_few_indices_into_a_long_table(count, blend):
-    arrays = {"indices": words(count, 70_000), "w": random((70_000, 4))}
-    check(dnn.embedding, embedding, arrays, blend=blend)
+@pytest.mark.parametrize(("count", "beta"), [(1, 0), (900, 0.5), (4096, 0), (4097, 0)])
+def test_few_indices_into_a_long_table(count, beta, device):
+    indices, dy, old = words(count, 70_000), random((count, 4)), random((70_000, 4))
+    expected = beta * values(old)
+    np.add.at(expected, indices, 2 * values(dy))
+    dw = gradient(device, indices, dy, 70_000, out={"w": on(device, old)}, alpha=2, beta=beta)
+    assert_close(dw, expected)
 
 
 def test_an_index_out_of_range_leaves_a_long_table_without_a_gradient(gpu):
