@@ -87,6 +87,21 @@ def test_the_gradient_of_a_mask_alone(shape, flashing):
     check(dnn.attention, formula, arrays, wrt=("mask",), on=flashing)
 
 
+@pytest.mark.parametrize(("queries", "widths"), [(150, (512, 512)), (1, (576, 328))], ids=str)
+def test_wider_heads_without_gradients(queries, widths, flashing):
+    arrays = operands(FLOAT16, heads=(4, 1), lengths=(queries, 1100), widths=widths)
+    check(dnn.attention, formula, arrays, causal="end", wrt=(), on=flashing)
+    assert "flash" in dnn.plan(dnn.attention, *on(flashing[0][0], *arrays.values())).engine
+
+
+def test_small_weights_add_up_beside_one_that_dwarfs_them(flashing):
+    arrays = operands(np.float32, 1, (1, 1), (40, 16384))
+    arrays["q"][...], arrays["k"][..., 0, :] = 0.01 * arrays["q"] + 1, 17 / 4
+    arrays["k"][..., 1:, :] *= 0.01
+    with dnn.options(workspace_limit=0):
+        check(dnn.attention, formula, arrays, wrt=(), on=flashing)
+
+
 def test_parts_of_the_keys_may_have_peaks_far_apart(flashing):
     arrays = operands(np.float32, 3, lengths=(2, 1000))
     mask = arrays["mask"] = random((3, 1, 2, 1000))

@@ -13,7 +13,12 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.attention import rivals
-from anydnn.engines.kernels.attention.flash_launches import geometry, launches, outer_strides
+from anydnn.engines.kernels.attention.flash_launches import (
+    WIDEST,
+    geometry,
+    launches,
+    outer_strides,
+)
 from anydnn.engines.kernels.launches import Late, assemble, with_late_strides
 from anydnn.errors import UnsupportedError
 from anydnn.problems.attention import Attention, AttentionBackward, AttentionPass, Causal
@@ -21,7 +26,9 @@ from anydnn.problems.problem import Tensor
 
 P = TypeVar("P", bound=AttentionPass)
 
-_WIDEST, _LONGEST = 256, 1 << 28
+_LONGEST = 1 << 28
+_WIDEST_KEYS = 576
+"""Of 16-bit keys in a forward pass alone. The least tiles then fit every card from 8.0 on."""
 _FEW_QUERIES = 16
 _LENGTHS = (128, 1024, 8192, _LONGEST)
 """The keys of a few queries are divided into the parts that would suit the next of these."""
@@ -30,14 +37,15 @@ _BY_QUERY = ("q", "y", "dy", "dq")
 
 def suits(problem: AttentionPass, target: Target) -> bool:
     """Whether it runs both passes of the problem, if need be in an adapted form."""
-    # With one key the result is its value, of which split float32 would drop the last bit.
-    return (
-        target.device.capability >= (75 if problem.q.dtype == dtypes.FLOAT16 else 80)
-        and (problem.k.shape[2] > 1 or problem.q.dtype.itemsize == 2)
-        and problem.q.dtype.itemsize <= 4
-        and max(problem.q.shape[3], problem.v.shape[3]) <= _WIDEST
-        and max(problem.scores_shape) < _LONGEST
-    )
+    dtype, capability = problem.q.dtype, target.device.capability
+    is_narrow = max(problem.q.shape[3], problem.v.shape[3]) <= WIDEST
+    if dtype.itemsize == 2:
+        may_be_wide = capability >= 80 and not problem.statistics
+        fits = is_narrow or (may_be_wide and problem.q.shape[3] <= _WIDEST_KEYS)
+    else:  # with one key the result is its value, of which a split would drop the last bit
+        fits = is_narrow and dtype == dtypes.FLOAT32 and problem.k.shape[2] > 1
+    oldest = 75 if dtype == dtypes.FLOAT16 else 80
+    return fits and capability >= oldest and max(problem.scores_shape) < _LONGEST
 
 
 @offers(Attention, AttentionBackward, rank=Rank.FIRST)
@@ -70,7 +78,7 @@ def has_rows(tensor: Tensor) -> bool:
 def _refuse(problem: AttentionPass, target: Target) -> None:
     if not suits(problem, target):
         raise UnsupportedError(
-            f"needs head widths up to {_WIDEST}, and float16; or from compute capability 8.0 on, "
+            f"needs head widths up to {WIDEST}, and float16; or from compute capability 8.0 on, "
             "bfloat16, or float32 with several keys"
         )
     for name, tensor in problem.matrices.items():
@@ -81,7 +89,8 @@ def _refuse(problem: AttentionPass, target: Target) -> None:
 
 
 def _build(problem: AttentionPass, target: Target, divides: bool) -> Kernel:
-    if problem.q.shape[2] <= _FEW_QUERIES and not problem.statistics:
+    is_one_strip = problem.v.shape[3] <= WIDEST
+    if problem.q.shape[2] <= _FEW_QUERIES and is_one_strip and not problem.statistics:
         return _for_any_length(problem, target, divides)
     return assemble(problem, target, *launches(_packed(problem), target, divides))
 

@@ -44,13 +44,14 @@ struct Softmax {
       const float larger = max_of(scores, r, fmaxf(largest[r], kLowest));
       decay[r] = quick_exp2((largest[r] - larger) * sharpness);
       largest[r] = larger;
-      total[r] *= decay[r];
     }
+    float added[2] = {};  // summed apart, or small weights would vanish one by one in a large total
 #pragma unroll
     for (int n = 0; n < F::kStep / 2; ++n) {
       scores[n] = quick_exp2((scores[n] - largest[row_of(n)]) * sharpness);
-      total[row_of(n)] += scores[n];
+      added[row_of(n)] += scores[n];
     }
+    for (int r = 0; r < 2; ++r) total[r] = fmaf(total[r], decay[r], added[r]);
   }
 };
 

@@ -5,10 +5,10 @@
 // queries straight from registers. Several blocks may divide the tiles.
 #include "flash_slopes.cuh"
 
-template <class F>
+template <class F, bool OfKeys>
 struct Memory {
   Tile<F, F::kRows, F::kWidth> k;
-  Tile<F, F::kRows, F::kValueWidth> v;
+  Tile<F, OfKeys ? F::kRows : 8, F::kValueWidth> v;  // the values' own gradient does not read them
   Tile<F, F::kStep, F::kWidth> q[2];
   Tile<F, F::kStep, F::kValueWidth> dy[2];
   MaskTile<F, true> mask[2];
@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
                   Geometry g, Extent dk_extent, Extent dv_extent, Schedule schedule) {
   using P = Products<F>;
   constexpr int kStep = F::kStep;
-  static_assert(sizeof(Memory<F>) <= F::kShared);
+  static_assert(sizeof(Memory<F, OfKeys>) <= F::kShared);
   extern __shared__ __align__(1024) char bytes[];
-  auto& memory = *reinterpret_cast<Memory<F>*>(bytes);
+  auto& memory = *reinterpret_cast<Memory<F, OfKeys>*>(bytes);
 
   const Place at = schedule.own(F::kRows, false);
   const TileSight sight(g, in.lengths, at.b);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
     const int i = now.tile * kStep, stage = step & 1;
     float weights[kStep / 2], gradients[kStep / 2];
     P::template dots<true>(weights, memory.k, memory.q[stage]);
-    if (OfKeys) P::template dots<true>(gradients, memory.v, memory.dy[stage]);
+    if constexpr (OfKeys) P::template dots<true>(gradients, memory.v, memory.dy[stage]);
     if (step + 1 < stop) fetch(step + 1, now.next(span));
     const Kept<F, true> kept(philox, g, at.b, now.h, i, at.row);
     auto number = [&](int field, int n) {

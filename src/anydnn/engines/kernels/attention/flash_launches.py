@@ -1,6 +1,6 @@
 """The launches of one pass of flash attention, with the arguments that flash.cuh declares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,15 @@ from anydnn.problems.attention import (
 )
 from anydnn.problems.problem import Tensor
 
+WIDEST = 256
+"""The most columns that a kernel sums."""
+_KERNELS = {
+    Role.FORWARD: "flash_forward.attend",
+    Role.QUERIES: "flash_queries.query_gradient",
+    Role.KEYS: "flash_keys.key_gradients",
+    Role.VALUES: "flash_keys.key_gradients",
+    Role.BIAS: "flash_bias.mask_gradient",
+}
 _MOST_SUMS = {2: 256, 4: 160}
 """By the size of an element, the widths of the keys and values together whose gradients fit a
 thread's registers at once."""
@@ -31,17 +40,32 @@ _LOG2_E = 1.4426950408889634
 def launches(problem: AttentionPass, target: Target, divides: bool) -> list[Launch]:
     """If it `divides`, several blocks may share a sum, whose parts take a workspace."""
     if not isinstance(problem, AttentionBackward):
-        return _Pass(problem, target, Role.FORWARD, divides).by_queries(problem.y)
-    found = _Pass(problem, target, Role.QUERIES, divides).by_queries(problem.dq)
-    keys = _Pass(problem, target, Role.KEYS, divides)
-    together = sum(keys.work.widths) <= _MOST_SUMS[problem.q.dtype.itemsize]
-    for dk, dv in (
-        [(problem.dk, problem.dv)] if together else [(problem.dk, None), (None, problem.dv)]
-    ):
-        found += keys.by_keys(dk, dv) if dk or dv else []
+        return [
+            launch
+            for strip in _strips(problem)
+            for launch in _Pass(strip, target, Role.FORWARD, divides).by_queries(strip.y)
+        ]
+    found, dv = _Pass(problem, target, Role.QUERIES, divides).by_queries(problem.dq), problem.dv
+    if problem.dk:
+        keys = _Pass(problem, target, Role.KEYS, divides)
+        if sum(keys.work.widths) <= _MOST_SUMS[problem.q.dtype.itemsize]:
+            found, dv = found + keys.by_keys(problem.dk, dv), None
+        else:
+            found += keys.by_keys(problem.dk, None)
+    if dv:
+        found += _Pass(problem, target, Role.VALUES, divides).by_keys(None, dv)
     if problem.dmask:
         found += _Pass(problem, target, Role.BIAS, divides).by_mask(problem.dmask)
     return found
+
+
+def _strips(problem: AttentionPass) -> list[AttentionPass]:
+    """Of the values' columns, each of which fits the registers and computes the scores again."""
+    v, y = problem.v, problem.y
+    return [
+        replace(problem, v=v.slice(3, start, start + WIDEST), y=y.slice(3, start, start + WIDEST))
+        for start in range(0, v.shape[3], WIDEST)
+    ]
 
 
 @dataclass(frozen=True)
@@ -95,7 +119,7 @@ class _Pass:
     def __init__(self, problem: AttentionPass, target: Target, role: Role, divides: bool) -> None:
         self.problem, self.target, self.divides = problem, target, divides
         q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
-        owned, streamed = (k, q) if role is Role.KEYS else (q, k)
+        owned, streamed = (k, q) if role.owns_keys else (q, k)
         self.work = Work(
             role,
             target.device,
@@ -188,7 +212,7 @@ class _Pass:
         if work.is_causal:
             size = work.streamed * sum(work.widths) * work.itemsize
             group = self.problem.q.shape[1] // self.problem.k.shape[1]
-            size = size * group if work.role is Role.KEYS else size // group
+            size = size * group if work.role.owns_keys else size // group
             most = min(
                 max(self.target.device.l2_size // 2 // max(size, 1), 1), work.heads, _WIDEST_SECTION
             )
@@ -209,7 +233,7 @@ class _Pass:
         names = ("q", "k", "v", "mask", "lengths", "key", "y", "statistics", "dy", "sums")
         arrays: list[Any] = [tensors.get(name) for name in names]
         return Launch(
-            f"attention/{self.work.role.value}",
+            f"attention/{_KERNELS[self.work.role]}",
             (self._flash(shared), *template),
             (arrays, *results),
             (geometry(problem, problem.k.shape[2]), *constants),
