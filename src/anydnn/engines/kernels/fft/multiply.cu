@@ -57,6 +57,7 @@ __global__ void __launch_bounds__(kBlock)
     }
   };
   auto read = [](bool is_there, const Complex<A>* at) { return is_there ? *at : Complex<A>{}; };
+#pragma unroll(IsLong && !HasAxis ? 4 : 1)
   for (int term = 0; term < int(s.terms); ++term) {
     if constexpr (HasAxis) {
       int origin = start - int(s.first), depth = s.depth;
