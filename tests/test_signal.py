@@ -90,6 +90,12 @@ def test_long_sums_of_large_integers_are_exact(taps, device):
     )
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 65535), (-32768, 32767), (-1, 32768), (0, 65536)])
+def test_wide_integers_with_values_around_16_bits(low, high):
+    a, b = np.array([low, high, 3, high]), np.array([high, low, high], np.int32)
+    compare(signal.convolve(a, b), *expected("convolve", a, b, "full"))
+
+
 def test_lists_and_numbers():
     compare(signal.convolve([[1, 2]], [[0.5], [2]]), np.array([[0.5, 1], [2, 4]]), np.dtype(float))
     compare(signal.correlate(2.0, 3j), np.array(-6j), np.dtype(complex))

@@ -7,7 +7,7 @@ They have SciPy's signatures, defaults and results. They also have gradients, an
 import math
 import sys
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any, Literal, TypeVar
 
@@ -17,7 +17,7 @@ from anydnn import settings
 from anydnn.arrays.operands import is_array, prefixed
 from anydnn.arrays.view import Shape
 from anydnn.errors import ArgumentError
-from anydnn.graph.op import NAMED_ERRORS
+from anydnn.graph.op import NAMED_ERRORS, current
 from anydnn.graph.traced import described
 from anydnn.ops import signal
 from anydnn.problems import checks
@@ -79,10 +79,27 @@ def _call(op: Callable[..., Any], in1: Any, in2: Any, mode: object, method: obje
     dask = sys.modules.get("dask.array")
     if dask and (isinstance(in1, dask.Array) or isinstance(in2, dask.Array)):
         op = import_module("anydnn.dask._signal").lazy(op)
+    elif _holds_integers(in1) and _holds_integers(in2) and current.get() is None:
+        op = partial(op, gives=np.result_type(in1, in2).name)
+        in1, in2 = _narrowed(in1), _narrowed(in2)
     if method == "auto":
         return op(in1, in2, *geometry)
     with settings.under(settings.current()._replace(fft=method == "fft")):
         return op(in1, in2, *geometry)
+
+
+def _holds_integers(array: Any) -> bool:
+    return type(array) is np.ndarray and array.dtype.kind in "iu"
+
+
+def _narrowed(integers: np.ndarray) -> np.ndarray:
+    """In 16 bits if the values fit, since wider integers take several convolutions."""
+    if integers.itemsize <= 2:
+        return integers
+    low, high = int(integers.min()), int(integers.max())
+    dtype = np.int16 if low < 0 else np.uint16
+    fits = np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
+    return integers.astype(dtype) if fits else integers
 
 
 def _operand(name: str, value: Any) -> tuple[Any, Shape]:

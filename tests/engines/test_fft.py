@@ -150,6 +150,17 @@ def test_outliers_spoil_no_sum_that_they_are_not_in(padding, transformed):
     assert_close(y[is_clean], expected[is_clean], dtype=SINGLE)
 
 
+@pytest.mark.parametrize("fill", [9.96921e36, -9999])
+@pytest.mark.parametrize("region", [np.s_[:, 17], np.s_[:20, :90], np.s_[:, 60:]], ids=str)
+def test_a_fill_value_spoils_no_sum_that_it_is_not_in(region, fill, transformed, any_blocks):
+    x, w = random((1, 1, 50, 300)), random((1, 1, 9, 11), scale=0.01)
+    x[0, 0][region], x[0, 0, 45, 50] = fill, np.nan
+    keywords = {"padding": "same", "padding_mode": "reflect"}
+    y, expected = compare(transformed, dnn.conv, x, w, **keywords)
+    is_clean = directly(dnn.conv, x == SINGLE.type(fill), np.ones_like(w), **keywords) == 0
+    assert_close(y[is_clean], expected[is_clean], dtype=SINGLE)
+
+
 def test_large_values_that_meet_only_small_taps(transformed):
     """Most of the energy goes to results that are dropped."""
     x, w = random((1, 1, 400)), random((1, 1, 300))
@@ -170,6 +181,20 @@ def test_it_gives_way_to_a_workspace_limit(gpu):
     size = dnn.plan(dnn.conv, x, w).workspace_size
     with dnn.options(workspace_limit=size - 1):
         assert dnn.plan(dnn.conv, x, w).workspace_size < size
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_a_first_call_inside_another_librarys_capture(blocks, gpu):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=not blocks) as stream:
+        x, w = (cupy.asarray(random((1, 1, n))) for n in (70_000 + 9000 * blocks, 30_000))
+        y = cupy.empty((1, 1, x.size - w.size + 1), SINGLE)
+        stream.begin_capture()
+        dnn.conv(x, w, out=y)
+        graph = stream.end_capture()
+        dnn.cache.clear()
+        graph.launch(stream)
+        assert_close(y, dnn.conv(values(x), values(w)))
 
 
 def test_threads_on_their_own_streams_and_a_capture_get_the_same_bits(gpu):

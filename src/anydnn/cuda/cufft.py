@@ -37,6 +37,8 @@ class Transform:
         self._execute, self._lock = f"Exec{name}", threading.Lock()
         self._plan, size = c_int(), c_size_t()
         if device.has_context:
+            if not streams.is_usable(streams.LEGACY):
+                raise UnsupportedError("cuFFT cannot plan while a blocking stream is captured")
             try:
                 _call("Create", byref(self._plan))
                 driver.release_with(self, _destroy, self._plan, device)

@@ -13,7 +13,8 @@ from anydnn.problems.problem import Problem, Tensor
 from anydnn.settings import Options
 
 OUTLIER = 1024
-"""A cell is an outlier if it is so many times further from the median than most cells are."""
+"""A cell is an outlier if it is so many times further from the median than most cells are.
+A magnitude that is so many times all others is a fill value, which stands for missing data."""
 HIDDEN = 16
 """An FFT's error follows the largest of all its results, those that are dropped included. That may
 be so many times the largest that is kept, and the tolerance still holds."""
@@ -131,6 +132,11 @@ class Correlation(Problem):
         """Their terms cost about what the transforms do. If there are more, none is set apart."""
         cells = self.planes[0] * math.prod(axis.length for axis in self.axes)
         return min(_FEW + cells // math.prod(axis.taps for axis in self.axes), 1 << 20)
+
+    @property
+    def is_kernel_longer(self) -> bool:
+        """Than the result, as in a filter's gradient. Nearly every cell is then in every sum."""
+        return math.prod(a.extent for a in self.axes) > math.prod(a.span for a in self.axes)
 
     def arranged(self, order: tuple[int | None, ...]) -> "Correlation":
         """With the spatial axes in `order`, in which None is a new axis of one cell."""

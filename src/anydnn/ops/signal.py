@@ -77,8 +77,11 @@ class _Passes:
 
 def _sliding(correlates: bool) -> Op:
     @op(linear=("in1", "in2"))
-    def define(t: Trace, in1: Tensor, in2: Tensor, *, padding: Padding, swaps: bool) -> Rule | None:
-        dtype, names = _common_dtype(in1, in2), ("in2", "in1") if swaps else ("in1", "in2")
+    def define(
+        t: Trace, in1: Tensor, in2: Tensor, *, padding: Padding, swaps: bool, gives: str | None
+    ) -> Rule | None:
+        dtype = np.dtype(gives) if gives else _common_dtype(in1, in2)
+        names = ("in2", "in1") if swaps else ("in1", "in2")
         given = {"in1": in1, "in2": conjugated(t, in2) if correlates else in2}
 
         def oriented(name: str, tensor: Tensor) -> Tensor:
@@ -169,10 +172,13 @@ def _digits(tensor: Tensor, width: int) -> Iterator[tuple[Tensor, int]]:
 
 
 @_sliding(correlates=False).public
-def convolve(in1: Any, in2: Any, padding: Padding, swaps: bool) -> Any:
-    """`in2` slides over `in1` with `padding`, or the other way round if it `swaps`."""
+def convolve(in1: Any, in2: Any, padding: Padding, swaps: bool, gives: str | None = None) -> Any:
+    """`in2` slides over `in1` with `padding`, or the other way round if it `swaps`.
+
+    `gives` names the result's dtype, if that is not the common one of the two.
+    """
 
 
 @_sliding(correlates=True).public
-def correlate(in1: Any, in2: Any, padding: Padding, swaps: bool) -> Any:
+def correlate(in1: Any, in2: Any, padding: Padding, swaps: bool, gives: str | None = None) -> Any:
     """As `convolve`, with `in2` reversed and conjugated."""

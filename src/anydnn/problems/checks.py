@@ -45,7 +45,7 @@ def _alike(tensors: dict[str, Tensor | None], takes_complex: bool) -> None:
 def _advice(dtype: dtypes.DType) -> str:
     """For an array that is not floating-point. It names no cast that would lose data."""
     if dtype in dtypes.COMPLEX:
-        return ", but this op takes only real numbers; call it on anydnn.real and anydnn.imag of it"
+        return ", but this op takes only real numbers, as anydnn.real, imag and abs give"
     if dtype.itemsize == 1:
         return "; convert it to float16, bfloat16, float32 or float64"
     if dtype.kind in "iu" and dtype.itemsize < 8:

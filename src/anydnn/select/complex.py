@@ -132,13 +132,12 @@ def _matrix(
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """A temporary twice as long on `axis` and on the one before it, and its four kinds of entry."""
     shape = tuple(2 * n if a in (axis - 1, axis) else n for a, n in enumerate(weights.shape))
-    half, taps = dtypes.real_of(weights.dtype), range(2, weights.ndim)
-    if axis == 1 and weights.shape[:2] == (1, 1):
-        # The entries of a single filter lie in the order in which they meet a row of the image.
-        matrix = Tensor.empty(shape, half, (*taps, 0, 1) if is_adjoint else (*taps, 1, 0))
-        matrix = matrix.flip(taps if is_adjoint else ())
-    else:
-        matrix = Tensor.empty(shape, half, (*(a for a in range(weights.ndim) if a != axis), axis))
+    # The entries of a single filter lie in the order in which they meet a row of the image.
+    is_reversed = is_adjoint and weights.shape[:2] == (1, 1)
+    inner = 0 if is_reversed else axis
+    order = (*(a for a in range(weights.ndim) if a != inner), inner)
+    matrix = Tensor.empty(shape, dtypes.real_of(weights.dtype), order)
+    matrix = matrix.flip(range(2, weights.ndim)) if is_reversed else matrix
     corners = product((0, 1), repeat=2)
     blocks = (matrix.slice(axis - 1, i, None, 2).slice(axis, j, None, 2) for i, j in corners)
     return matrix, tuple(blocks)

@@ -84,7 +84,7 @@ def _direct_seconds(problem: ConvPass, target: Target) -> float:
 def _tilings(c: Correlation) -> Iterator[_Tiling]:
     spans, extents = tuple(a.span for a in c.axes), tuple(a.extent for a in c.axes)
     planes = (*c.kernel.shape[:2], c.signal.shape[0], c.signal.shape[2])
-    cuts_kernel = math.prod(extents) > math.prod(spans)
+    cuts_kernel = c.is_kernel_longer
     short = spans if cuts_kernel else extents
     least = max(round(_CACHED ** (1 / len(c.axes))) // 16, _SHORTEST_BLOCK)
     for cuts in product(*(block_sizes(axis, c.mode, cuts_kernel, least) for axis in c.axes)):

@@ -1,12 +1,13 @@
 """The correlation of two blocks through their spectra, with the results of a direct sum.
 
-The transforms see cells that are finite, scaled and centered, and no outliers. What that leaves out
-is added afterwards. Arrays have the axes (batch, group, filter, channel, *spatial).
+The transforms see cells that are finite, scaled and centered, and no outliers or fill values. What
+that leaves out is added afterwards. Arrays have the axes (batch, group, filter, channel, *spatial).
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -44,20 +45,25 @@ class Block:
             self._seen = np.where(np.isfinite(self._values), self._values, 0)
             self._peak = _peak(self._seen)
         self._centers: np.ndarray | None = None
+        self._fill: np.ndarray | None = None
         self._outliers: list[tuple[Shape, np.ndarray]] = []
 
     def center(self, subtracts: bool, most_outliers: int) -> None:
-        """Set the outliers apart if they are few, and take off each plane's median if asked."""
+        """Set a fill value and a few outliers apart, and take off each plane's median if asked."""
+        spatial = self._seen.shape[_LEAD:]
+        places = last(np.unravel_index((_SAMPLES * math.prod(spatial)).astype(int), spatial))
+        if self._has_fill(abs(self._seen[places])):
+            self._fill = np.where(abs(self._seen) == self._peak, self._seen, 0)
+            self._seen = self._seen - self._fill
+            self._peak = _peak(self._seen)
         seen = self._seen
-        spatial = seen.shape[_LEAD:]
-        places = np.unravel_index((_SAMPLES * math.prod(spatial)).astype(int), spatial)
-        samples = np.sort(seen[last(places)])
+        samples = np.sort(seen[places])
         centers = samples[..., len(_SAMPLES) // 2, None]
         limits = OUTLIER * np.sort(abs(samples - centers))[..., -3]
         planes = (*seen.shape[:_LEAD], *[1] * len(spatial))
         centers, limits = centers.reshape(planes), limits.reshape(planes)
         if (self._peak + abs(centers) > limits).any():
-            is_outlier = (abs(self._values - centers) > limits) & np.isfinite(self._values)
+            is_outlier = (abs(seen - centers) > limits) & np.isfinite(self._values)
             if 0 < np.count_nonzero(is_outlier) <= most_outliers:
                 self._seen = np.where(is_outlier, centers, seen)
                 self._peak = _peak(self._seen)
@@ -67,6 +73,16 @@ class Block:
             self._centers = centers
             if not self._is_finite:
                 self._seen = np.where(np.isfinite(self._values), self._seen, centers)
+
+    def _has_fill(self, samples: np.ndarray) -> bool:
+        """Whether the largest magnitude dwarfs all others. A mask of zeros and ones has none."""
+
+        def is_near(sizes: np.ndarray) -> bool:
+            return bool(((sizes > self._peak / OUTLIER) & (sizes < self._peak)).any())
+
+        if is_near(samples) or is_near(sizes := abs(self._seen)):
+            return False
+        return self._peak > OUTLIER or bool(((sizes > 0) & (sizes < self._peak)).any())
 
     def correlated(self, kernel: "Block", kept: Box, peaks: Peaks) -> np.ndarray:
         """The outputs in `kept`, summed over the channels."""
@@ -83,6 +99,10 @@ class Block:
             outputs, taps = zip(*map(_met, place, kept, kernel._seen.shape[_LEAD:]), strict=True)
             weights = kernel._seen[0, g, :, c][np.ix_(range(z.shape[2]), *taps)]
             z[n, g][last(outputs)] += value * weights
+        if self._fill is not None:
+            is_met = self._counted(self._fill != 0, kernel._seen != 0, kept) > 0
+            terms = Block(self._fill, np.asarray, self._shape).correlated(kernel, kept, peaks)
+            np.add(z, terms, out=z, where=is_met)
         if not (self._is_finite and kernel._is_finite):
             self._add_nonfinite(kernel, kept, z)
         return z
@@ -90,15 +110,8 @@ class Block:
     def _add_nonfinite(self, kernel: "Block", kept: Box, z: np.ndarray) -> None:
         """A sum is infinite if all its terms that are not finite are infinite, with one sign."""
         a, b = self._values, kernel._values
-        dtype = np.float32 if math.prod(b.shape[_LEAD - 1 :]) <= _EXACT_COUNTS else np.float64
-
-        def counted(marks: np.ndarray, weights: np.ndarray) -> np.ndarray:
-            shape, marks, weights = self._shape, marks.astype(dtype), weights.astype(dtype)
-            sums = _correlation(_transformed(marks, shape), _conjugate(weights, shape), shape)
-            counts: np.ndarray = np.rint(sums[last(kept)])
-            return counts
-
-        terms = signs = np.zeros((), dtype)
+        counted = partial(self._counted, kept=kept)
+        terms = signs = np.zeros((), z.dtype)
         if not self._is_finite:
             terms = counted(~np.isfinite(a), kernel._cells())
             if np.isinf(a).any():
@@ -108,6 +121,14 @@ class Block:
             if np.isinf(b).any():
                 signs = signs + counted(_signs(a, np.isfinite(a)), _signs(b, np.isinf(b)))
         np.copyto(z, np.where(abs(signs) == terms, signs * np.inf, np.nan), where=terms > 0)
+
+    def _counted(self, marks: np.ndarray, weights: np.ndarray, kept: Box) -> np.ndarray:
+        """The exact correlation of two blocks that hold only 0, 1 and -1."""
+        dtype = np.float32 if math.prod(weights.shape[_LEAD - 1 :]) <= _EXACT_COUNTS else np.float64
+        shape, marks, weights = self._shape, marks.astype(dtype), weights.astype(dtype)
+        sums = _correlation(_transformed(marks, shape), _conjugate(weights, shape), shape)
+        counts: np.ndarray = np.rint(sums[last(kept)])
+        return counts
 
     def _cells(self) -> np.ndarray:
         """Which positions hold one."""

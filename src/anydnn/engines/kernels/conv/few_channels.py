@@ -11,7 +11,7 @@ from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.conv.few_channels_sweep import Sweep, split
 from anydnn.engines.kernels.conv.few_channels_tiling import NEAR, Tiling
 from anydnn.engines.kernels.expression import kind
-from anydnn.engines.kernels.indexing import divisor, width_along
+from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
 from anydnn.engines.kernels.pointwise.elementwise import copying
 from anydnn.engines.kernels.reduction.reduce import reduction
@@ -104,9 +104,7 @@ def _conv(problem: Conv | ConvBackwardData, tiling: Tiling, device: Device) -> I
     sweep, bias, activation = tiling.sweep, problem.bias, problem.activation
     x, w, y, residual = sweep.x, sweep.w, sweep.y, sweep.residual
     pack, strides = 1, w.strides
-    if _lies_in_packs(tiling):
-        pack = tiling.channels
-    elif _repacks(tiling, device):
+    if _repacks(tiling, device):
         pack = tiling.channels
         w, strides, copy = _repacked(sweep, pack)
         yield copy
@@ -126,13 +124,6 @@ def _conv(problem: Conv | ConvBackwardData, tiling: Tiling, device: Device) -> I
         (blocks(tiling.count, _THREADS),),
         (_THREADS,),
     )
-
-
-def _lies_in_packs(tiling: Tiling) -> bool:
-    """Whether one access reads a thread's channels from the filter as it is."""
-    w, channels = tiling.sweep.w, tiling.channels
-    is_wide = w.dtype == dtypes.accumulator(w.dtype)
-    return is_wide and w.shape[1] == channels == width_along([w], 1)
 
 
 def _repacks(tiling: Tiling, device: Device) -> bool:

@@ -113,10 +113,9 @@ def blockings(correlation: Correlation) -> Iterator[Blocking]:
     if axes[order[-1]].length < _SHORT_ROW:
         order.sort(key=lambda a: axes[a].length)
     *outer, inner = order
-    is_long = math.prod(a.extent for a in axes) > math.prod(a.span for a in axes)
     volume = correlation.arranged((*(*outer, None, None)[:2], inner))
     first, second, row = volume.axes
-    for cuts_kernel in (False, True)[: 1 + is_long]:
+    for cuts_kernel in (False, True)[: 1 + correlation.is_kernel_longer]:
         rest = list(_cuts(second, mode, cuts_kernel)), list(_cuts(row, mode, cuts_kernel, True))
         if first.extent > 1:
             filled = first.filled(mode)

@@ -30,7 +30,7 @@ _COLUMNS: _Passes = {
 }
 """cuFFT's time along an axis of up to so many bytes, in passes through memory. The key says whether
 its length is a power of two."""
-_FEW_CHANNELS, _CYCLES_PER_TERM = 8, 22
+_FEW_CHANNELS, _FULL_TILE, _CYCLES_PER_TERM = 8, 64, 22
 _MOST = 1 << 30
 """Of positions along an axis, warps in a launch, and frequencies in a transform."""
 
@@ -69,7 +69,7 @@ def fft_time(blocking: Blocking, device: Device) -> float:
 
     all_cuts = blocking.cuts, blocking.kernel_cuts, blocking.result_cuts
     warps = sum(n * runs(cuts) for n, cuts in zip(correlation.planes, all_cuts, strict=True))
-    copies = warps * RUN * 4 / bandwidth + 2 * (signals + kernels + results) * size / bandwidth
+    copies = warps * RUN * 8 / bandwidth + 2 * (signals + kernels + results) * size / bandwidth
     if abs(correlation.signal.strides[-1]) > 4:
         copies *= 3
 
@@ -77,7 +77,8 @@ def fft_time(blocking: Blocking, device: Device) -> float:
     rounded = blocks(depth, tile) * tile / depth if blocking.sums_first_axis else 1
     operations = blocking.steps * (8 * TAPS if blocking.sums_first_axis else 64)
     product = (signals + kernels + results) * size / bandwidth + max(
-        results * rounded * blocking.frequencies * operations / rate, blocking.steps * _LATENCY
+        results * rounded * 32 * blocks(blocking.frequencies, 32) * operations / rate,
+        blocking.steps * _LATENCY,
     )
     return transforms + copies + product + (11 + passes) * _LAUNCH
 
@@ -85,10 +86,11 @@ def fft_time(blocking: Blocking, device: Device) -> float:
 def direct_time(problem: ConvPass, target: Target) -> float:
     (x, w, y), (device, options) = problem.roles, target
     rate = _rate(device, dtypes.accumulator(x.dtype))
-    if min(w.shape[1], w.shape[0] // problem.geometry.groups) > _FEW_CHANNELS:
+    channels = min(w.shape[1], w.shape[0] // problem.geometry.groups)
+    if channels > _FEW_CHANNELS:
         has_tensor_cores = x.dtype.itemsize == 2 or options.tf32
         gain = 8 if has_tensor_cores else 2 if device.capability in (80, 90) else 0.9
-        return _LAUNCH + problem.products / (gain * rate)
+        return _LAUNCH + problem.products / (gain * rate * min(channels / _FULL_TILE, 1))
     # However few the results are, a thread takes the terms of its own one after another.
     one_sum = 0 if isinstance(problem, ConvBackwardFilter) else problem.products / y.size
     share = 0.55 if x.ndim == 3 or isinstance(problem, ConvBackwardFilter) else 0.75

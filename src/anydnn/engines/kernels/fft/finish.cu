@@ -101,6 +101,8 @@ struct Mending {
     bool is_chosen =
         !isfinite(value) || (Which ? takes_all && kernel.holds(mine) : rule.is_outlier(value));
     unsigned chosen = __ballot_sync(kAllLanes, is_chosen);
+    if (!chosen) return;
+    if (!Which) value -= in.shift(g, rule);
 #pragma unroll 1
     for (int w = 0; 32 * w < count; ++w) {
       int lead = at[2] - position(w);  // the tap that meets the signal's word first
@@ -109,19 +111,20 @@ struct Mending {
         bits &= __funnelshift_lc(0, kAllLanes, max(-lead, 0));
         bits &= ~__funnelshift_lc(0, kAllLanes, max(g.kernel.length(2) - lead, 0));
       }
-      if (!bits || !is_open(w)) continue;
-      Sum<A> sum = sums[w];
-      for (; bits && !isnan(sum.total); bits &= bits - 1) {
-        int bit = __ffs(bits) - 1, q = (Which ? at[2] : lead) + bit, p = position(w) + q;
-        if (!(Which ? signal.holds(p) : kernel.holds(q))) continue;
-        A x = signal.at(p), weight = kernel.at(q);
-        if (Which) {
-          sum.add(x * weight);
-        } else if (isfinite(weight)) {
-          sum.add((x - in.shift(g, rule)) * weight);
-        }
+      if (!is_open(w)) bits = 0;
+      if (!__any_sync(kAllLanes, bits)) continue;
+      const Row<T>& row = Which ? signal : kernel;
+      int first = Which ? at[2] + position(w) : lead;
+      A part = 0;
+      for (unsigned rest = chosen; rest; rest &= rest - 1) {
+        int bit = __ffs(rest) - 1, met = row.operand.cell(2, first + bit);
+        A factor = __shfl_sync(kAllLanes, value, bit);
+        if (!(bits >> bit & 1) || met < 0) continue;
+        A partner = widen(row.start[met * row.operand.strides[2]]);
+        // A weight that is not finite brings all its terms itself.
+        if (Which || isfinite(partner)) part += factor * partner;
       }
-      sums[w] = sum;
+      if (bits) sums[w].add(part);
     }
   }
 
@@ -136,13 +139,18 @@ struct Mending {
     int total = g.kernel.length(0) * int(rows.value) * across;
     int first_row =
         ((Which ? filter : source) * int(whole.axis[0].size) + z) * whole.axis[1].size + y;
-    bool has_outliers = in.excepts_outliers(g);
+    Excepted kind = Which ? Excepted::none : in.excepted(g);
     for (int start = 0; start < total; start += 32) {
       int number = start + lane(), dz = number / across, dx = number % across, dy = rows.peel(dz);
       int run =
           (first_row + dz * int(whole.axis[1].size) + dy) * int(whole.axis[2].runs.value) + x + dx;
-      unsigned marks = number >= total ? 0 : takes_all ? kAllLanes : in.marks[Which][run];
-      marks = (marks | (has_outliers ? marks >> kWords : 0)) % (1 << kWords);
+      unsigned marks = 0;
+      if (number < total) {
+        Marks found = in.marks[Which][run];
+        bool is_filled = kind == Excepted::fill && found.top == in.findings->top >> 16;
+        marks = found.nonfinite | (kind == Excepted::outliers ? found.outliers : 0);
+        if (takes_all || is_filled) marks = (1 << kWords) - 1;
+      }
       for (unsigned lanes = __ballot_sync(kAllLanes, marks); lanes; lanes &= lanes - 1) {
         auto theirs = [&](int value) { return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1); };
         Place at = {z + theirs(dz), y + theirs(dy), (x + theirs(dx)) * kRun};
@@ -204,7 +212,7 @@ __global__ void __launch_bounds__(kBlock, 4)
   if (g.unit.as_float) {
     Sum<A> sum;
     for (int c = 0; c < g.channels(); ++c) {
-      A center = in.typical[source + c].center * power_of_two<A>(-signal_exponent);
+      A center = in.template rule<0>(g, source + c).center * power_of_two<A>(-signal_exponent);
       sum.add(center * A(int64(in.kernel_sums[filter + c])));
     }
     centers = sum.total / g.unit.as<A>();
@@ -219,7 +227,7 @@ __global__ void __launch_bounds__(kBlock, 4)
   A peak = magnitude<A>(found.results[0]);
   bool is_rejected = peak > allowed.hidden.as<A>() * magnitude<A>(found.results[1]) &&
                      peak > allowed.cancelled.as<A>() * magnitude<A>(found.results[2]);
-  bool mends_signal = !is_rejected && (found.has_nonfinite[0] || in.excepts_outliers(g));
+  bool mends_signal = !is_rejected && (found.has_nonfinite[0] || in.excepted(g) != Excepted::none);
   bool mends_kernel = is_rejected || found.has_nonfinite[1];
   if (mends_signal || mends_kernel) {
     Mending<T> mending = {in, g, origin, count, is_rejected};

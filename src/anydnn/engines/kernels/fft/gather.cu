@@ -36,12 +36,22 @@ __global__ void sample(Operands<T> in, Scale, const __grid_constant__ Geometry g
   if (lane() == 0) in.typical[plane] = {center, spread * outlier.as<A>()};
 }
 
+// The two largest distinct levels.
+struct Ranking {
+  unsigned top, second;
+
+  Ranking with(Ranking other) const {
+    unsigned lower = top == other.top ? 0 : min(top, other.top);
+    return {max(top, other.top), max(max(second, other.second), lower)};
+  }
+};
+
+// Returns this thread's peak among the cells that are no outliers.
 template <int Which, class T>
-inline void survey_runs(const Operands<T>& in, const Geometry& g, Values<unsigned, 4>& peaks) {
+inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& ranking) {
   using A = Wide<T>;
   const Blocks& whole = (Which ? g.kernel : g.signal).whole;
-  A finite = 0, ordinary = 0;
-  unsigned seen = 0, outliers = 0;
+  unsigned ordinary = 0, seen = 0, outliers = 0;
   // The kernel's runs are dealt from the last warp on, which has had fewer of the signal's.
   int64 number = Which ? warp_count() - 1 - warp_number() : warp_number();
   for (; number < whole.runs; number += warp_count()) {
@@ -49,33 +59,41 @@ inline void survey_runs(const Operands<T>& in, const Geometry& g, Values<unsigne
     auto row = in.template row<Which>(g, run.plane, run.position[0], run.position[1]);
     Typical<A> typical = Which ? Typical<A>{0, infinity<A>()} : in.typical[run.plane];
     auto values = row.run(run.position[2], kRun, typical.center);
-    unsigned marks = 0;
+    unsigned marks = 0, top = 0;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       bool is_finite = isfinite(values[w]), is_outlier = is_finite && typical.is_outlier(values[w]);
-      A size = is_finite ? fabs(values[w]) : 0;
-      finite = fmax(finite, size), ordinary = fmax(ordinary, is_outlier ? 0 : size);
+      unsigned size = is_finite ? level(values[w]) : 0;
+      if (!Which) ranking = ranking.with({size, 0}), top = max(top, size);
+      ordinary = max(ordinary, is_outlier ? 0 : size);
       marks |= !is_finite << w | is_outlier << kWords + w;
     }
     if (__any_sync(kAllLanes, marks)) {
       seen |= marks, outliers += __popc(marks >> kWords);
       for (int mask = 16; mask; mask /= 2) marks |= __shfl_xor_sync(kAllLanes, marks, mask);
     }
-    if (lane() == 0) in.marks[Which][number] = marks;
+    for (int mask = Which ? 0 : 16; mask; mask /= 2)
+      top = max(top, __shfl_xor_sync(kAllLanes, top, mask));
+    if (lane() == 0)
+      in.marks[Which][number] = {uint8(marks), uint8(marks >> kWords), uint16(top >> 16)};
   }
-  peaks[2 * Which] = level(finite), peaks[2 * Which + 1] = level(ordinary);
-  if (seen % (1 << kWords)) in.findings->has_nonfinite[Which] = 1;
+  if (uint8(seen)) in.findings->has_nonfinite[Which] = 1;
   for (int mask = 16; mask; mask /= 2) outliers += __shfl_xor_sync(kAllLanes, outliers, mask);
   if (lane() == 0 && outliers) atomicAdd(&in.findings->outliers, uint64(outliers));
+  return ordinary;
 }
 
 template <class T>
 __global__ void __launch_bounds__(kBlock, 6)
     survey(Operands<T> in, Scale, const __grid_constant__ Geometry g) {
-  Values<unsigned, 4> peaks;
-  survey_runs<0>(in, g, peaks);
-  survey_runs<1>(in, g, peaks);
+  Ranking ranking = {};
+  Values<unsigned, 2> peaks = {survey_runs<0>(in, g, ranking), survey_runs<1>(in, g, ranking)};
   raise(in.findings->peaks, peaks);
+  ranking = Team<false>::reduce(ranking, [](Ranking a, Ranking b) { return a.with(b); });
+  if (threadIdx.x == 0) {
+    Ranking before = {atomicMax(&in.findings->top, ranking.top), 0};
+    atomicMax(&in.findings->second, ranking.with(before).second);
+  }
 }
 
 template <int Which, class T, class A>

@@ -167,6 +167,7 @@ struct Geometry {
     int64 span;
   } outputs[3];
   Real unit;  // of the kernel's sums in fixed point; 0 if the signal is not centered
+  Real gap;   // how many times all other cells a fill value is at least; inf if none is sought
   int64 most_outliers, signal_planes, kernel_planes, result_planes;
 
   int channels() const { return signal.inner.value; }
@@ -181,11 +182,20 @@ struct Geometry {
 
 // Peaks are levels. The signal's entries come before the kernel's.
 struct Findings {
-  unsigned peaks[2 * 2];  // of the finite cells, and of those among them that are no outliers
+  unsigned top, second;  // the signal's two largest finite magnitudes
+  unsigned peaks[2];     // of the finite cells that are no outliers
   unsigned has_nonfinite[2];
   uint64 outliers;
   unsigned results[3];  // the peaks of all, of those that are kept, and of sums of absolute terms
 };
+
+// What a run holds. Each word of it has a bit.
+struct alignas(4) Marks {
+  uint8 nonfinite, outliers;
+  uint16 top;  // the high half of a level
+};
+
+enum class Excepted { none, outliers, fill };
 
 // A plane's typical value, and how far from it a cell is an outlier.
 template <class A>
@@ -196,7 +206,7 @@ struct Typical {
 };
 
 // An exception is a cell that the transform does not see, and whose terms are added one by one:
-// a NaN, an infinity, or an outlier if those are few.
+// a NaN, an infinity, and either the outliers if they are few, or a fill value however common.
 template <class T>
 struct Operands {
   using A = Wide<T>;
@@ -204,23 +214,30 @@ struct Operands {
   Findings* findings;
   Typical<A>* typical;  // for each plane of the signal
   uint64* kernel_sums;  // for each plane of the kernel
-  uint16* marks[2];     // for each run: its words that are not all finite, then those with outliers
+  Marks* marks[2];
 
   template <int Which>
   Row<T> row(const Geometry& g, int plane, int z, int y) const {
     return {Which ? g.kernel : g.signal, Which ? kernel : signal, plane, z, y};
   }
 
-  bool excepts_outliers(const Geometry& g) const {
-    return findings->outliers && findings->outliers <= g.most_outliers;
+  Excepted excepted(const Geometry& g) const {
+    const Findings& found = *findings;
+    bool are_few = found.outliers && found.outliers <= g.most_outliers;
+    if (are_few && found.peaks[0] < found.top) return Excepted::outliers;
+    if (found.second && magnitude<A>(found.second) * g.gap.as<A>() < magnitude<A>(found.top)) {
+      return Excepted::fill;
+    }
+    return are_few ? Excepted::outliers : Excepted::none;
   }
 
   // What tells the exceptions of a plane, and what is taken off its other cells.
   template <int Which>
   Typical<A> rule(const Geometry& g, int plane) const {
-    return Which == 0 ? Typical<A>{typical[plane].center,
-                                   excepts_outliers(g) ? typical[plane].limit : infinity<A>()}
-                      : Typical<A>{0, infinity<A>()};
+    if (Which) return {0, infinity<A>()};
+    Excepted kind = excepted(g);
+    if (kind == Excepted::fill) return {0, magnitude<A>(findings->top) / 2};
+    return {typical[plane].center, kind == Excepted::none ? infinity<A>() : typical[plane].limit};
   }
 
   A shift(const Geometry& g, const Typical<A>& rule) const {
@@ -229,7 +246,10 @@ struct Operands {
 
   // An operand is divided by 2 to this power, so that no spectrum overflows or underflows.
   int exponent(const Geometry& g, int which) const {
-    unsigned peak = findings->peaks[2 * which + excepts_outliers(g)];
+    Excepted kind = which ? Excepted::outliers : excepted(g);
+    unsigned peak = kind == Excepted::outliers ? findings->peaks[which]
+                    : kind == Excepted::fill   ? findings->second
+                                               : findings->top;
     int bias = same<A, float> ? 127 : 1023;
     return min(max(int(peak >> (same<A, float> ? 23 : 20)) - bias, 1 - bias), bias - 1);
   }

@@ -54,7 +54,7 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         _scratch(_FINDINGS, dtypes.INT32),
         _scratch(2 * signal_planes, wide),
         _scratch(kernel_planes, np.dtype(np.int64)),
-        *(_scratch(n, np.dtype(np.uint16)) for n in surveyed),
+        *(_scratch(n, dtypes.INT32) for n in surveyed),
     ]
     geometry = _geometry(c, whole_signal, whole_kernel)
     raw = _blocks(result_planes, blocking.result_cuts, blocking)
@@ -124,6 +124,7 @@ def _geometry(c: Correlation, whole_signal: Cuts, whole_kernel: Cuts) -> list[ob
         operand(c.kernel, [(0, a.dilation) for a in c.axes], whole_kernel, "zeros"),
         [(divisor(axis.stride), axis.span) for axis in c.axes],
         float(1 << 60 - taps.bit_length()) if is_centered else 0.0,
+        math.inf if c.is_kernel_longer else float(limits.OUTLIER),
         c.most_outliers,
         c.planes,
     ]
