@@ -81,10 +81,12 @@ def test_a_zero_tap_spreads_no_nan(size, where, device):
     assert_close(found, scipy.ndimage.correlate(x, w, mode="wrap"))
 
 
-def test_many_complex_weights_come_whole_from_the_host(device):
-    x, w = (random((*shape, 2)).view(np.complex64)[..., 0] for shape in [(20, 30), (10, 11)])
-    found = dnn.to_numpy(ndimage.convolve(on(device, x), w))
-    np.testing.assert_allclose(found, scipy.ndimage.convolve(x, w), atol=1e-3)
+@pytest.mark.parametrize("size", [(10, 11), (31, 33)], ids=str)
+def test_many_complex_weights_match_scipy(size, compiling):
+    x, w = (random((*shape, 2)).view(np.complex64)[..., 0] for shape in [(90, 80), size])
+    for weights in w, on(compiling, w):
+        found = dnn.to_numpy(ndimage.correlate(on(compiling, x), weights))
+        np.testing.assert_allclose(found, scipy.ndimage.correlate(x, w), atol=2e-3)
 
 
 def test_a_long_window_on_short_rows_matches_scipy(device):
@@ -243,7 +245,7 @@ _X, _W = np.ones((4, 5)), np.ones((3, 3))
         ("laplace", [_X], {"output": "U3"}, "output must hold"),
         ("maximum_filter", [_X], {}, "needs size or footprint"),
         ("maximum_filter", [_X, None, _W * 0], {}, "must have a true cell"),
-        ("maximum_filter", [_X * 1j, 3], {}, "input must be real"),
+        ("maximum_filter", [_X * 1j, 3], {}, "must be real"),
     ],
 )
 def test_bad_input_is_refused_by_name(name, arguments, keywords, message):

@@ -157,12 +157,18 @@ def test_dask_arrays_give_what_whole_ones_do(name):
 
 
 @pytest.mark.parametrize("name", ["convolve", "correlate"])
-def test_complex_gradients_are_conjugated_as_pytorchs(name):
+@pytest.mark.parametrize("real", ["", "x", "w"])
+def test_complex_gradients_are_conjugated_as_pytorchs(name, real, compiling):
     x, w, dy, dx, dw = (
         random((*shape, 2), np.float64).view(complex)[..., 0]
         for shape in [(6, 7), (3, 2), (6, 7), (6, 7), (3, 2)]
     )
+    x, dx = (x.real, dx.real) if real == "x" else (x, dx)
+    w, dw = (w.real, dw.real) if real == "w" else (w, dw)
     ours, scipys = (getattr(module, name) for module in (ndimage, scipy.ndimage))
-    slopes = dnn.vjp(lambda x, w: ours(x, w), x, w)[1](dy)
+    found = dnn.vjp(lambda x, w: ours(x, w), *on(compiling, x, w))[1](on(compiling, dy))
+    slopes = {name: dnn.to_numpy(slope) for name, slope in found.items()}
+    with_known = dnn.vjp(lambda x: ours(x, w.tolist()), on(compiling, x))[1](on(compiling, dy))
+    np.testing.assert_allclose(dnn.to_numpy(with_known["x"]), slopes["x"])
     assert np.vdot(slopes["x"], dx).real == pytest.approx(np.vdot(dy, scipys(dx, w)).real)
     assert np.vdot(slopes["w"], dw).real == pytest.approx(np.vdot(dy, scipys(x, dw)).real)

@@ -24,7 +24,6 @@ class Given(NamedTuple):
     """What is known of a call's arrays."""
 
     ndim: int
-    dtype: DType
     result: DType
     window: Shape | None
     """The shape of the weights or the footprint."""
@@ -111,8 +110,8 @@ def box(given: Given, kind: str, axes: Any, size: Any, origin: Any, mode: Any) -
 
 
 def extreme(given: Given, kind: str, axes: Any, size: Any, origin: Any, mode: Any) -> Design:
-    if given.dtype.kind == "c":
-        raise DTypeError("input must be real, since complex numbers have no order")
+    if given.result.kind == "c":
+        raise DTypeError("input and output must be real, since complex numbers have no order")
     if given.values is None:
         if size is None:
             raise ArgumentError("needs size or footprint")

@@ -20,7 +20,6 @@ Window = tuple[Shape, Any, bytes | None]
 
 _EXACT = 1 << 20
 """Up to here float32 holds an integer result with room for the rounding of its sum."""
-_COPY = Design(((("max", (), (), "replicate"),),))
 
 
 class Prepared(NamedTuple):
@@ -42,21 +41,22 @@ def prepare(
 ) -> Prepared:
     """`output` is None or a dtype, which `is_fixed` if it is that of an array."""
     source, shape, values = _arguments.number_type("input", dtype), None, None
-    is_complex, fill = source.kind == "c", _arguments.cval(cval)
-    if fill[1] and not is_complex:
+    has_complex_weights, fill = False, _arguments.cval(cval)
+    if fill[1] and source.kind != "c":
         raise ArgumentError(f"cval must be real, as the input is; got {cval!r}")
     if window:
         shape, kind, data = tuple(window[0]), window[1], window[2]
-        is_complex |= _arguments.number_type("weights", kind).kind == "c"
+        has_complex_weights = _arguments.number_type("weights", kind).kind == "c"
         values = None if data is None else np.frombuffer(data, kind).reshape(shape)
+    is_complex = has_complex_weights or source.kind == "c"
     result = source if output is None else _arguments.number_type("output", output)
     is_promoted = is_complex and output is not None and result.kind != "c"
     if is_promoted and (is_fixed or isinstance(output, str)):
         raise DTypeError(f"output must be complex, as the result is; got {result}")
     result = _complex(result) if is_complex else result
 
-    design = describe(Given(ndim, source, result, shape, values), *arguments)
-    terms, values, flip, may_transform = design = design if any(design.terms) else _COPY
+    design = describe(Given(ndim, result, shape, values), *arguments)
+    terms, values, flip, may_transform = design = design if any(design.terms) else _copy(result)
     stages = [stage for term in terms for stage in term]
     if all(mode != "zeros" for *_, mode in stages):
         fill = (0.0, 0.0)
@@ -67,15 +67,20 @@ def prepare(
     if arithmetic is None:
         arithmetic = _float_type(source, result, fill[0], design)
     w = nonzeros = None
+    conjugates = has_complex_weights and not flip
     if values is not None:
         stored = _complex(arithmetic) if values.dtype.kind == "c" else arithmetic
+        values = values.conj() if conjugates else values
         w = HostData(values.reshape(-1), dtypes.UINT8 if is_extreme else stored)
         nonzeros = int(np.count_nonzero(w.values != 0)) if len(stages) == 1 else None
-    return Prepared(
-        Recipe(terms, fill, result.name, arithmetic.name, flip, nonzeros, may_transform),
-        w,
-        is_promoted,
-    )
+    arithmetic = _complex(arithmetic) if result.kind == "c" else arithmetic
+    fields = result.name, arithmetic.name, flip, nonzeros, may_transform, conjugates and w is None
+    return Prepared(Recipe(terms, fill, *fields), w, is_promoted)
+
+
+def _copy(result: DType) -> Design:
+    """A window of one cell. An extreme keeps every integer exact."""
+    return Design(((("mean" if result.kind == "c" else "max", (), (), "replicate"),),))
 
 
 def _complex(dtype: DType) -> DType:

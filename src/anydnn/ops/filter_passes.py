@@ -1,4 +1,4 @@
-"""A chain of real filters and its gradients, stated as direct filters or as convolutions."""
+"""A chain of filters and its gradients, stated as direct filters or as convolutions."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from functools import partial
 from anydnn.arrays.dtypes import FLOAT64, INT32, DType
 from anydnn.arrays.view import Shape
 from anydnn.graph.trace import Trace
+from anydnn.ops.complex import conjugated
 from anydnn.problems.conv import Conv, ConvBackwardFilter, Geometry
 from anydnn.problems.elementwise import Copy
 from anydnn.problems.filter import (
@@ -32,7 +33,7 @@ class Chain:
 
     stages: tuple[Stage, ...]
     ws: tuple[Tensor | None, ...]
-    cval: float
+    cval: complex
     arithmetic: DType
     nonzeros: int | None
     may_transform: bool
@@ -51,13 +52,15 @@ class Chain:
         else:
             self._through_sums(t, dy, dx)
 
-    def backward_weights(self, t: Trace, x: Tensor, dy: Tensor, dw: Tensor) -> None:
-        """For a single stage."""
+    def backward_weights(
+        self, t: Trace, x: Tensor, dy: Tensor, conjugates: bool, dw: Tensor
+    ) -> None:
+        """For a single stage, whose weights are the conjugates of the caller's if it says so."""
         images = _Images.of(self.stages[0], dy)
         x, geometry = self._as_input(t, images, x, dy)
         dy, result = images.reading(t, self._widened(t, dy)), dw.like(dtype=self.arithmetic)
-        t.emit(ConvBackwardFilter(dy, x, images.filter(result), geometry))
-        t.assist(Copy(result, dw))
+        t.emit(ConvBackwardFilter(dy, conjugated(t, x), images.filter(result), geometry))
+        t.assist(Copy(conjugated(t, result) if conjugates else result, dw))
 
     def _filter(self, x: Tensor, y: Tensor) -> Filter:
         return Filter(x, self.ws, y, self.stages, self.cval, self.arithmetic, self.nonzeros)
@@ -72,7 +75,7 @@ class Chain:
     def _convolved(self, t: Trace, x: Tensor, y: Tensor) -> None:
         (stage,), (given,) = self.stages, self.ws
         assert given
-        images, w = _Images.of(stage, y), self._widened(t, _uploaded(t, given))
+        images, w = _Images.of(stage, y), self._widened(t, uploaded(t, given))
         source, geometry = self._as_input(t, images, x, y)
         is_final = self.nonzeros == w.size and y.dtype == self.arithmetic
         result = y if is_final else images.empty(y.shape, self.arithmetic)
@@ -107,7 +110,8 @@ class Chain:
         flipped = tuple(w and w.flip(range(w.ndim)) for w in self.ws)
         turned = [s._replace(before=tuple(after for _, after in s.padding)) for s in self.stages]
         adjoint = replace(self, stages=tuple(turned), ws=flipped, cval=0.0)
-        if all(stage.mode in ("zeros", "circular") for stage in turned):
+        is_real_part = dx.dtype.kind != self.arithmetic.kind == "c"
+        if not is_real_part and all(stage.mode in ("zeros", "circular") for stage in turned):
             adjoint.forward(t, dy, dx)
             return
         for stage, link in zip(self.stages, adjoint._links(), strict=True):
@@ -170,10 +174,10 @@ def _folded(t: Trace, spread: Tensor, stage: Stage, dx: Tensor, is_last: bool) -
 
 def _readable(t: Trace, w: Tensor | None) -> Tensor | None:
     """As a direct filter takes its weights."""
-    return _uploaded(t, w) if w and w.span * w.dtype.itemsize > MOST_HOST_BYTES else w
+    return uploaded(t, w) if w and w.span * w.dtype.itemsize > MOST_HOST_BYTES else w
 
 
-def _uploaded(t: Trace, w: Tensor) -> Tensor:
+def uploaded(t: Trace, w: Tensor) -> Tensor:
     """As `Trace.on_device`, for any view."""
     if not w.on_host or not t.device.is_gpu:
         return w

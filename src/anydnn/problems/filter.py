@@ -49,7 +49,8 @@ class Filter(Problem):
     """The `stages` in turn. Each works along at most three axes, and if it has no weights, one.
 
     A tap whose weight is 0 is left out, so it spreads no NaN. In an extreme, NaN always wins.
-    `x` and `y` have any real dtypes. If `y` holds integers or bool, each stage's result is
+    `x` and `y` have any dtypes, but `y` is complex if `arithmetic` is, and only then.
+    If `y` holds integers or bool, each stage's result is
     truncated and wraps around. Only a single stage may give `y` another shape than `x`.
     """
 
@@ -58,12 +59,14 @@ class Filter(Problem):
     """For each stage, in the shape of its window."""
     y: Tensor
     stages: tuple[Stage, ...]
-    cval: float
+    cval: complex
     arithmetic: DType
     nonzeros: int | None = None
     """About how many of a single stage's weights are not 0, if that is known."""
 
     outputs = ("y",)
+    is_complex = False
+    """Its engines take complex numbers themselves."""
 
     @property
     def work(self) -> int:
@@ -103,9 +106,10 @@ class FilterRepair(Problem):
     estimate: Tensor
     y: Tensor
     stage: Stage
-    cval: float
+    cval: complex
 
     outputs = ("y",)
+    is_complex = False
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,7 @@ class ExtremeBackward(Problem):
     winners: Tensor
     """int32, in the shape of `dy`."""
     stage: Stage
-    cval: float
+    cval: complex
 
     outputs = ("dx", "winners")
     private = ("winners",)

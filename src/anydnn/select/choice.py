@@ -120,19 +120,19 @@ def candidates(problem: Problem, target: Target) -> list[str]:
     if adapters.without_empty(problem) is not None:
         return []
     if problem.is_complex:
-        problem = _real_form(problem).main
+        problem = real_form(problem).main
     search = Search(problem, Target(target.device, target.options._replace(engine=None)))
     return [route.name for route in search.routes() if search.build(route)]
 
 
-def _real_form(problem: Problem) -> Form:
+def real_form(problem: Problem) -> Form:
     from anydnn.select import complex
 
     return Form.of("", problem, complex.in_real_terms(problem))
 
 
 def _of_complex(problem: Problem, target: Target) -> Choice:
-    form = _real_form(problem)
+    form = real_form(problem)
     name, main = choose(form.main, target)
     found = [main if part is form.main else assist(part, target) for part in form.problems]
     return Choice(name, list(chain(*found)))

@@ -75,6 +75,8 @@ def _mains(tasks: Iterable[Task], device: Device) -> list[tuple[Problem, Target]
 
 
 def _is_first(problem: Problem, target: Target) -> bool:
+    if problem.is_complex:
+        problem = choice.real_form(problem).main
     if all(engine.rank > Rank.FIRST for engine in engines.allowed(type(problem), target)):
         return False
     with target.device.active():

@@ -29,7 +29,7 @@ _COMBINE = {"mean": np.add, "max": np.maximum, "min": np.minimum}
 class _Sweep:
     """One stage, with all axes in the memory order of its result."""
 
-    def __init__(self, stage: Stage, y: Tensor, cval: float, arithmetic: DType) -> None:
+    def __init__(self, stage: Stage, y: Tensor, cval: complex, arithmetic: DType) -> None:
         self.order, self.arithmetic = y.order, arithmetic
         shape, size, before = (tuple(v[a] for a in y.order) for v in (y.shape, *stage[1:3]))
         self.stage = stage._replace(size=size, before=before)

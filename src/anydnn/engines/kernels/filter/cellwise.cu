@@ -17,7 +17,7 @@ struct Window {
         Index j = axis[1].source(place(1, ky));
         const X* line = x + (i * Index(axis[0].x_stride) + j * Index(axis[1].x_stride));
         for (int kx = 0; kx < int(axis[2].taps); ++kx, ++number) {
-          A weight = A(w[taps.offset(kz, ky, kx)]);
+          auto weight = weight_at<A>(w, taps.offset(kz, ky, kx));
           if (weight == 0) continue;
           visit(number, weight, i < 0 || j < 0 ? cval : axis[2].read(line, place(2, kx), cval));
         }
@@ -36,8 +36,8 @@ __global__ void cellwise(const X* x, const __grid_constant__ Weights w, const A*
   A result = estimates ? estimates[at[1]] : A(0);
   if (!estimates || result - result != 0) {
     result = neutral<kind, A>();
-    window.for_each_tap(x + at[0], w, &at[3], cval, [&](int, A weight, A value) {
-      result = combine<kind>(result, kind == Reduction::sum ? weight * value : value);
+    window.for_each_tap(x + at[0], w, &at[3], cval, [&](int, auto weight, A value) {
+      result = add_tap<kind>(result, weight, value);
     });
   }
   y[at[2]] = finish.element<Y, kind>(result);

@@ -11,7 +11,7 @@
 #include "ptx_warp.cuh"
 #include "windows.cuh"
 
-constexpr int kMostThreads = 512, kDown = 16, kWarp = 32;
+constexpr int kDown = 16, kWarp = 32;
 
 // A pass's window. Its taps are numbered with the sliding axis innermost, and z outermost.
 struct Pass {
@@ -30,8 +30,9 @@ struct Pass {
       int lane = threadIdx.x % kWarp;
       for (int tap = threadIdx.x; tap - lane < int(count); tap += blockDim.x) {
         int z = tap, along = length.peel(z), x = width.peel(z);
-        A weight = tap < int(count) ? A(w[origin + taps.offset(z, along, x)]) : A(0);
-        if constexpr (kind == Reduction::sum) reinterpret_cast<A*>(shared + weights)[tap] = weight;
+        using W = decltype(weight_at<A>(w, 0));
+        W weight = tap < int(count) ? weight_at<A>(w, origin + taps.offset(z, along, x)) : W(0);
+        if constexpr (kind == Reduction::sum) reinterpret_cast<W*>(shared + weights)[tap] = weight;
         bool is_used = skips_zeros ? weight != 0 : tap < int(count);
         unsigned used = __ballot_sync(~0u, is_used);
         bool is_first = is_used && (along == 0 || !(used << 1 >> lane & 1));
@@ -51,7 +52,8 @@ struct Pass {
   template <Reduction kind, int R, class Weights, class A>
   Values<A, R> reduce(const char* shared, const A* cells) const {
     auto results = Values<A, R>::all(neutral<kind, A>());
-    auto all_weights = reinterpret_cast<const A*>(shared + weights);
+    auto all_weights =
+        reinterpret_cast<const decltype(weight_at<A>(Weights(), 0))*>(shared + weights);
     if constexpr (same<Weights, Uniform>) {
       add_run<kind>(results, cells, all_weights, int(count));
     } else {
@@ -70,8 +72,8 @@ struct Pass {
   }
 
  private:
-  template <Reduction kind, int R, class A>
-  static void add_run(Values<A, R>& results, const A* cells, const A* weights, int size) {
+  template <Reduction kind, int R, class A, class W>
+  static void add_run(Values<A, R>& results, const A* cells, const W* weights, int size) {
     if (kind != Reduction::sum && size >= R) {
       A core = cells[R - 1];
 #pragma unroll 4
@@ -85,12 +87,11 @@ struct Pass {
     do {
 #pragma unroll
       for (int k = 0; k < R; ++k) {
-        A weight = kind == Reduction::sum ? weights[k] : A(0);
+        W weight = kind == Reduction::sum ? weights[k] : W(0);
         seen[(k + R - 1) % R] = cells[k + R - 1];
 #pragma unroll
         for (int i = 0; i < R; ++i) {
-          A value = seen[(i + k) % R];
-          results[i] = combine<kind>(results[i], kind == Reduction::sum ? weight * value : value);
+          results[i] = add_tap<kind>(results[i], weight, seen[(i + k) % R]);
         }
         if (size == k + 1) return;
       }
@@ -116,10 +117,10 @@ struct Tiling {
 // Shared memory starts with the offset of each row in x, and then of each in y.
 template <class X, class Y, class A, Reduction kind, class Down, class Across, int kAcross,
           bool IsAsync, int Rank, class Index>
-__global__ void __launch_bounds__(kMostThreads, sizeof(A) > 4 ? 1 : 2)
+__global__ void __launch_bounds__(sizeof(A) > 8 ? 256 : 512, sizeof(A) > 4 ? 1 : 2)
     stencil(const X* __restrict__ x, const __grid_constant__ Down down_weights,
-            const __grid_constant__ Across across_weights, Y* __restrict__ y, Scale, A cval,
-            Tiling<Rank> t, Pass down, Pass across) {
+         const __grid_constant__ Across across_weights, Y* __restrict__ y, Scale, A cval,
+         Tiling<Rank> t, Pass down, Pass across) {
   constexpr bool has_down = !same<Down, Absent>, has_across = !same<Across, Absent>;
   constexpr Index kNone = Index(uint64(1) << (8 * sizeof(Index) - 1));
   extern __shared__ __align__(16) char shared[];
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(A) > 4 ? 1 : 2)
         if constexpr (IsAsync) {
           start_word_copy(places[b] + r, line + starts.at[r], exists);
         } else {
-          X value = load_pack_if<1>(exists, line + starts.at[r], X()).at[0];
+          X value = exists ? line[starts.at[r]] : X();
           values[b][r] = exists ? A(widen(value)) : cval;
         }
       }

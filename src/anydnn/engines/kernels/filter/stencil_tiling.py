@@ -104,6 +104,10 @@ class Tiling:
         return tuple(n + a.taps - 1 for a, n in zip(self.axes[:3], self.tile, strict=True))
 
     @property
+    def itemsize(self) -> int:
+        return next(work for work in (self.down, self.across) if work).arithmetic.itemsize
+
+    @property
     def rows(self) -> int:
         return self.tile[0] * self.tile[1]
 
@@ -137,9 +141,7 @@ class Tiling:
     @lazy
     def offsets(self) -> list[int]:
         """In shared memory: of two arrays of cells, of each pass's three lists, and of the end."""
-        lead = self.down or self.across
-        assert lead
-        itemsize, (pitch, across_pitch, out_pitch) = lead.arithmetic.itemsize, self.pitches
+        itemsize, (pitch, across_pitch, out_pitch) = self.itemsize, self.pitches
         first, second = self.rows * across_pitch, self.rows * out_pitch
         if self.down:
             columns = self.loaded[2] * pitch + DOWN
@@ -166,6 +168,7 @@ class Tiling:
         """Enough for the blocks on a multiprocessor to fill it, if they have work for so many."""
         most = 128 if self.shared <= 28 << 10 else 256 if self.shared <= 56 << 10 else 512
         most = 512 if self.blocks < 2 * device.multiprocessors else most
+        most = min(most, 256) if self.itemsize > 8 else most  # for their registers
         return min(blocks(max(*self.items, 4 * WARP), WARP) * WARP, most)
 
     def cost(self, device: Device, shared: int) -> float:

@@ -1,12 +1,13 @@
 // What the filters share: boundaries, weights, the reductions, and the way into the result's type.
 #pragma once
+#include "complex.cuh"
 #include "indexing.cuh"
 #include "ptx_extremes.cuh"
 
 enum class Reduction { sum, mean, max, min };
 
 template <class T>
-constexpr bool is_integer = !same<Wide<T>, float> && !same<T, double>;
+constexpr bool is_integer = !same<Wide<T>, float> && !same<T, double> && !is_complex<T>;
 
 // What leaves any other value as it is.
 template <Reduction kind, class A>
@@ -44,7 +45,7 @@ struct Finish {
 
   template <class Y, Reduction kind, class A>
   Y element(A value) const {
-    if constexpr (kind == Reduction::mean) value /= taps.as<A>();
+    if constexpr (kind == Reduction::mean) value = value / taps.as<Part<A>>();
     if constexpr (!is_integer<Y> || is_integer<A>) {
       return narrow<Y>(value);
     } else {
@@ -101,6 +102,26 @@ struct ByValue {
   W data[N];
   W operator[](int64 i) const { return data[i]; }
 };
+
+// A weight in the precision of A. A real one stays real.
+template <class A, class Weights>
+inline auto weight_at(const Weights& w, int64 offset) {
+  if constexpr (is_complex<decltype(w[0])>) {
+    return A(w[offset]);
+  } else {
+    return Part<A>(w[offset]);
+  }
+}
+
+// Takes one more tap into a window's result.
+template <Reduction kind, class A, class W>
+inline A add_tap(A result, W weight, A value) {
+  if constexpr (kind == Reduction::sum) {
+    return add_product(result, weight, value);
+  } else {
+    return combine<kind>(result, value);
+  }
+}
 
 // Where the weight of each tap lies.
 struct Taps {

@@ -50,7 +50,7 @@ class Pass:
     w: Tensor | None
     y: Tensor
     stage: Stage
-    cval: float
+    cval: complex
     arithmetic: DType
     nonzeros: int | None = None
     divides: bool = True
