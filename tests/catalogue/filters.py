@@ -19,5 +19,5 @@ def kernels(floats):
 
     yield call(("sum", (5, 4), "symmetric"), w=floats(5, 4))
     yield call(("sum", (33, 35), "circular"), w=floats(33, 35))
-    yield call(("mean", (1, 531), "replicate"))
+    yield call(("mean", (531, 1), "replicate"))
     yield call(("max", (17, 1), "zeros"), ("max", (1, 3), "reflect"))

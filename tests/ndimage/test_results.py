@@ -53,7 +53,7 @@ def test_images_of_many_tiles_match_scipy(mode, device):
         assert_close(getattr(ndimage, name)(on(device, x), argument, mode=mode), expected)
 
 
-@pytest.mark.parametrize("size", [400, 513, 9000])
+@pytest.mark.parametrize("size", [400, 1537, 11000])
 def test_long_windows_match_scipy(size, device):
     x = random((2, 12000))
     found = ndimage.uniform_filter(on(device, x), (1, size), mode="wrap", origin=(0, -40))
@@ -73,9 +73,10 @@ def test_large_kernels_match_scipy(dtype, cval, compiling):
 
 @pytest.mark.parametrize("size", [5, 33])
 @pytest.mark.parametrize("where", ["host", "device"])
-def test_a_zero_tap_spreads_no_nan(size, where, device):
+@pytest.mark.parametrize("zeros", [np.s_[::4, 1::3], np.s_[-1, -1], np.s_[:0]], ids=str)
+def test_a_zero_tap_spreads_no_nan(size, where, zeros, device):
     x, w = random((70, 80)), random((size, size))
-    w[::4, 1::3] = 0
+    w[zeros] = 0
     x[20, 30], x[60, 3] = np.nan, np.inf
     found = ndimage.correlate(on(device, x), w if where == "host" else on(device, w), mode="wrap")
     assert_close(found, scipy.ndimage.correlate(x, w, mode="wrap"))
@@ -96,7 +97,7 @@ def test_a_long_window_on_short_rows_matches_scipy(device):
 
 
 def test_no_workspace_is_needed(compiling):
-    x, size = random((5, 6, 600)), (2, 3, 550)
+    x, size = random((600, 6, 5)), (550, 3, 2)
     with dnn.options(workspace_limit=0):
         found = ndimage.uniform_filter(on(compiling, x), size)
     assert_close(found, scipy.ndimage.uniform_filter(x, size), least_scale=1)
@@ -106,13 +107,13 @@ def test_the_zero_in_a_difference_spreads_no_nan(device):
     assert_equal(ndimage.sobel(on(device, [1, 2, np.nan, 8, 16])), [1, np.nan, 6, np.nan, 8])
 
 
-@pytest.mark.parametrize("size", [3, 31, 600])
+@pytest.mark.parametrize("size", [3, 31, 1600])
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
 def test_an_outlier_stays_in_its_own_windows(size, value, compiling):
-    x = random(1000)
+    x = random(4000)
     clean = scipy.ndimage.uniform_filter(x, size)
-    x[400] = value
-    is_reached = scipy.ndimage.maximum_filter(np.arange(1000) == 400, size)
+    x[2000] = value
+    is_reached = scipy.ndimage.maximum_filter(np.arange(4000) == 2000, size)
     mean = samples.values(ndimage.uniform_filter(on(compiling, x), size))
     np.testing.assert_allclose(mean[~is_reached], clean[~is_reached], atol=1e-6)
     np.testing.assert_allclose(mean[is_reached], value / size, 1e-6)
@@ -189,6 +190,19 @@ def test_the_output_may_overlap_the_input(view, device):
     out = placed[view]
     assert ndimage.gaussian_filter(placed[:-1], 1, output=out) is out
     assert_close(out, expected)
+
+
+def test_repeated_calls_follow_their_arrays_and_arguments(device):
+    x, w = random((21, 30)), random((3, 4))
+    placed, weights, out = (dnn.to_device(a.copy(), device) for a in (x, w, x[1:]))
+    for mode in "wrap", "wrap", "mirror", "wrap":
+        expected = scipy.ndimage.convolve(x[:-1], w, mode=mode)
+        assert_close(ndimage.convolve(placed[:-1], weights, mode=mode), expected)
+        assert_close(ndimage.convolve(placed[:-1], weights, out, mode), expected)
+        assert_close(ndimage.convolve(placed[:-1], weights, placed[1:], mode), expected)
+        x[1:] = expected
+        w *= -1
+        dnn.negative(weights, out=weights)
 
 
 def test_the_result_is_of_the_inputs_library(any_library):

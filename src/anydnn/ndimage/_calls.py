@@ -9,17 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from anydnn import settings
 from anydnn.arrays import tracers
-from anydnn.arrays.operands import LIBRARIES, Opened, is_array
+from anydnn.arrays.operands import LIBRARIES, Opened, Reading, is_array
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph import primitives
-from anydnn.graph.op import NAMED_ERRORS, A, current, plain
+from anydnn.graph.op import BY_FUNCTION, NAMED_ERRORS, A, current, plain
 from anydnn.graph.traced import Traced, described
 from anydnn.ndimage import _arguments
 from anydnn.ndimage._designs import Design
 from anydnn.ndimage._recipes import Window, prepare
 from anydnn.ops.filter import ndimage
 from anydnn.ops.transfer import to_numpy
+from anydnn.problems.problem import Blend
+from anydnn.runtime import cache
 
 _LITERALS = frozenset([int, float, complex, str, bool, type(None)])
 _SCIPYS = {"x": "input", "w": "weights", "out": "output"}
@@ -27,6 +30,7 @@ _SCIPYS = {"x": "input", "w": "weights", "out": "output"}
 _KEPT, _LARGEST_KEPT = 256, 1 << 16
 """How many kinds of call are remembered, and the most bytes of weights in one."""
 
+_OP = BY_FUNCTION[ndimage]
 _remembered = lru_cache(_KEPT, typed=True)(prepare)
 _on_gpu: dict[Hashable, Window] = {}
 """Weights, by the key that their library reads from them."""
@@ -44,6 +48,11 @@ def run(
     """`arguments` are cval, and then those of `describe`."""
     try:
         x: Any = input
+        key = None
+        if type(weights) is type(x) is not np.ndarray and current.get() is None:
+            key, result = _warm(describe, input, weights, output, arguments)
+            if result is not None:
+                return result
         try:
             ndim, dtype = x.ndim, x.dtype
         except AttributeError:
@@ -64,13 +73,42 @@ def run(
         )
         if is_promoted:
             warnings.warn("promoting specified output dtype to complex", stacklevel=3)
-        result: A = _call(x, recipe, w or weights, out)
+        result = _call(x, recipe, w or weights, out)
+        if key and not (w or is_promoted):
+            arrays = {"x": x, "recipe": recipe, "w": weights, "out": out}
+            planned = _OP.planned(arrays, _OP.read(arrays), Blend.NONE)
+            cache._keep(key, planned.program, is_new=False)
     except NAMED_ERRORS as error:
         message = str(error).removeprefix("ndimage: ").removeprefix("assignment: ")
         first, space, rest = message.partition(" ")
         message = f"{name}: {_SCIPYS.get(first, first)}{space}{rest}"
         raise type(error)(message).with_traceback(error.__traceback__) from None
     return result
+
+
+def _warm(
+    describe: object, x: A, w: Any, output: Any, arguments: tuple[Any, ...]
+) -> tuple[Hashable, A | None]:
+    """A key for the call's program, and the result if that has been kept.
+
+    It is for weights on the GPU, where a small filter would spend most of its time on the host.
+    """
+    out, types = output if type(output) is type(x) else None, tuple(map(type, arguments))
+    if out is not output or out is x or not _LITERALS.issuperset(types):
+        return None, None
+    try:
+        reading = Reading((x, w, out), _OP.array_names)
+    except Exception:  # JAX traces them, or the longer way will say what is wrong
+        return None, None
+    key = describe, reading.key, arguments, types, settings.current()
+    if (program := cache._find(key)) is None:
+        return key, None
+    try:
+        program.run(reading.holders, reading.pointers, 1.0, 0.0)
+    except ArgumentError:  # `out` overlaps an operand, and nothing has run
+        return None, None
+    result: A = program.results(reading.holders, out)
+    return key, result
 
 
 def _call(x: Any, recipe: Any, w: Any, out: Any) -> Any:

@@ -165,7 +165,7 @@ def _repair(problem: FilterRepair, target: Target) -> Kernel:
 
     def work(box: Box, x: np.ndarray, w: np.ndarray, estimate: np.ndarray, y: np.ndarray) -> None:
         values = estimate[box]
-        if not (is_finite := np.isfinite(values)).all():
+        if not ((is_finite := np.isfinite(values)).all() or w.all()):
             values = np.where(is_finite, values, sweep.reduced(x, w, box))
         sweep.write(y, box, values)
 

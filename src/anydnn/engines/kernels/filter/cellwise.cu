@@ -7,7 +7,7 @@ struct Window {
   Axis axis[3];
   Taps taps;
 
-  // Calls visit(number, weight, input) for each tap whose weight is not 0.
+  // Calls visit(number, weight, input) for each tap whose weight is not 0, until it gives false.
   template <class X, class A, class Weights, class Index, class Visit>
   void for_each_tap(const X* x, const Weights& w, const Index* at, A cval, Visit visit) const {
     auto place = [&](int a, int k) { return at[a] + k - Index(axis[a].before); };
@@ -19,25 +19,44 @@ struct Window {
         for (int kx = 0; kx < int(axis[2].taps); ++kx, ++number) {
           auto weight = weight_at<A>(w, taps.offset(kz, ky, kx));
           if (weight == 0) continue;
-          visit(number, weight, i < 0 || j < 0 ? cval : axis[2].read(line, place(2, kx), cval));
+          A value = i < 0 || j < 0 ? cval : axis[2].read(line, place(2, kx), cval);
+          if (!visit(number, weight, value)) return;
         }
       }
     }
   }
+
+  // Whether a weight in this thread's share is 0. A block's threads together see them all.
+  template <class A, class Weights>
+  bool sees_zero(const Weights& w) const {
+    int width = axis[2].taps, height = axis[1].taps;
+    bool found = false;
+    for (int tap = threadIdx.x; tap < width * height * int(axis[0].taps); tap += blockDim.x) {
+      int row = tap / width;
+      found |= weight_at<A>(w, taps.offset(row / height, row % height, tap % width)) == 0;
+    }
+    return found;
+  }
 };
 
-// If there are `estimates`, those that are finite are taken as they are.
+// If there are `estimates`, they are taken as they are where they are finite, or if no weight is 0.
 template <class X, class Y, class A, Reduction kind, class Weights, int Rank, class Index>
 __global__ void cellwise(const X* x, const __grid_constant__ Weights w, const A* estimates, Y* y,
                          Scale, A cval, Window window, Finish finish, Walk<Rank, 6> walk) {
   Index number = thread_number<Index>();
-  if (number >= Index(walk.size)) return;
-  auto at = walk.offsets(number);
+  bool exists = number < Index(walk.size);
+  auto at = walk.offsets(exists ? number : 0);
   A result = estimates ? estimates[at[1]] : A(0);
-  if (!estimates || result - result != 0) {
+  bool is_doubtful = !estimates || result - result != 0;
+  if (estimates && __syncthreads_or(is_doubtful)) {
+    is_doubtful &= __syncthreads_or(window.sees_zero<A>(w)) != 0;
+  }
+  if (!exists) return;
+  if (is_doubtful) {
     result = neutral<kind, A>();
     window.for_each_tap(x + at[0], w, &at[3], cval, [&](int, auto weight, A value) {
       result = add_tap<kind>(result, weight, value);
+      return is_complex<A> || result == result;
     });
   }
   y[at[2]] = finish.element<Y, kind>(result);
@@ -54,6 +73,7 @@ __global__ void winners(const X* x, const __grid_constant__ Weights w, int* winn
   int winner = -1;
   window.for_each_tap(x + at[0], w, &at[2], cval, [&](int tap, Wide<X>, Wide<X> value) {
     if (winner < 0 || beats<kind>(value, best)) best = value, winner = tap;
+    return true;
   });
   winners[at[1]] = winner;
 }

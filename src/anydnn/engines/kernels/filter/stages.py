@@ -19,8 +19,8 @@ from anydnn.problems.problem import Tensor
 _MOST_PRODUCTS, _MOST_UNSEEN = 400, 768
 """For each cell. With more, an FFT is faster. Weights that cannot be counted may be mostly 0."""
 _SEGMENT = 16
-_WIDE = 512
-"""Longer windows without weights go by segments."""
+_WIDE, _WIDE_INNERMOST = 512, 1536
+"""Longer windows without weights go by segments, whose loads are apart on the innermost axis."""
 
 
 @offers(Filter, rank=Rank.FIRST)
@@ -62,7 +62,9 @@ def _passes(problem: Filter) -> list[Pass]:
 
 
 def _alone(work: Pass, device: Device) -> Iterator[Launch]:
-    if (work.w or work.stage.taps <= _WIDE) and (launch := stencil.single(work, device)):
+    is_innermost = any(abs(work.y.strides[a]) == 1 for a in work.filtered)
+    is_short = work.stage.taps <= (_WIDE_INNERMOST if is_innermost else _WIDE)
+    if (work.w or is_short) and (launch := stencil.single(work, device)):
         yield launch
     elif work.w:
         yield cellwise.filtering(work)

@@ -119,8 +119,8 @@ template <class X, class Y, class A, Reduction kind, class Down, class Across, i
           bool IsAsync, int Rank, class Index>
 __global__ void __launch_bounds__(sizeof(A) > 8 ? 256 : 512, sizeof(A) > 4 ? 1 : 2)
     stencil(const X* __restrict__ x, const __grid_constant__ Down down_weights,
-         const __grid_constant__ Across across_weights, Y* __restrict__ y, Scale, A cval,
-         Tiling<Rank> t, Pass down, Pass across) {
+            const __grid_constant__ Across across_weights, Y* __restrict__ y, Scale, A cval,
+            Tiling<Rank> t, Pass down, Pass across) {
   constexpr bool has_down = !same<Down, Absent>, has_across = !same<Across, Absent>;
   constexpr Index kNone = Index(uint64(1) << (8 * sizeof(Index) - 1));
   extern __shared__ __align__(16) char shared[];

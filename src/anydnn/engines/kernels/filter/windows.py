@@ -44,7 +44,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
-    """One stage, from `x` to `y`. For stencil.cu, `w` may differ along axes that are not filtered."""
+    """One stage, from `x` to `y`. For stencil.cu, `w` may vary along unfiltered axes."""
 
     x: Tensor
     w: Tensor | None
