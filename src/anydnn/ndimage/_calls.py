@@ -50,9 +50,9 @@ def run(
         x: Any = input
         key = None
         if type(weights) is type(x) is not np.ndarray and current.get() is None:
-            key, result = _warm(describe, input, weights, output, arguments)
-            if result is not None:
-                return result
+            key, found = _warm(describe, input, weights, output, arguments)
+            if found is not None:
+                return found
         try:
             ndim, dtype = x.ndim, x.dtype
         except AttributeError:
@@ -73,7 +73,7 @@ def run(
         )
         if is_promoted:
             warnings.warn("promoting specified output dtype to complex", stacklevel=3)
-        result = _call(x, recipe, w or weights, out)
+        result: A = _call(x, recipe, w or weights, out)
         if key and not (w or is_promoted):
             arrays = {"x": x, "recipe": recipe, "w": weights, "out": out}
             planned = _OP.planned(arrays, _OP.read(arrays), Blend.NONE)
@@ -212,7 +212,7 @@ def _frozen(value: Any) -> Any:
         return value
     if tracers.are_among({"": value}):
         raise ArgumentError("JAX may trace only the input and the weights; make the rest static")
-    return _guarded(value, plain)
+    return plain(value) if isinstance(value, np.generic) else _guarded(value, plain)
 
 
 def _guarded(value: Any, read: Callable[[Any], Any]) -> Any:
