@@ -6,7 +6,6 @@ import pytest
 import anydnn as dnn
 from anydnn.cuda import compiler
 from anydnn.cuda.device import parse
-from anydnn.engines import precedents
 from anydnn.engines.engine import Kernel
 from anydnn.engines.kernels import launches
 from anydnn.engines.kernels.attention import flash, flash_launches, flash_tiling, rivals
@@ -205,5 +204,6 @@ def test_cudnn_gets_only_the_first_sizes_of_a_layer(gpu, monkeypatch):
     assert [engine(602), engine(600)] == ["kernels", "cudnn"]
     with dnn.options(deterministic=True):
         assert engine(600) == "kernels"
-    with precedents.ignored():
-        assert engine(603) == "cudnn"
+    x = on(gpu, random((8, 2, 603, 64), FLOAT16))
+    monkeypatch.setattr(flash, "_build", None)
+    dnn.capture(lambda x: dnn.attention(x, x, x), x)

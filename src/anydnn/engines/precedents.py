@@ -27,7 +27,7 @@ are_ignored = ContextVar("anydnn.precedents.ignored", default=False)
 
 @contextmanager
 def ignored() -> Iterator[None]:
-    """For a plan that another process has to be able to make again."""
+    """For a plan that is made to be run often, or that another process has to make again."""
     token = are_ignored.set(True)
     try:
         yield

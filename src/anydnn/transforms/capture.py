@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from anydnn import settings
 from anydnn.arrays.operands import Reading, is_array, prefixed
 from anydnn.cuda.device import Device
+from anydnn.engines import precedents
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph import scope, trees
 from anydnn.graph.op import current
@@ -71,7 +72,7 @@ class Captured:
         key = (form, reading.key, options)
         found = self._kinds.get(key)
         if found is None or (found[0] and not all(map(call, found[0].guards))):
-            with settings.under(options):
+            with settings.under(options), precedents.ignored():
                 found = prepare(self.__wrapped__, args, kwargs, self._scratches), others
             if found[0] is None:
                 warnings.warn(

@@ -1,8 +1,8 @@
 """Where cuDNN's attention is worth its plan.
 
-On large 16-bit problems that hide nothing but the future, it is up to a quarter faster than
-flash.py. But it takes 40 ms or more to plan each new size, so a layer gets it only for its first
-few sizes.
+On large 16-bit problems that hide nothing but the future, it is up to 1.4 times as fast as
+flash.py. But it takes 40 ms or more to plan each new size, so plain calls get it only for a layer's
+first few sizes.
 """
 
 import math
