@@ -84,7 +84,7 @@ class Decoding:
         usual = check("eager's logits", eager()[0], expected, SAME_FUNCTION)
         error = check("logits", logits, expected, SLACK * usual)
 
-        samplers = {"ours": queued(step, 1), "eager": queued(eager, 1)}
+        samplers = {"ours": queued(step, 1)}
         peers = {"graphed": eager} | {f"graphed, {n}": s for n, s in sdpa.accepting(eager).items()}
         if compiled:
             peers["compiled, graphed"] = self.compiled(operands)

@@ -105,6 +105,8 @@ def _odd_attention(a):
     yield call(q, k, k, causal="end", lengths=[45, 0], window=9)
     cache = a.floats(2, 2, 1031, 3 * a.c)
     yield call(a.floats(2, 4, 1, 3 * a.c), cache, cache, mask=a.floats(2, 1, 1, 1031))
+    cache = a.floats(3, 2, 1031, 24)
+    yield call(a.floats(3, 2, 1, 24), cache, cache, mask=a.floats(1031), lengths=[1031, 0, 77])
     yield call(*[a.floats(1, 1, 67, 264)] * 3, mask=a.floats(67, 1), causal=True, lengths=[50])
 
 

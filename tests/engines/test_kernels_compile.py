@@ -52,9 +52,11 @@ def _calls(device):
 
 
 def _traces(device):
-    """Those of `_calls`, and one of two ops, which only a capture would put side by side."""
+    """Those of `_calls`, and of a step of decoding: an attention that saves nothing, and two ops
+    which only a capture would put side by side."""
     yield from (trace for call in _calls(device) for trace in op_table.traces(call))
     a = Small(partial(op_table.placeholder, device=device), dtypes.BFLOAT16)
+    yield dnn.plan(dnn.attention, a.array(2, 2, 1, 64), a.heads, a.heads)._planned.trace
     x = a.array(1, 256)
     calls = (dnn.layer_norm, [x], {}), (dnn.dense, [x, a.array(256, 256)], {})
     first, second = (next(iter(op_table.traces(call))) for call in calls)

@@ -19,9 +19,9 @@ def expected(q, k, v, mask=0):
     return weights / weights.sum(3, keepdims=True) @ v
 
 
-def operands(length, queries=1):
+def operands(length, queries=1, key_heads=2):
     q = random((2, 4, queries, 32), np.float16)
-    return q, *(random((2, 2, length, 32), np.float16) for _ in range(2))
+    return q, *(random((2, key_heads, length, 32), np.float16) for _ in range(2))
 
 
 def attend(device, *arrays, mask=None, **keywords):
@@ -55,9 +55,10 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_joined_caches_and_their_masks_plan_once_for_each_alignment(name, device):
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_joined_caches_and_their_masks_plan_once_for_each_alignment(name, key_heads, device):
     for length in LENGTHS:
-        arrays, mask = operands(length), MASKS[name](length)
+        arrays, mask = operands(length, 1, key_heads), MASKS[name](length)
         y = attend(device, *arrays, mask=mask)
         assert_close(y, expected(*arrays, 0 if mask is None else mask), dtype=np.float16)
     assert dnn.cache.info().misses <= (5 if name in ("padding", "added") else 1)
