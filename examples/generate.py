@@ -134,6 +134,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if not args.prompt:
         parser.error("the prompt is empty")
+    if args.prompt.encode(errors="replace").decode() != args.prompt:
+        parser.error("the prompt has bytes that are not text in this locale")
     for name in "tokens", "temperature", "seed":
         if not 0 <= (getattr(args, name) or 0) < np.inf:
             parser.error(f"--{name} must be 0 or more; got {getattr(args, name)}")

@@ -97,6 +97,7 @@ def test_the_text_follows_the_prompt_and_a_seed_repeats_it(run):
     ("args", "message"),
     [
         ([""], "the prompt is empty"),
+        (["\udcff"], "not text"),
         (["x" * 31], "31 tokens and 50 new ones exceed the model's 80"),
         (["x", "--model", "./absent"], "./absent: no such folder"),
         (["x", "--tokens", "-1"], "--tokens must be 0 or more"),

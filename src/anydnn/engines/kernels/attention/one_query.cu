@@ -88,7 +88,8 @@ __global__ void __launch_bounds__(kBlock, 2)
 #pragma unroll 1
   for (int first = sight.start(0); first + part * kTeams < stop; first += kUnroll * kStep) {
     // Loaded before the loop, the query would hold up the first keys.
-    Pack<T, V> query = load_pack_if<V>(has_key, q, T()), keys[kUnroll], values[kUnroll];
+    Pack<T, V> query, keys[kUnroll], values[kUnroll];
+    query = load_pack_if<V>(has_key, q, T());
     M shown[kUnroll];
     const int j = first + turn;
     const T *key = k + j * g.k.row, *value = v + j * g.v.row;

@@ -3,7 +3,7 @@
 #include "ptx_launch.cuh"
 
 template <class T, class Product>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, Product::kResident)
     few_rows(const T* x, typename Product::Pointers pointers, Scale scale, ProductSizes n) {
   Product product(pointers, n);
   product.call_into_cache();

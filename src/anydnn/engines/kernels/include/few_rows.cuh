@@ -41,6 +41,12 @@ class FewRows {
   static constexpr int kNear = kTiles ? 4 : kAcross ? 32 / kTeams : Lanes < 32 ? Lanes : 32;
 
  public:
+  // The blocks that a multiprocessor is to hold. Told nothing, the compiler saves registers by
+  // using each pack of x before it loads the next.
+  static constexpr int kResident = Unroll * kPacks * kTerms > 96 || (Rows > 1 && !kTiles) ? 1
+                                   : Unroll > 4                                           ? 2
+                                                                                          : 3;
+
   struct Pointers {
     const T *w, *bias, *residual;
     Y* y;
@@ -128,13 +134,12 @@ class FewRows {
     }
   }
 
-  // Calls use(u, first) for each of the thread's packs. It has the terms from `first` on.
+  // Calls use(first) for each round of packs, which has the terms from `first` on.
   template <class Use>
-  __forceinline__ void each_step(Use use) {
+  __forceinline__ void each_round(Use use) {
 #pragma unroll 1
     for (int first = 0;; fetch()) {
-#pragma unroll
-      for (int u = 0; u < Unroll; ++u) use(u, first + u * kStep);
+      use(first);
       if ((first += Unroll * kStep) >= n.terms) return;
       left -= Unroll * kStep;
 #pragma unroll
@@ -144,17 +149,20 @@ class FewRows {
 
   __forceinline__ void sum_terms(const T* x, int x_row, A* part) {
     A sums[Rows][Columns] = {};
-    each_step([&](int u, int first) {
-      Pack<T, V> packs[kPacks];
-      memcpy(packs, words[u], sizeof(packs));
+    each_round([&](int first) {
 #pragma unroll
-      for (int r = 0; r < Rows; ++r) {
-        const T* row = x + min(r, n.rows - 1) * x_row;
-        auto xs = load_pack_if<kTerms>(u * kStep < left, row + first, T()).widened();
+      for (int u = 0; u < Unroll; ++u) {
+        Pack<T, V> packs[kPacks];
+        memcpy(packs, words[u], sizeof(packs));
 #pragma unroll
-        for (int i = 0; i < kTerms * Columns; ++i) {
-          int t = i / Columns, c = i % Columns;
-          sums[r][c] = fma(xs[t], widen(packs[kAcross ? 0 : c].at[kAcross ? c : t]), sums[r][c]);
+        for (int r = 0; r < Rows; ++r) {
+          const T* row = x + min(r, n.rows - 1) * x_row;
+          auto xs = load_pack_if<kTerms>(u * kStep < left, row + first + u * kStep, T()).widened();
+#pragma unroll
+          for (int i = 0; i < kTerms * Columns; ++i) {
+            int t = i / Columns, c = i % Columns;
+            sums[r][c] = fma(xs[t], widen(packs[kAcross ? 0 : c].at[kAcross ? c : t]), sums[r][c]);
+          }
         }
       }
     });
@@ -169,23 +177,31 @@ class FewRows {
     }
   }
 
-  // The columns of w are the first factor, and the rows of x the second. A sum may take its terms
-  // in any order, so a lane's pack stands for the terms that the instruction expects of that lane.
+  // A sum may take its terms in any order, so a pack of w is the first factor as it lies. Its even
+  // words then fall in the upper rows of the tile, and its odd ones in the lower. Each half gets a
+  // product with its own words of x, of which the other half of the result is not used.
   __forceinline__ void sum_tiles(const T* row, A* part) {
-    float sums[4] = {};
-    each_step([&](int u, int first) {
-      auto pack = load_pack_if<V>(u * kStep < left, row + first, T());
-      unsigned xs[4], ws[2][4] = {};
-      memcpy(xs, &pack, sizeof(xs)), memcpy(ws, words[u], sizeof(words[u]));
+    float even[Columns][4] = {}, odd[Columns][4] = {};
+    each_round([&](int first) {
+      uint4 xs[Unroll] = {};
 #pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        multiply_add<T>(sums, {ws[0][i], ws[1][i], ws[0][i + 1], ws[1][i + 1]}, xs[i], xs[i + 1]);
+      for (int u = 0; u < Unroll; ++u) {
+        if (u * kStep < left) xs[u] = *reinterpret_cast<const uint4*>(row + first + u * kStep);
+      }
+      __syncwarp();  // no load may wait for a product
+#pragma unroll
+      for (int i = 0; i < Unroll * Columns; ++i) {
+        int u = i / Columns, c = i % Columns;
+        unsigned weights[4];
+        memcpy(weights, &words[u][c], sizeof(weights));
+        multiply_add<T>(even[c], weights, xs[u].x, xs[u].z);
+        multiply_add<T>(odd[c], weights, xs[u].y, xs[u].w);
       }
     });
 #pragma unroll
     for (int i = 0; i < 2 * Columns; ++i) {
-      int r = lane % 4 * 2 + i % 2;
-      if (r < Rows) part[r * kWidth + i / 2 * kTeams + team] = sums[i];
+      int r = lane % 4 * 2 + i % 2, c = i / 2;
+      if (r < Rows) part[r * kWidth + c * kTeams + team] = even[c][i % 2] + odd[c][2 + i % 2];
     }
   }
 

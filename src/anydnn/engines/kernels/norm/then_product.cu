@@ -8,7 +8,7 @@
 
 // `rows` has one axis, and each has `Lanes` threads.
 template <class O, int V, int N, int Lanes, class Product>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, Product::kResident)
     then_product(O p, typename Product::Pointers pointers, Scale call, Constants k,
                  Walk<1, of::count> rows, ProductSizes n) {
   extern __shared__ uint4 room[];
