@@ -28,6 +28,7 @@ def by_columns(w):
     [
         (1, 776, 1203, HALF, row_major, "gelu_tanh"),
         (7, 3080, 21, BRAIN, row_major, None),
+        (1, 3080, 300, HALF, row_major, None),
         (2, 40, 9001, HALF, row_major, None),
         (1, 776, 1208, HALF, by_columns, None),
         (3, 9001, 37, BRAIN, row_major, "relu"),

@@ -24,6 +24,8 @@ _MOST_INDEX = 1 << 30
 _RESIDENT = 4
 """The blocks that a multiprocessor holds together."""
 _SECTOR = 32
+_ROUND = 1024
+"""The terms that a block of tiles loads at a time."""
 _LONG_SUM = 8192
 """The terms beyond which it matters that most multiprocessors have work."""
 _LEAST_WEIGHTS = 1 << 15
@@ -74,7 +76,9 @@ class FewRows:
         if (term_stride != 1 or terms == 1) and (column_stride == 1 or columns == 1):
             return "across"
         has_cores = self.w.dtype.itemsize == 2 and self.device.capability >= 80
-        return "tiles" if has_cores and self._terms_in_a_pack == 8 else "along"
+        # A block of tiles has 8 columns or more, so a long sum leaves few blocks with many rounds.
+        is_narrow = self.rows == 1 and terms > _ROUND and columns < 8 * self.device.multiprocessors
+        return "tiles" if has_cores and self._terms_in_a_pack == 8 and not is_narrow else "along"
 
     @property
     def _terms_in_a_pack(self) -> int:
@@ -98,9 +102,9 @@ class FewRows:
     @cached_property
     def unroll(self) -> int:
         steps = blocks(self.w.shape[0], self.lanes * (1 if self.way == "across" else self.width))
-        most = 8 if self.way == "across" or self.width * self.w.dtype.itemsize < 8 else 4
-        if self.way != "across" and self.grid[0] <= self.device.multiprocessors:
-            most = 16 if self.way == "tiles" or self.rows == 1 else 8  # it has all the registers
+        is_sparse = self.grid[0] <= self.device.multiprocessors  # so registers abound
+        is_thin = self.way == "across" or self.width * self.w.dtype.itemsize < 8
+        most = 8 if is_sparse or is_thin else 4
         return blocks(steps, blocks(steps, most))
 
     @cached_property

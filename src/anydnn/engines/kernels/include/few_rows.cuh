@@ -43,9 +43,9 @@ class FewRows {
  public:
   // The blocks that a multiprocessor is to hold. Told nothing, the compiler saves registers by
   // using each pack of x before it loads the next.
-  static constexpr int kResident = Unroll * kPacks * kTerms > 96 || (Rows > 1 && !kTiles) ? 1
-                                   : Unroll > 4                                           ? 2
-                                                                                          : 3;
+  static constexpr int kResident = Rows > 1 && !kTiles                 ? 1
+                                   : Unroll * kPacks > 6 || Unroll > 4 ? 2
+                                                                       : 3;
 
   struct Pointers {
     const T *w, *bias, *residual;
