@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,7 +65,7 @@ class Decoding:
             dnn.to_device(t.cpu().numpy().copy(), self.device) for t in tensors
         )
         lengths = dnn.to_device(dnn.to_numpy(position) + 1, self.device)
-        logits = dnn.to_device(dnn.to_numpy(model.wte.weight)[None, :, 0] * 0, self.device)
+        logits = dnn.to_device(np.zeros((1, self.config["vocab_size"]), np.float16), self.device)
 
         @dnn.capture
         def step() -> Any:
@@ -88,10 +89,11 @@ class Decoding:
         peers = {"graphed": eager} | {f"graphed, {n}": s for n, s in sdpa.accepting(eager).items()}
         if compiled:
             peers["compiled, graphed"] = self.compiled(operands)
-        for name, peer in peers.items() if self.device != "cpu" else ():
+        record = hand_graphed if expected.is_cuda else lambda step: step
+        for name, peer in peers.items():
             with outcome.attempt(name):
                 check(f"the logits of {name}", peer()[0], expected, SAME_FUNCTION)
-                samplers[name] = queued(hand_graphed(peer), 1)
+                samplers[name] = queued(record(peer), 1)
         times = medians(samplers, rounds=50, warm_up=5)
         return Timing(times.pop("ours"), times, error, "captured, untuned")
 

@@ -75,7 +75,9 @@ def test_each_call_of_the_decoding_row_has_one_more_key(monkeypatch):
 
 def test_both_sides_of_the_language_model_row_give_the_same_logits():
     sizes = {"vocab_size": 99, "n_positions": 20, "n_embd": 32, "n_layer": 2, "n_head": 2}
-    timing = decode.Decoding(decode.gpt2.SMALL | sizes, "cpu").measure(Outcome(), False)
+    timing = decode.Decoding(decode.gpt2.SMALL | sizes, "cpu").measure(outcome := Outcome(), False)
+    assert "graphed" in timing.peers
+    assert not outcome.failures
     assert 0 < timing.error < 1e-2
 
 

@@ -61,6 +61,6 @@ def test_only_differences_in_a_mask_count_and_only_valid_keys(gpu):
 def test_it_is_taken_where_it_fills_the_gpu_and_reads_keys_once(capability, batch, heads, is_taken):
     device = replace(op_table.h100(), capability=capability)
     sizes = zip(heads, (1, 900), strict=True)
-    q, k = (op_table.placeholder((batch, *size, 64), FLOAT16, device) for size in sizes)
+    q, k = (op_table.placeholder((batch, *size, 64), BFLOAT16, device) for size in sizes)
     with dnn.options(engine="kernels"):
         assert (dnn.plan(dnn.attention, q, k, k).engine == ENGINE) == is_taken
