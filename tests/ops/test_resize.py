@@ -67,6 +67,19 @@ def test_large_factors_on_volumes(mode, form):
     check(dnn.resize, resize, {"x": form(random((2, 5, 3, 1, 5)))}, size=(20, 9, 83), mode=mode)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "mode"),
+    [
+        ((1, 1, 30, 70, 92), (41, 20, 31), "linear"),
+        ((1, 5, 150, 257), (64, 200), "linear"),
+        ((2, 2, 70_002), (32_768,), "nearest"),
+    ],
+    ids=str,
+)
+def test_large_images_whose_rows_shrink(shape, size, mode):
+    check(dnn.resize, resize, {"x": random(shape)}, size=size, mode=mode)
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), [(26, 22), (14, 46), (2, 82), (30_011, 70_001)])
 def test_nearest_finds_its_cell_in_integers(device, inputs, outputs):
     """At each of these sizes, float32 would put some output a cell off."""

@@ -119,11 +119,13 @@ def test_every_mode_far_outside_and_on_the_cells(sides, mode, padding):
     """Eighths fall on the edges, on cells and halfway between them."""
     shape = (2, *[7] * len(sides))
     grid = np.concatenate([points(shape, spread=2.5, steps=8), points(shape)], 1)
-    arrays = {"x": random((2, 3, *sides)), "grid": grid}
+    form = channels_last if padding == "replicate" else row_major
+    arrays = {"x": form(random((2, 3, *sides))), "grid": grid}
+    targets = [("cpu", None)] if len(sides) == 2 else None  # a GPU compiles each case
     for aligned, way in (False, "usual"), (True, "deterministic"), (False, "deterministic"):
         keywords = {"mode": mode, "padding_mode": padding, "align_corners": aligned}
         with dnn.options(**WAYS[way]):
-            check(dnn.grid_sample, grid_sample, arrays, **keywords)
+            check(dnn.grid_sample, grid_sample, arrays, **keywords, on=targets)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +182,7 @@ def test_nan_and_huge_coordinates_in_every_mode(mode, padding, device):
     far = [np.nan, np.inf, -np.inf, 3e38, -(2.0**32)]
     grid = np.float32([np.roll([v, 0, 0], axis) for v, axis in itertools.product(far, range(3))])
     x, dy = np.ones((1, 3, 4, 4, 4), np.float32), np.ones((1, 3, 1, 5, 3), np.float32)
+    x, dy = map(channels_last if padding == "replicate" else row_major, (x, dy))
     x, grid, dy = on(device, x, grid.reshape(1, 1, 5, 3, 3), dy)
     expected = np.full(dy.shape, float(padding != "zeros"))
     expected[..., : 3 if padding == "reflect" else 1, :] = np.nan

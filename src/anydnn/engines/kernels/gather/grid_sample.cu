@@ -102,15 +102,33 @@ inline void add_atomically(float* sums, const Values<float, 4>& terms) {
 }
 #endif
 
-// dx, if it is wanted, starts as zeros and has the strides of x.
+// dx, if it is wanted, starts as zeros and has the strides of x. Atomics are slow unless
+// neighbouring threads add to neighbouring addresses. So where a point's few channels lie together
+// and it has one lane, the block `Regroups` to add them: a thread then takes one channel of a point
+// at a time.
 template <class T, class S, bool Across, int V, int Count, int Rank, class Index, bool WantsData,
-          bool WantsGrid, Blend blend>
+          bool Regroups, bool WantsGrid, Blend blend>
 __global__ void __launch_bounds__(kBlock)
     backward(const T* dy, const T* x, const typename S::Coordinate* grid, Wide<T>* dx,
              typename S::Coordinate* dgrid, Scale scale, S sampler, Points<Rank> points,
              Channels channels, int64 dgrid_stride) {
   using A = Wide<T>;
   using Near = Neighbours<T, V, S, Index>;
+  auto add = [](A* to, auto terms) { add_atomically(to, terms); };
+  if constexpr (Regroups) {
+    Index first = Index(blockIdx.x) * kBlock;
+#pragma unroll 1
+    for (int number = Across ? threadIdx.x : threadIdx.y; number < int(channels.size) * kBlock;
+         number += kBlock) {
+      int point = number, c = channels.axis[0].size.peel(point);
+      if (first + point >= Index(points.size)) break;
+      auto base = points.offsets(first + point);
+      auto at = channels.offsets(Index(c));
+      spread(Stencil<S, Index>(sampler, grid + base[2]), dx + (base[1] + at[1]),
+             load<V>(dy + (base[0] + at[0])), add);
+    }
+    if (!WantsGrid) return;
+  }
   Index point = Team<Across>::template item<Index>();
   bool live = point < Index(points.size);
   auto base = points.offsets(live ? point : 0);
@@ -136,8 +154,8 @@ __global__ void __launch_bounds__(kBlock)
       });
       for (int a = 0; a < S::dims; ++a) sums[a] += mixed[1 + a];
     }
-    if constexpr (WantsData) {
-      if (live) spread(stencil, dx + at[1], slopes, [](A* to, auto t) { add_atomically(to, t); });
+    if constexpr (WantsData && !Regroups) {
+      if (live) spread(stencil, dx + at[1], slopes, add);
     }
   });
   if (!WantsGrid) return;

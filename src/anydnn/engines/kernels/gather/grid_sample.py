@@ -45,7 +45,6 @@ def _teams(
     dgrid: Tensor,
     target: Target,
     widest: int = 16,
-    is_added: bool = False,
 ) -> Teams:
     """`images` are the result and then the input, or their gradients."""
     y, x, *_ = images
@@ -58,8 +57,7 @@ def _teams(
     across = x.shape[1] == 1 or x.order[-1] != 1
     width = 1 if across else min(width_along(images, 1), widest)
     channels = channels.in_packs(width)
-    # Atomics are slow unless neighbouring lanes add to neighbouring channels.
-    if x.shape[1] <= _FEW and (across or not is_added):
+    if x.shape[1] <= _FEW:
         across, lanes = across or width == 1, 1
     elif across:  # more lanes only to fill the GPU
         room = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
@@ -99,9 +97,10 @@ def _by_teams(p: Backward, target: Target) -> Iterator[Launch]:
     if dx:
         yield filling(dx, 0.0)
         widest = 4 if dx.dtype.itemsize == 4 and target.device.capability >= 90 else 1
-    teams = _teams(images, grid, dgrid or grid, target, widest, dx is not None)
+    teams = _teams(images, grid, dgrid or grid, target, widest)
     kind, sampler = _sampler(images[1], grid, p.sampling)
-    wants = dx is not None, dgrid is not None, dgrid.blend if dgrid else Blend.NONE
+    regroups = dx is not None and dx.order[-1] == 1 and teams.lanes == 1 < teams.reduced.size
+    wants = dx is not None, regroups, dgrid is not None, dgrid.blend if dgrid else Blend.NONE
     yield Launch(
         "gather/grid_sample.backward",
         (dy.dtype, kind, *_template(teams, p.sampling), *wants),

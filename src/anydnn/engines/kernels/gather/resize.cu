@@ -3,6 +3,7 @@
 // A thread has one cell of what is written, and sums the cells that bear on it: no atomics. It does
 // so for `Planes` packs of channels, which share the work of finding those cells. Where a
 // gradient's sums are long, a team as in teams.cuh shares each, with its lanes laid over the axes.
+// Where they are short, a thread has a `Run` of cells in a row, and stores them in packs of `W`.
 #include "images.cuh"
 #include "teams.cuh"
 
@@ -36,87 +37,140 @@ struct Stretches {
 };
 
 // The sum that a cell takes over the axes from `Axis` on. read(offset) gives the values of a term.
-// A gradient's terms may be many, and are added up in the type `Total`.
-template <class Total, bool Linear, bool Backward, bool Shared, int Axis, int Rank, class Index,
-          class Read>
-inline auto mix(const Stretches<Rank, Index>& stretches, const Values<Index, Rank>& at, int lane,
-                const Strides<Rank>& strides, Index offset, Read read) {
-  using Terms = decltype(read(offset));
-  using A = Wide<decltype(+Terms().at[0])>;
-  constexpr int kCount = sizeof(Terms) / sizeof(A);
+template <bool Linear, int Axis, int Rank, class Index, class Read>
+inline auto interpolate(const Stretches<Rank, Index>& stretches, const Values<Index, Rank>& at,
+                        const Strides<Rank>& strides, Index offset, Read read) {
   if constexpr (Axis == Rank) {
     return read(offset);
   } else {
     const Stretch<Index>& s = stretches.axis[Axis];
-    Index unit = s.unit.value, here = at[Axis];
     auto inner = [&](Index place) {
       Index moved = offset + place * Index(strides.spatial[Axis]);
-      return mix<Total, Linear, Backward, Shared, Axis + 1>(stretches, at, lane, strides, moved,
-                                                            read);
+      return interpolate<Linear, Axis + 1>(stretches, at, strides, moved, read);
     };
-    if constexpr (Backward) {
-      Values<Total, kCount> sum = {};
-      Index end = s.first(here + 1);
-      int lanes = Shared ? s.lanes : 1, mine = lane >> (__ffs(s.inner_lanes) - 1) & (lanes - 1);
-      for (Index o = s.first(here - Linear) + mine; o < end; o += lanes) {
-        Index gap = s.numerator(o) - here * unit, near = unit - max(gap, -gap);
-        if (Linear && near <= 0) continue;
-        A weight = Linear ? A(near) * s.per_unit.template as<A>() : 1;
-        Terms term = inner(o);
-        for (int i = 0; i < kCount; ++i) sum[i] += weight * term[i];
-      }
-      Terms rounded;
-      for (int i = 0; i < kCount; ++i) rounded[i] = sum[i];
-      return rounded;
-    } else if constexpr (Linear) {
-      Index low = s.numerator(here), rest = s.unit.peel(low);
+    if constexpr (Linear) {
+      Index low = s.numerator(at[Axis]), rest = s.unit.peel(low);
+      auto a = inner(low), b = inner(low + (rest > 0));
+      using A = decltype(+a[0]);
       A weight = A(rest) * s.per_unit.template as<A>();
-      Terms a = inner(low), b = inner(low + (rest > 0));
       // A weight of 0 must not meet an infinity.
-      for (int i = 0; i < kCount; ++i) a[i] = rest ? (1 - weight) * a[i] + weight * b[i] : a[i];
+      for (int i = 0; i < sizeof(a) / sizeof(A); ++i)
+        a[i] = rest ? (1 - weight) * a[i] + weight * b[i] : a[i];
       return a;
     } else {
-      return inner(s.nearest(here));
+      return inner(s.nearest(at[Axis]));
     }
   }
 }
 
-template <class T, class Total, bool Linear, bool Backward, bool Shared, bool Across, Blend blend,
-          int Planes, class Cells>
-__global__ void resize(const T* __restrict__ source, T* __restrict__ result, Scale scale,
-                       Cells cells, int64 channels,
-                       Stretches<Cells::rank, typename Cells::index> stretches,
-                       Strides<Cells::rank> source_strides, Strides<Cells::rank> result_strides) {
+// Likewise a lane's share of the gradient, for each cell of a run in turn. The terms may be many,
+// and are added up in the type `Total`.
+template <class Total, bool Linear, bool Shared, int Run, int Axis, int Rank, class Index,
+          class Read>
+inline auto collect(const Stretches<Rank, Index>& stretches, const Values<Index, Rank>& at,
+                    int lane, const Strides<Rank>& strides, Index offset, Read read) {
+  if constexpr (Axis == Rank) {
+    return read(offset);
+  } else {
+    const Stretch<Index>& s = stretches.axis[Axis];
+    auto inner = [&](Index place) {
+      Index moved = offset + place * Index(strides.spatial[Axis]);
+      return collect<Total, Linear, Shared, Run, Axis + 1>(stretches, at, lane, strides, moved,
+                                                           read);
+    };
+    using A = decltype(+inner(0)[0]);
+    constexpr int kCount = sizeof(inner(0)) / sizeof(A), kCells = Axis == Rank - 1 ? Run : 1;
+    Values<Total, kCells * kCount> sum = {};
+    Index unit = s.unit.value, here = at[Axis], end = s.first(here + kCells);
+    int lanes = Shared ? s.lanes : 1, mine = lane >> (__ffs(s.inner_lanes) - 1) & (lanes - 1);
+    for (Index o = s.first(here - Linear) + mine; o < end; o += lanes) {
+      Index gap = s.numerator(o) - here * unit;
+      if (Linear && gap <= -unit) continue;
+      auto term = inner(o);
+#pragma unroll
+      for (int cell = 0; cell < kCells; ++cell, gap -= unit) {
+        Index near = unit - max(gap, -gap);
+        // A weight of 0 must not meet an infinity.
+        if (kCells > 1 && (near <= 0 || (!Linear && gap < 0))) continue;
+        A weight = Linear ? A(near) * s.per_unit.template as<A>() : 1;
+        for (int i = 0; i < kCount; ++i) sum[cell * kCount + i] += weight * term[i];
+      }
+    }
+    Values<A, kCells * kCount> rounded;
+    for (int i = 0; i < kCells * kCount; ++i) rounded[i] = sum[i];
+    return rounded;
+  }
+}
+
+// The planes of a thread. Those past the last channel read it again, and write nothing.
+template <int Planes, int V, class Index>
+struct Stack {
+  Index last;
+
+  template <class T>
+  Values<Wide<T>, Planes * V> read(const T* source, Index offset, Index stride) const {
+    Values<Wide<T>, Planes * V> terms;
+    for (int p = 0; p < Planes; ++p) {
+      auto pack = load<V>(source + (offset + min(Index(p), last) * stride));
+      for (int v = 0; v < V; ++v) terms[p * V + v] = pack[v];
+    }
+    return terms;
+  }
+
+  // Stores `W` neighbouring cells, whose sums come one cell after another. V or W is 1.
+  template <Blend blend, int W, class T>
+  void write(T* target, Index stride, const Scale& scale, const Wide<T>* sums) const {
+#pragma unroll
+    for (int p = 0; p < Planes; ++p) {
+      Values<Wide<T>, V * W> pack;
+      for (int i = 0; i < V * W; ++i) pack[i] = sums[W > 1 ? i * Planes + p : p * V + i];
+      if (p <= last) scale.store<blend>(target + p * stride, pack);
+    }
+  }
+};
+
+template <class T, bool Linear, Blend blend, int Planes, class Cells>
+__global__ void forward(const T* __restrict__ x, T* __restrict__ y, Scale scale, Cells cells,
+                        int64 channels, Stretches<Cells::rank, typename Cells::index> stretches,
+                        Strides<Cells::rank> x_strides, Strides<Cells::rank> y_strides) {
   using Index = typename Cells::index;
-  constexpr int V = Cells::width;
+  cells.mine([&](auto cell) {
+    cell.c *= Planes;
+    Stack<Planes, Cells::width, Index> stack = {Index(channels) - 1 - cell.c};
+    auto read = [&](Index offset) { return stack.read(x, offset, x_strides.c); };
+    auto sums = interpolate<Linear, 0>(stretches, cell.at, x_strides, cell.plane(x_strides), read);
+    stack.template write<blend, 1>(y + cell.offset(y_strides), y_strides.c, scale, sums.at);
+  });
+}
+
+template <class T, bool Linear, Blend blend, int Planes, class Cells, class Total, bool Shared,
+          bool Across, int Run, int W>
+__global__ void backward(const T* __restrict__ dy, T* __restrict__ dx, Scale scale, Cells cells,
+                         int64 channels, Stretches<Cells::rank, typename Cells::index> stretches,
+                         Strides<Cells::rank> dy_strides, Strides<Cells::rank> dx_strides) {
+  using Index = typename Cells::index;
+  constexpr int kRow = Cells::rank - 1, kCount = Planes * Cells::width;
   Index number = Team<Across>::template item<Index>();
   bool live = number < Index(cells.count);
   if (!Shared && !live) return;
   auto cell = cells[live ? number : 0];
-  cell.c *= Planes;
-  Index last = Index(channels) - 1 - cell.c;
-  auto read = [&](Index offset) {
-    Values<Wide<T>, Planes * V> terms;
-    for (int p = 0; p < Planes; ++p) {
-      auto pack = load<V>(source + (offset + min(Index(p), last) * Index(source_strides.c)));
-      for (int v = 0; v < V; ++v) terms[p * V + v] = pack[v];
-    }
-    return terms;
-  };
-  auto sums = mix<Total, Linear, Backward, Shared, 0>(
-      stretches, cell.at, Team<Across>::lane(), source_strides, cell.plane(source_strides), read);
+  cell.c *= Planes, cell.at[kRow] *= Run;
+  Stack<Planes, Cells::width, Index> stack = {Index(channels) - 1 - cell.c};
+  auto read = [&](Index offset) { return stack.read(dy, offset, dy_strides.c); };
+  auto sums = collect<Total, Linear, Shared, Run, 0>(stretches, cell.at, Team<Across>::lane(),
+                                                     dy_strides, cell.plane(dy_strides), read);
   if constexpr (Shared) {
     sums = Team<Across>::reduce(sums, [](auto one, const auto& other) {
-      for (int i = 0; i < Planes * V; ++i) one[i] += other[i];
+      for (int i = 0; i < Run * kCount; ++i) one[i] += other[i];
       return one;
     });
     if (!live || Team<Across>::lane()) return;
   }
-  T* target = result + cell.offset(result_strides);
+  Index offset = cell.offset(dx_strides), left = Index(stretches.axis[kRow].inputs) - cell.at[kRow];
 #pragma unroll
-  for (int p = 0; p < Planes; ++p) {
-    Values<Wide<T>, V> pack;
-    for (int v = 0; v < V; ++v) pack[v] = sums[p * V + v];
-    if (p <= last) scale.store<blend>(target + p * Index(result_strides.c), pack);
+  for (int i = 0; i < Run; i += W) {
+    T* target = dx + (offset + i * Index(dx_strides.spatial[kRow]));
+    if (!i || i < left)
+      stack.template write<blend, W>(target, dx_strides.c, scale, sums.at + i * kCount);
   }
 }
