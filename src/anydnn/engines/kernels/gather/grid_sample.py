@@ -45,6 +45,7 @@ def _teams(
     dgrid: Tensor,
     target: Target,
     widest: int = 16,
+    is_added: bool = False,
 ) -> Teams:
     """`images` are the result and then the input, or their gradients."""
     y, x, *_ = images
@@ -57,7 +58,7 @@ def _teams(
     across = x.shape[1] == 1 or x.order[-1] != 1
     width = 1 if across else min(width_along(images, 1), widest)
     channels = channels.in_packs(width)
-    if x.shape[1] <= _FEW:
+    if x.shape[1] <= (2 * _FEW if is_added and width == 1 and not across else _FEW):
         across, lanes = across or width == 1, 1
     elif across:  # more lanes only to fill the GPU
         room = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
@@ -97,9 +98,10 @@ def _by_teams(p: Backward, target: Target) -> Iterator[Launch]:
     if dx:
         yield filling(dx, 0.0)
         widest = 4 if dx.dtype.itemsize == 4 and target.device.capability >= 90 else 1
-    teams = _teams(images, grid, dgrid or grid, target, widest)
+    teams = _teams(images, grid, dgrid or grid, target, widest, dx is not None)
     kind, sampler = _sampler(images[1], grid, p.sampling)
     regroups = dx is not None and dx.order[-1] == 1 and teams.lanes == 1 < teams.reduced.size
+    regroups &= p.sampling.taps > 1
     wants = dx is not None, regroups, dgrid is not None, dgrid.blend if dgrid else Blend.NONE
     yield Launch(
         "gather/grid_sample.backward",

@@ -4,58 +4,80 @@
 // so for `Planes` packs of channels, which share the work of finding those cells. Where a
 // gradient's sums are long, a team as in teams.cuh shares each, with its lanes laid over the axes.
 // Where they are short, a thread has a `Run` of cells in a row, and stores them in packs of `W`.
+// Where most are empty, `scatter` has a thread for each cell of what is read.
 #include "images.cuh"
 #include "teams.cuh"
 
-// Output o lies at (o * step + start) / unit in the input.
-template <class Index>
+// A Divisor that takes numbers below 2^63 with a multiplication too.
+struct LongDivisor {
+  Divisor narrow;
+  uint64 multiplier, shift;
+
+  int quotient(int n) const { return narrow.quotient(n); }
+  int64 quotient(int64 n) const { return (__umul64hi(n, multiplier) + n) >> int(shift); }
+};
+
+// Output o lies at (o * step + start) / unit in the input. Such numerators have the type `Long`.
+template <class Index, class Long>
 struct Stretch {
   int64 inputs, outputs, start;
-  Divisor step, unit;  // a step of 0 is given as 1, with `is_still`
+  LongDivisor by_step, by_unit;  // a step of 0 is given as 1, with `is_still`
   int64 is_still;
   Real per_unit;
   int64 lanes, inner_lanes;  // a team's on this axis, and on all later ones: powers of two
 
-  Index numerator(Index o) const {
-    Index at = (is_still ? 0 : o * Index(step.value)) + Index(start);
-    return min(max(at, Index(0)), Index(inputs - 1) * Index(unit.value));
+  Long step() const { return by_step.narrow.value; }
+  Long unit() const { return by_unit.narrow.value; }
+
+  Long numerator(Index o) const {
+    Long at = (is_still ? 0 : o * step()) + Long(start);
+    return min(max(at, Long(0)), Long(inputs - 1) * unit());
   }
 
-  Index nearest(Index o) const { return unit.quotient(o * Index(step.value)); }
+  Index nearest(Index o) const { return by_unit.quotient(o * step()); }
+
+  // The input at or before an output, and the next one's weight: 0 just if it lies on the first.
+  template <class A>
+  Index below(Index o, A& weight) const {
+    Long at = numerator(o), low = by_unit.quotient(at);
+    weight = A(at - low * unit()) * per_unit.as<A>();
+    return low;
+  }
 
   // The first output that lies at or past input i.
   Index first(Index i) const {
     if (is_still) return i > 0 ? outputs : 0;
-    Index reach = i * Index(unit.value) - Index(start) + Index(step.value) - 1;
-    return min(step.quotient(max(reach, Index(0))), Index(outputs));
+    Long reach = i * unit() - Long(start) + step() - 1;
+    return min(by_step.quotient(max(reach, Long(0))), Long(outputs));
   }
 };
 
-template <int Rank, class Index>
+template <int Rank, class Index, class Long>
 struct Stretches {
-  Stretch<Index> axis[Rank];
+  Stretch<Index, Long> axis[Rank];
 };
 
 // The sum that a cell takes over the axes from `Axis` on. read(offset) gives the values of a term.
-template <bool Linear, int Axis, int Rank, class Index, class Read>
-inline auto interpolate(const Stretches<Rank, Index>& stretches, const Values<Index, Rank>& at,
-                        const Strides<Rank>& strides, Index offset, Read read) {
+template <bool Linear, int Axis, int Rank, class Index, class Long, class Read>
+inline auto interpolate(const Stretches<Rank, Index, Long>& stretches,
+                        const Values<Index, Rank>& at, const Strides<Rank>& strides, Index offset,
+                        Read read) {
   if constexpr (Axis == Rank) {
     return read(offset);
   } else {
-    const Stretch<Index>& s = stretches.axis[Axis];
+    const auto& s = stretches.axis[Axis];
     auto inner = [&](Index place) {
       Index moved = offset + place * Index(strides.spatial[Axis]);
       return interpolate<Linear, Axis + 1>(stretches, at, strides, moved, read);
     };
     if constexpr (Linear) {
-      Index low = s.numerator(at[Axis]), rest = s.unit.peel(low);
-      auto a = inner(low), b = inner(low + (rest > 0));
-      using A = decltype(+a[0]);
-      A weight = A(rest) * s.per_unit.template as<A>();
+      using A = decltype(+inner(0)[0]);
+      A weight;
+      Index low = s.below(at[Axis], weight);
+      auto a = inner(low), b = inner(low + (weight > 0));
       // A weight of 0 must not meet an infinity.
       for (int i = 0; i < sizeof(a) / sizeof(A); ++i)
-        a[i] = rest ? (1 - weight) * a[i] + weight * b[i] : a[i];
+        a[i] = weight > 0 ? (1 - weight) * a[i] + weight * b[i] : a[i];
       return a;
     } else {
       return inner(s.nearest(at[Axis]));
@@ -66,13 +88,13 @@ inline auto interpolate(const Stretches<Rank, Index>& stretches, const Values<In
 // Likewise a lane's share of the gradient, for each cell of a run in turn. The terms may be many,
 // and are added up in the type `Total`.
 template <class Total, bool Linear, bool Shared, int Run, int Axis, int Rank, class Index,
-          class Read>
-inline auto collect(const Stretches<Rank, Index>& stretches, const Values<Index, Rank>& at,
+          class Long, class Read>
+inline auto collect(const Stretches<Rank, Index, Long>& stretches, const Values<Index, Rank>& at,
                     int lane, const Strides<Rank>& strides, Index offset, Read read) {
   if constexpr (Axis == Rank) {
     return read(offset);
   } else {
-    const Stretch<Index>& s = stretches.axis[Axis];
+    const auto& s = stretches.axis[Axis];
     auto inner = [&](Index place) {
       Index moved = offset + place * Index(strides.spatial[Axis]);
       return collect<Total, Linear, Shared, Run, Axis + 1>(stretches, at, lane, strides, moved,
@@ -81,15 +103,16 @@ inline auto collect(const Stretches<Rank, Index>& stretches, const Values<Index,
     using A = decltype(+inner(0)[0]);
     constexpr int kCount = sizeof(inner(0)) / sizeof(A), kCells = Axis == Rank - 1 ? Run : 1;
     Values<Total, kCells * kCount> sum = {};
-    Index unit = s.unit.value, here = at[Axis], end = s.first(here + kCells);
+    Long unit = s.unit();
+    Index here = at[Axis], end = s.first(here + kCells);
     int lanes = Shared ? s.lanes : 1, mine = lane >> (__ffs(s.inner_lanes) - 1) & (lanes - 1);
     for (Index o = s.first(here - Linear) + mine; o < end; o += lanes) {
-      Index gap = s.numerator(o) - here * unit;
+      Long gap = s.numerator(o) - here * unit;
       if (Linear && gap <= -unit) continue;
       auto term = inner(o);
 #pragma unroll
       for (int cell = 0; cell < kCells; ++cell, gap -= unit) {
-        Index near = unit - max(gap, -gap);
+        Long near = unit - max(gap, -gap);
         // A weight of 0 must not meet an infinity.
         if (kCells > 1 && (near <= 0 || (!Linear && gap < 0))) continue;
         A weight = Linear ? A(near) * s.per_unit.template as<A>() : 1;
@@ -129,9 +152,10 @@ struct Stack {
   }
 };
 
-template <class T, bool Linear, Blend blend, int Planes, class Cells>
+template <class T, bool Linear, Blend blend, int Planes, class Cells, class Long>
 __global__ void forward(const T* __restrict__ x, T* __restrict__ y, Scale scale, Cells cells,
-                        int64 channels, Stretches<Cells::rank, typename Cells::index> stretches,
+                        int64 channels,
+                        Stretches<Cells::rank, typename Cells::index, Long> stretches,
                         Strides<Cells::rank> x_strides, Strides<Cells::rank> y_strides) {
   using Index = typename Cells::index;
   cells.mine([&](auto cell) {
@@ -143,10 +167,11 @@ __global__ void forward(const T* __restrict__ x, T* __restrict__ y, Scale scale,
   });
 }
 
-template <class T, bool Linear, Blend blend, int Planes, class Cells, class Total, bool Shared,
-          bool Across, int Run, int W>
+template <class T, bool Linear, Blend blend, int Planes, class Cells, class Long, class Total,
+          bool Shared, bool Across, int Run, int W>
 __global__ void backward(const T* __restrict__ dy, T* __restrict__ dx, Scale scale, Cells cells,
-                         int64 channels, Stretches<Cells::rank, typename Cells::index> stretches,
+                         int64 channels,
+                         Stretches<Cells::rank, typename Cells::index, Long> stretches,
                          Strides<Cells::rank> dy_strides, Strides<Cells::rank> dx_strides) {
   using Index = typename Cells::index;
   constexpr int kRow = Cells::rank - 1, kCount = Planes * Cells::width;
@@ -173,4 +198,44 @@ __global__ void backward(const T* __restrict__ dy, T* __restrict__ dx, Scale sca
     if (!i || i < left)
       stack.template write<blend, W>(target, dx_strides.c, scale, sums.at + i * kCount);
   }
+}
+
+// Calls put(offset, weight) for each input that an output takes from, over the axes from `Axis` on.
+template <bool Linear, int Axis, int Rank, class Index, class Long, class A, class Put>
+inline void for_each_input(const Stretches<Rank, Index, Long>& stretches,
+                           const Values<Index, Rank>& at, const Strides<Rank>& strides,
+                           Index offset, A weight, Put put) {
+  if constexpr (Axis == Rank) {
+    put(offset, weight);
+  } else {
+    const auto& s = stretches.axis[Axis];
+    A next = 0;
+    Index low = Linear ? s.below(at[Axis], next) : s.nearest(at[Axis]);
+    for (int i = 0; i <= (next > 0); ++i) {
+      Index moved = offset + (low + i) * Index(strides.spatial[Axis]);
+      for_each_input<Linear, Axis + 1>(stretches, at, strides, moved,
+                                       weight * (i ? next : 1 - next), put);
+    }
+  }
+}
+
+// dx starts as zeros, and no two outputs have an input in common.
+template <class T, bool Linear, Blend blend, int Planes, class Cells, class Long>
+__global__ void scatter(const T* __restrict__ dy, T* __restrict__ dx, Scale scale, Cells cells,
+                        int64 channels,
+                        Stretches<Cells::rank, typename Cells::index, Long> stretches,
+                        Strides<Cells::rank> dy_strides, Strides<Cells::rank> dx_strides) {
+  using Index = typename Cells::index;
+  cells.mine([&](auto cell) {
+    cell.c *= Planes;
+    Stack<Planes, Cells::width, Index> stack = {Index(channels) - 1 - cell.c};
+    auto slopes = stack.read(dy, cell.offset(dy_strides), dy_strides.c);
+    auto put = [&](Index offset, Wide<T> weight) {
+      auto terms = slopes;
+      for (auto& term : terms.at) term *= weight;
+      stack.template write<blend, 1>(dx + offset, dx_strides.c, scale, terms.at);
+    };
+    for_each_input<Linear, 0>(stretches, cell.at, dx_strides, cell.plane(dx_strides), Wide<T>(1),
+                              put);
+  });
 }
