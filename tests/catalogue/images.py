@@ -78,7 +78,7 @@ def pad(d):
         lambda torch, x: torch.nn.functional.interpolate(x, (5, 4), mode="bilinear"),
         lambda op, x: op(x, (5, 4), mode="linear"),
     ),
-    kernels=lambda a: [call(a.x, 1)],
+    kernels=lambda a: [call(a.x, 1), call(a.x, 99)],
     odd=lambda a: [
         call(a.x, (2, 3), mode="nearest"),
         call(a.x, (23, 41), mode="nearest"),

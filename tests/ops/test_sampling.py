@@ -151,6 +151,14 @@ def test_points_next_to_halfway_take_the_cell_that_float64_does(device):
     assert_equal(dnn.grid_sample(*on(device, x, grid), mode="nearest"), expected.numpy())
 
 
+def test_a_large_volume_of_an_odd_size():
+    check(
+        dnn.grid_sample,
+        grid_sample,
+        {"x": random((1, 1, 101, 103, 105)), "grid": points((1, 3, 4, 5))},
+    )
+
+
 def test_a_batch_of_65536():
     arrays = {"x": random((65_536, 1, 2, 1)), "grid": points((65_536, 1, 1))}
     check(dnn.grid_sample, grid_sample, arrays)

@@ -26,8 +26,12 @@ from anydnn.problems.sampling import (
 Backward = GridSampleBackward | GridSampleBackwardData | GridSampleBackwardGrid
 
 _BLOCKS_PER_MULTIPROCESSOR = 16
+_LARGE = 1 << 20
+"""Elements that take longer to fill one by one than another launch does."""
 _FEW = 4
 """So many channels are left to one lane, since finding the cells is most of the work."""
+_REGROUPED = 16
+"""So are this many that lie together but form no packs, if the block regroups to add them."""
 
 
 def _sampler(x: Tensor, grid: Tensor, sampling: Sampling) -> tuple[str, object]:
@@ -58,7 +62,7 @@ def _teams(
     across = x.shape[1] == 1 or x.order[-1] != 1
     width = 1 if across else min(width_along(images, 1), widest)
     channels = channels.in_packs(width)
-    if x.shape[1] <= (2 * _FEW if is_added and width == 1 and not across else _FEW):
+    if x.shape[1] <= (_REGROUPED if is_added and width == 1 and not across else _FEW):
         across, lanes = across or width == 1, 1
     elif across:  # more lanes only to fill the GPU
         room = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
@@ -92,16 +96,23 @@ def _forward(p: GridSample, target: Target) -> Kernel:
     return assemble(p, target, launch)
 
 
+def _zeros(dx: Tensor) -> list[Launch]:
+    """A large array of an odd size is filled in packs too, but for its end."""
+    flat, whole = dx.permute(dx.order).reshape((dx.size,)), dx.size // 4 * 4
+    if flat is None or not _LARGE <= whole < dx.size:
+        return [filling(dx, 0.0)]
+    return [filling(flat.slice(0, *ends), 0.0) for ends in ((0, whole), (whole, dx.size))]
+
+
 def _by_teams(p: Backward, target: Target) -> Iterator[Launch]:
     dy, x, grid, dx, dgrid = p.dy, p.tensors.get("x"), p.grid, *map(p.tensors.get, ("dx", "dgrid"))
     images, widest = [dy, *filter(None, (x, dx))], 16
     if dx:
-        yield filling(dx, 0.0)
+        yield from _zeros(dx)
         widest = 4 if dx.dtype.itemsize == 4 and target.device.capability >= 90 else 1
     teams = _teams(images, grid, dgrid or grid, target, widest, dx is not None)
     kind, sampler = _sampler(images[1], grid, p.sampling)
     regroups = dx is not None and dx.order[-1] == 1 and teams.lanes == 1 < teams.reduced.size
-    regroups &= p.sampling.taps > 1
     wants = dx is not None, regroups, dgrid is not None, dgrid.blend if dgrid else Blend.NONE
     yield Launch(
         "gather/grid_sample.backward",

@@ -3,8 +3,7 @@
 // A thread has one cell of what is written, and sums the cells that bear on it: no atomics. It does
 // so for `Planes` packs of channels, which share the work of finding those cells. Where a
 // gradient's sums are long, a team as in teams.cuh shares each, with its lanes laid over the axes.
-// Where they are short, a thread has a `Run` of cells in a row, and stores them in packs of `W`.
-// Where most are empty, `scatter` has a thread for each cell of what is read.
+// Where they are short, their loops unroll, and a thread may have a `Run` of cells of one row.
 #include "images.cuh"
 #include "teams.cuh"
 
@@ -34,6 +33,12 @@ struct Stretch {
     return min(max(at, Long(0)), Long(inputs - 1) * unit());
   }
 
+  // The linear weight of input i in output o, in units. It is not positive where it has none.
+  Long nearness(Index o, Index i) const {
+    Long gap = numerator(o) - i * unit();
+    return unit() - max(gap, -gap);
+  }
+
   Index nearest(Index o) const { return by_unit.quotient(o * step()); }
 
   // The input at or before an output, and the next one's weight: 0 just if it lies on the first.
@@ -44,10 +49,10 @@ struct Stretch {
     return low;
   }
 
-  // The first output that lies at or past input i.
-  Index first(Index i) const {
+  // The first output that lies at or past input i, or `strictly` past it.
+  Index first(Index i, bool strictly = false) const {
     if (is_still) return i > 0 ? outputs : 0;
-    Long reach = i * unit() - Long(start) + step() - 1;
+    Long reach = i * unit() - Long(start) + step() - !strictly;
     return min(by_step.quotient(max(reach, Long(0))), Long(outputs));
   }
 };
@@ -85,42 +90,31 @@ inline auto interpolate(const Stretches<Rank, Index, Long>& stretches,
   }
 }
 
-// Likewise a lane's share of the gradient, for each cell of a run in turn. The terms may be many,
-// and are added up in the type `Total`.
-template <class Total, bool Linear, bool Shared, int Run, int Axis, int Rank, class Index,
-          class Long, class Read>
+// Likewise a lane's share of the gradient. The terms may be many, and are added up as `Total`.
+template <class Total, bool Linear, bool Shared, int Axis, int Rank, class Index, class Long,
+          class Read>
 inline auto collect(const Stretches<Rank, Index, Long>& stretches, const Values<Index, Rank>& at,
                     int lane, const Strides<Rank>& strides, Index offset, Read read) {
   if constexpr (Axis == Rank) {
     return read(offset);
   } else {
     const auto& s = stretches.axis[Axis];
-    auto inner = [&](Index place) {
-      Index moved = offset + place * Index(strides.spatial[Axis]);
-      return collect<Total, Linear, Shared, Run, Axis + 1>(stretches, at, lane, strides, moved,
-                                                           read);
-    };
-    using A = decltype(+inner(0)[0]);
-    constexpr int kCount = sizeof(inner(0)) / sizeof(A), kCells = Axis == Rank - 1 ? Run : 1;
-    Values<Total, kCells * kCount> sum = {};
-    Long unit = s.unit();
-    Index here = at[Axis], end = s.first(here + kCells);
+    using A = decltype(+read(offset)[0]);
+    constexpr int kCount = sizeof(read(offset)) / sizeof(A);
+    Values<Total, kCount> sum = {};
+    Index here = at[Axis], end = s.first(here + 1);
     int lanes = Shared ? s.lanes : 1, mine = lane >> (__ffs(s.inner_lanes) - 1) & (lanes - 1);
-    for (Index o = s.first(here - Linear) + mine; o < end; o += lanes) {
-      Long gap = s.numerator(o) - here * unit;
-      if (Linear && gap <= -unit) continue;
-      auto term = inner(o);
-#pragma unroll
-      for (int cell = 0; cell < kCells; ++cell, gap -= unit) {
-        Long near = unit - max(gap, -gap);
-        // A weight of 0 must not meet an infinity.
-        if (kCells > 1 && (near <= 0 || (!Linear && gap < 0))) continue;
-        A weight = Linear ? A(near) * s.per_unit.template as<A>() : 1;
-        for (int i = 0; i < kCount; ++i) sum[cell * kCount + i] += weight * term[i];
-      }
+    for (Index o = s.first(here - Linear, Linear) + mine; o < end; o += lanes) {
+      Long near = s.nearness(o, here);
+      if (Linear && near <= 0) continue;
+      Index moved = offset + o * Index(strides.spatial[Axis]);
+      auto term =
+          collect<Total, Linear, Shared, Axis + 1>(stretches, at, lane, strides, moved, read);
+      A weight = Linear ? A(near) * s.per_unit.template as<A>() : 1;
+      for (int i = 0; i < kCount; ++i) sum[i] += weight * term[i];
     }
-    Values<A, kCells * kCount> rounded;
-    for (int i = 0; i < kCells * kCount; ++i) rounded[i] = sum[i];
+    Values<A, kCount> rounded;
+    for (int i = 0; i < kCount; ++i) rounded[i] = sum[i];
     return rounded;
   }
 }
@@ -131,22 +125,25 @@ struct Stack {
   Index last;
 
   template <class T>
-  Values<Wide<T>, Planes * V> read(const T* source, Index offset, Index stride) const {
+  Values<Wide<T>, Planes * V> read(const T* source, Index offset, Index stride,
+                                   bool is_wanted = true) const {
     Values<Wide<T>, Planes * V> terms;
     for (int p = 0; p < Planes; ++p) {
-      auto pack = load<V>(source + (offset + min(Index(p), last) * stride));
+      auto pack = load_pack_if<V>(is_wanted, source + (offset + min(Index(p), last) * stride), T())
+                      .widened();
       for (int v = 0; v < V; ++v) terms[p * V + v] = pack[v];
     }
     return terms;
   }
 
-  // Stores `W` neighbouring cells, whose sums come one cell after another. V or W is 1.
+  // Stores `W` neighbouring cells. V or W is 1.
   template <Blend blend, int W, class T>
-  void write(T* target, Index stride, const Scale& scale, const Wide<T>* sums) const {
+  void write(T* target, Index stride, const Scale& scale,
+             const Values<Wide<T>, Planes * V>* sums) const {
 #pragma unroll
     for (int p = 0; p < Planes; ++p) {
       Values<Wide<T>, V * W> pack;
-      for (int i = 0; i < V * W; ++i) pack[i] = sums[W > 1 ? i * Planes + p : p * V + i];
+      for (int i = 0; i < V * W; ++i) pack[i] = sums[i % W][p * V + i % V];
       if (p <= last) scale.store<blend>(target + p * stride, pack);
     }
   }
@@ -163,79 +160,113 @@ __global__ void forward(const T* __restrict__ x, T* __restrict__ y, Scale scale,
     Stack<Planes, Cells::width, Index> stack = {Index(channels) - 1 - cell.c};
     auto read = [&](Index offset) { return stack.read(x, offset, x_strides.c); };
     auto sums = interpolate<Linear, 0>(stretches, cell.at, x_strides, cell.plane(x_strides), read);
-    stack.template write<blend, 1>(y + cell.offset(y_strides), y_strides.c, scale, sums.at);
+    stack.template write<blend, 1>(y + cell.offset(y_strides), y_strides.c, scale, &sums);
   });
 }
 
 template <class T, bool Linear, Blend blend, int Planes, class Cells, class Long, class Total,
-          bool Shared, bool Across, int Run, int W>
+          bool Shared, bool Across>
 __global__ void backward(const T* __restrict__ dy, T* __restrict__ dx, Scale scale, Cells cells,
                          int64 channels,
                          Stretches<Cells::rank, typename Cells::index, Long> stretches,
                          Strides<Cells::rank> dy_strides, Strides<Cells::rank> dx_strides) {
   using Index = typename Cells::index;
-  constexpr int kRow = Cells::rank - 1, kCount = Planes * Cells::width;
   Index number = Team<Across>::template item<Index>();
   bool live = number < Index(cells.count);
   if (!Shared && !live) return;
   auto cell = cells[live ? number : 0];
-  cell.c *= Planes, cell.at[kRow] *= Run;
+  cell.c *= Planes;
   Stack<Planes, Cells::width, Index> stack = {Index(channels) - 1 - cell.c};
   auto read = [&](Index offset) { return stack.read(dy, offset, dy_strides.c); };
-  auto sums = collect<Total, Linear, Shared, Run, 0>(stretches, cell.at, Team<Across>::lane(),
-                                                     dy_strides, cell.plane(dy_strides), read);
+  auto sums = collect<Total, Linear, Shared, 0>(stretches, cell.at, Team<Across>::lane(),
+                                                dy_strides, cell.plane(dy_strides), read);
   if constexpr (Shared) {
     sums = Team<Across>::reduce(sums, [](auto one, const auto& other) {
-      for (int i = 0; i < Run * kCount; ++i) one[i] += other[i];
+      for (int i = 0; i < Planes * Cells::width; ++i) one[i] += other[i];
       return one;
     });
     if (!live || Team<Across>::lane()) return;
   }
-  Index offset = cell.offset(dx_strides), left = Index(stretches.axis[kRow].inputs) - cell.at[kRow];
-#pragma unroll
-  for (int i = 0; i < Run; i += W) {
-    T* target = dx + (offset + i * Index(dx_strides.spatial[kRow]));
-    if (!i || i < left)
-      stack.template write<blend, W>(target, dx_strides.c, scale, sums.at + i * kCount);
-  }
+  stack.template write<blend, 1>(dx + cell.offset(dx_strides), dx_strides.c, scale, &sums);
 }
 
-// Calls put(offset, weight) for each input that an output takes from, over the axes from `Axis` on.
-template <bool Linear, int Axis, int Rank, class Index, class Long, class A, class Put>
-inline void for_each_input(const Stretches<Rank, Index, Long>& stretches,
-                           const Values<Index, Rank>& at, const Strides<Rank>& strides,
-                           Index offset, A weight, Put put) {
-  if constexpr (Axis == Rank) {
-    put(offset, weight);
-  } else {
-    const auto& s = stretches.axis[Axis];
-    A next = 0;
-    Index low = Linear ? s.below(at[Axis], next) : s.nearest(at[Axis]);
-    for (int i = 0; i <= (next > 0); ++i) {
-      Index moved = offset + (low + i) * Index(strides.spatial[Axis]);
-      for_each_input<Linear, Axis + 1>(stretches, at, strides, moved,
-                                       weight * (i ? next : 1 - next), put);
+// Along one axis, the outputs that a cell bears on. Those past the last have a weight of 0.
+template <class A, class Index, int Count>
+struct Terms {
+  Index first;
+  A weight[Count];
+
+  template <bool Linear, class Long>
+  static Terms of(const Stretch<Index, Long>& s, Index here) {
+    Terms terms = {s.first(here - Linear, Linear)};
+    for (int k = 0; k < Count; ++k) {
+      Index o = min(terms.first + k, Index(s.outputs - 1));
+      Long near = s.nearness(o, here);
+      A weight = Linear ? A(near) * s.per_unit.template as<A>() : 1;
+      terms.weight[k] = terms.first + k < Index(s.outputs) && near > 0 ? weight : 0;
     }
+    return terms;
+  }
+};
+
+// As `collect`. No load has a branch around it, so they are in flight together.
+template <int Axis, int Rank, class A, class Index, int Count, class Read>
+inline auto add_up(const Terms<A, Index, Count> (&terms)[Rank], const Strides<Rank>& strides,
+                   Index offset, bool is_wanted, Read read) {
+  if constexpr (Axis == Rank) {
+    return read(offset, is_wanted);
+  } else {
+    decltype(read(offset, is_wanted)) sum = {};
+#pragma unroll
+    for (int k = 0; k < Count; ++k) {
+      A weight = terms[Axis].weight[k];
+      Index moved = offset + (terms[Axis].first + k) * Index(strides.spatial[Axis]);
+      auto term = add_up<Axis + 1>(terms, strides, moved, is_wanted & (weight > 0), read);
+      for (int i = 0; i < sizeof(sum) / sizeof(A); ++i) sum[i] += weight * term[i];
+    }
+    return sum;
   }
 }
 
-// dx starts as zeros, and no two outputs have an input in common.
-template <class T, bool Linear, Blend blend, int Planes, class Cells, class Long>
-__global__ void scatter(const T* __restrict__ dy, T* __restrict__ dx, Scale scale, Cells cells,
-                        int64 channels,
-                        Stretches<Cells::rank, typename Cells::index, Long> stretches,
-                        Strides<Cells::rank> dy_strides, Strides<Cells::rank> dx_strides) {
+// For at most `Count` terms along each axis. A row's threads take its packs of `W` cells in turn.
+template <class T, bool Linear, Blend blend, int Planes, class Cells, class Long, int Count,
+          int Run, int W>
+__global__ void __launch_bounds__(kBlock)
+    backward_unrolled(const T* __restrict__ dy, T* __restrict__ dx, Scale scale, Cells cells,
+                      int64 channels, Stretches<Cells::rank, typename Cells::index, Long> stretches,
+                      Strides<Cells::rank> dy_strides, Strides<Cells::rank> dx_strides) {
   using Index = typename Cells::index;
+  using Line = Terms<Wide<T>, Index, Count>;
+  constexpr int kRow = Cells::rank - 1;
   cells.mine([&](auto cell) {
     cell.c *= Planes;
     Stack<Planes, Cells::width, Index> stack = {Index(channels) - 1 - cell.c};
-    auto slopes = stack.read(dy, cell.offset(dy_strides), dy_strides.c);
-    auto put = [&](Index offset, Wide<T> weight) {
-      auto terms = slopes;
-      for (auto& term : terms.at) term *= weight;
-      stack.template write<blend, 1>(dx + offset, dx_strides.c, scale, terms.at);
+    auto read = [&](Index offset, bool is_wanted) {
+      return stack.read(dy, offset, dy_strides.c, is_wanted);
     };
-    for_each_input<Linear, 0>(stretches, cell.at, dx_strides, cell.plane(dx_strides), Wide<T>(1),
-                              put);
+    Line terms[Cells::rank];
+    bool has_terms = true;
+    for (int a = 0; a < kRow; ++a) {
+      terms[a] = Line::template of<Linear>(stretches.axis[a], cell.at[a]);
+      has_terms &= terms[a].weight[0] > 0;
+    }
+    Index size = stretches.axis[kRow].inputs, mine = cell.at[kRow];
+    auto place = [&](int i) {
+      return (mine + i / W * Index(cells.spatial[kRow].value)) * W + i % W;
+    };
+    Values<Wide<T>, Planes * Cells::width> sums[Run] = {};
+    if (has_terms) {
+#pragma unroll
+      for (int i = 0; i < Run; ++i) {
+        terms[kRow] = Line::template of<Linear>(stretches.axis[kRow], min(place(i), size - 1));
+        sums[i] = add_up<0>(terms, dy_strides, cell.plane(dy_strides), true, read);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Run; i += W) {
+      cell.at[kRow] = place(i);
+      if (place(i) < size)
+        stack.template write<blend, W>(dx + cell.offset(dx_strides), dx_strides.c, scale, sums + i);
+    }
   });
 }

@@ -11,21 +11,22 @@ from anydnn.engines.kernels.gather.planes import stacked
 from anydnn.engines.kernels.images import Cells
 from anydnn.engines.kernels.indexing import divisor, index_type, width_along
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
-from anydnn.engines.kernels.pointwise.elementwise import filling
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.problem import Tensor
-from anydnn.problems.resize import Resize, ResizeBackward
+from anydnn.problems.resize import Resize, ResizeBackward, Stretch
 
 _SHORT = 128
 """The most terms that are added one after another in float32."""
 _LEAST = 4
-"""The terms of a row that each lane takes, at least."""
+"""The terms along an axis that make another lane worth its share of the team's sum."""
 _BLOCKS_PER_MULTIPROCESSOR = 8
-_SINGLY = 4
+_MOST_UNROLLED = 64
+"""Values that a thread may have in flight for one cell."""
 _RUN = 4
-_GROWTH = 1
+_SINGLY = 4
+_PACKS = 1
+_RUN_TERMS = 2
 _FEW = 2
-_SPARSE = 8
 
 
 def _long_divisor(value: int) -> bytes:
@@ -41,7 +42,6 @@ def _launch(
     planes: int,
     cells: Cells,
     lanes: Sequence[int] = (1, 1, 1),
-    run: int = 1,
 ) -> Launch:
     """With the arguments that all the kernels have, and a thread for each of `cells`."""
     source, result = tensors = list(p.tensors.values())
@@ -51,7 +51,7 @@ def _launch(
         axes.append(
             (s.inputs, s.outputs, s.start, divisors, lanes[axis], math.prod(lanes[axis + 1 :]))
         )
-    long = index_type(*tensors, reach=max(s.reach + run * s.unit for s in p.stretches))
+    long = index_type(*tensors, reach=max(s.reach for s in p.stretches))
     return Launch(
         f"gather/resize.{name}",
         (result.dtype, p.linear, result.blend, planes, cells.type, long),
@@ -68,46 +68,49 @@ def _forward(p: Resize, target: Target) -> Kernel:
 
 @solves(ResizeBackward, name="gather", blends=True)
 def _backward(p: ResizeBackward, target: Target) -> Kernel:
-    if _is_sparse(p):
-        scatter = _launch(p, "scatter", *stacked(p.dy, [p.dy, p.dx], p.dy.size))
-        return assemble(p, target, filling(p.dx, 0.0), scatter)
-    dy, dx, channels, row = p.dy, p.dx, p.dx.shape[1], p.stretches[-1]
-    terms = [blocks(min(1 + p.linear, s.inputs) * s.outputs, s.inputs) for s in p.stretches]
+    terms = [_most_terms(s, p.linear) for s in p.stretches]
     # Few cells may each have a long sum, which takes every thread there is.
-    is_small = dx.size < _SINGLY * BLOCK * target.device.multiprocessors
-    # In a row that shrinks, finding a cell's terms is more work than adding them.
-    has_runs = _has_rows(dx) and not is_small and row.outputs <= _GROWTH * row.inputs
-    run = _RUN if has_runs and row.inputs >= 2 * _RUN else 1
-    planes, cells = stacked(
-        dx, [dy, dx], max(dy.shape), is_small or (run > 1 and channels <= _FEW), run
-    )
-    lanes = _lanes(terms, _has_rows(dy), cells.size, target)
-    team = math.prod(lanes)
-    across = team == 1 or not _has_rows(dy)
-    is_long = any(
-        s.outputs > _SHORT * n * s.inputs for s, n in zip(p.stretches, lanes, strict=True)
-    )
-    total = dtypes.FLOAT64 if is_long else dtypes.accumulator(dx.dtype)
-    launch, width = (
-        _launch(p, "backward", planes, cells, lanes, run),
-        width_along([dx], dx.ndim - 1),
-    )
-    launch = replace(
-        launch,
-        template=(*launch.template, total, team > 1, across, run, min(width, run)),
-        grid=(blocks(cells.size, BLOCK // team),),
-        block=(BLOCK // team, team) if across else (team, BLOCK // team),
-    )
+    is_small = p.dx.size < _SINGLY * BLOCK * target.device.multiprocessors
+    launch = _unrolled(p, max(terms), is_small) or _by_teams(p, terms, is_small, target)
     return assemble(p, target, launch)
 
 
-def _is_sparse(p: ResizeBackward) -> bool:
-    """Whether no cell of the gradient has two terms, and few have one."""
-    taps = [1 if s.inputs == s.outputs else 1 + p.linear for s in p.stretches]
-    is_apart = all(
-        s.outputs == 1 or s.step >= n * s.unit for s, n in zip(p.stretches, taps, strict=True)
+def _most_terms(s: Stretch, linear: bool) -> int:
+    """Of one cell's gradient, along this axis."""
+    return min(blocks((1 + linear) * s.unit, s.step), s.outputs) if s.step else s.outputs
+
+
+def _unrolled(p: ResizeBackward, terms: int, is_small: bool) -> Launch | None:
+    dy, dx, row = p.dy, p.dx, p.stretches[-1]
+    has_rows = _has_rows(dx)
+    # With few terms, finding them is most of the work, and the cells of a row share some of that.
+    run = (
+        _RUN if has_rows and terms <= _RUN_TERMS and not is_small and row.inputs >= 8 * _RUN else 1
     )
-    return is_apart and not p.dx.blend and _SPARSE * math.prod(taps) * p.dy.size <= p.dx.size
+    singly = has_rows and dx.shape[1] <= _FEW
+    planes, cells = stacked(dx, [dy, dx], max(*dy.shape, *dx.shape), singly, run)
+    values = terms ** len(p.stretches) * dx.size // (cells.size * run)
+    if terms > 2 * _LEAST or values > _MOST_UNROLLED:
+        return None
+    width = min(width_along([dx], dx.ndim - 1), run) if row.outputs <= _PACKS * row.inputs else 1
+    launch = _launch(p, "backward_unrolled", planes, cells)
+    return replace(launch, template=(*launch.template, terms, run, width))
+
+
+def _by_teams(p: ResizeBackward, terms: list[int], is_small: bool, target: Target) -> Launch:
+    planes, cells = stacked(p.dx, [p.dy, p.dx], max(p.dy.shape), is_small)
+    lanes = _lanes(terms, _has_rows(p.dy), cells.size, target)
+    team = math.prod(lanes)
+    across = team == 1 or not _has_rows(p.dy)
+    is_long = any(count > _SHORT * n for count, n in zip(terms, lanes, strict=True))
+    total = dtypes.FLOAT64 if is_long else dtypes.accumulator(p.dx.dtype)
+    launch = _launch(p, "backward", planes, cells, lanes)
+    return replace(
+        launch,
+        template=(*launch.template, total, team > 1, across),
+        grid=(blocks(cells.size, BLOCK // team),),
+        block=(BLOCK // team, team) if across else (team, BLOCK // team),
+    )
 
 
 def _lanes(terms: list[int], is_row_major: bool, cells: int, target: Target) -> list[int]:
@@ -118,7 +121,7 @@ def _lanes(terms: list[int], is_row_major: bool, cells: int, target: Target) -> 
     wanted = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
     while math.prod(lanes) < most and math.prod(lanes) * cells < wanted:
         axis = max(range(len(terms)), key=lambda a: terms[a] / lanes[a])
-        if terms[axis] < 4 * lanes[axis]:
+        if terms[axis] < _LEAST * lanes[axis]:
             break
         lanes[axis] *= 2
     return lanes

@@ -133,12 +133,13 @@ struct Stencil {
 
   void locate(int a, A given) {
     const auto& side = sampler.side[a];
-    if constexpr (kTaps == 1) {
-      // Many usual grids lie halfway between cells, where float's rounding would pick the side.
+    A at = fma(given, side.scale.template as<A>(), side.centre.template as<A>());
+    // Many usual grids lie next to halfway between cells, where rounding must not pick the side.
+    if (kTaps == 1 && (same<A, double> || fabs(at - rint(at)) == A(0.5) || size(a) > 1 << 22)) {
       double scale = side.scale.as_double;
       settle(a, rint(__dmul_rn(given + 1.0, scale) + (side.centre.as_double - scale)));
     } else {
-      settle(a, fma(given, side.scale.template as<A>(), side.centre.template as<A>()));
+      settle(a, kTaps == 1 ? rint(at) : at);
     }
   }
 
