@@ -109,30 +109,36 @@ inline void add_atomically(float* sums, const Values<float, 4>& terms) {
 template <class T, class S, bool Across, int V, int Count, int Rank, class Index, bool WantsData,
           bool Regroups, bool WantsGrid, Blend blend>
 __global__ void __launch_bounds__(kBlock)
-    backward(const T* dy, const T* x, const typename S::Coordinate* grid, Wide<T>* dx,
+    backward(const T* __restrict__ dy, const T* x, const typename S::Coordinate* grid, Wide<T>* dx,
              typename S::Coordinate* dgrid, Scale scale, S sampler, Points<Rank> points,
              Channels channels, int64 dgrid_stride) {
   using A = Wide<T>;
   using Near = Neighbours<T, V, S, Index>;
   auto add = [](A* to, auto terms) { add_atomically(to, terms); };
-  if constexpr (Regroups) {
-    Index first = Index(blockIdx.x) * kBlock;
-#pragma unroll 1
-    for (int number = Across ? threadIdx.x : threadIdx.y; number < int(channels.size) * kBlock;
-         number += kBlock) {
-      int point = number, c = channels.axis[0].size.peel(point);
-      if (first + point >= Index(points.size)) break;
-      auto base = points.offsets(first + point);
-      auto at = channels.offsets(Index(c));
-      spread(Stencil<S, Index>(sampler, grid + base[2]), dx + (base[1] + at[1]),
-             load<V>(dy + (base[0] + at[0])), add);
-    }
-    if (!WantsGrid) return;
-  }
   Index point = Team<Across>::template item<Index>();
   bool live = point < Index(points.size);
   auto base = points.offsets(live ? point : 0);
   Stencil<S, Index> stencil(sampler, grid + base[2]);
+  if constexpr (Regroups) {
+    __shared__ struct {
+      Spot<A, Index, S::dims> spot;
+      Index dy, dx;
+    } found[kBlock];
+    constexpr int kUnrolled = S::taps == 1 ? 4 : 1;
+    int thread = Across ? threadIdx.x : threadIdx.y;
+    found[thread] = {stencil, base[0], base[1]};
+    __syncthreads();
+    int count = min(Index(points.size) - (point - thread), Index(kBlock)) * int(channels.size);
+#pragma unroll kUnrolled
+    for (int number = thread; number < count; number += kBlock) {
+      int which = number, c = channels.axis[0].size.peel(which);
+      auto at = channels.offsets(Index(c));
+      const auto& other = found[which];
+      spread(Stencil<S, Index>(sampler, other.spot), dx + (other.dx + at[1]),
+             load<V>(dy + (other.dy + at[0])), add);
+    }
+    if (!WantsGrid) return;
+  }
   struct Fetched {
     Pack<T, V> dy;
     Near near;

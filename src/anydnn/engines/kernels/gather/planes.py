@@ -11,7 +11,7 @@ _PLANES = 4
 
 
 def stacked(
-    written: Tensor, images: Sequence[Tensor], reach: int, singly: bool = False, run: int = 1
+    written: Tensor, images: Sequence[Tensor], reach: int, run: int = 1
 ) -> tuple[int, Cells]:
     """The planes to a thread, and the threads. Channels that lie together go in packs instead.
 
@@ -20,9 +20,9 @@ def stacked(
     batch, channels, *spatial, row = written.shape
     channels_last = channels > 1 and [a for a in written.order if written.shape[a] > 1][-1] == 1
     planes = width = 1
-    if channels_last and not singly:
+    if channels_last:
         width = pack_width(images, channels, [image.strides[1] for image in images])
-    if width == 1 and channels > 1 and not singly and (not channels_last or channels <= _PLANES):
+    if width == 1 and channels > 1 and (not channels_last or channels <= _PLANES):
         planes = _PLANES
     shape = (batch, blocks(channels, planes), *spatial, blocks(row, run))
     return planes, Cells.of(shape, channels_last, width, index_type(*images, reach=reach))

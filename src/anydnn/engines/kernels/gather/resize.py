@@ -19,14 +19,12 @@ _SHORT = 128
 """The most terms that are added one after another in float32."""
 _LEAST = 4
 """The terms along an axis that make another lane worth its share of the team's sum."""
-_BLOCKS_PER_MULTIPROCESSOR = 8
-_MOST_UNROLLED = 64
-"""Values that a thread may have in flight for one cell."""
-_RUN = 4
-_SINGLY = 4
-_PACKS = 1
-_RUN_TERMS = 2
-_FEW = 2
+_BLOCKS_PER_MULTIPROCESSOR = 4
+"""These fill a GPU."""
+_MOST_UNROLLED = 256
+"""The values that a thread reads for one place, in all of its channels and counting 4 at least."""
+_LONGEST_UNROLLED = 8
+"""The terms along an axis."""
 
 
 def _long_divisor(value: int) -> bytes:
@@ -69,9 +67,8 @@ def _forward(p: Resize, target: Target) -> Kernel:
 @solves(ResizeBackward, name="gather", blends=True)
 def _backward(p: ResizeBackward, target: Target) -> Kernel:
     terms = [_most_terms(s, p.linear) for s in p.stretches]
-    # Few cells may each have a long sum, which takes every thread there is.
-    is_small = p.dx.size < _SINGLY * BLOCK * target.device.multiprocessors
-    launch = _unrolled(p, max(terms), is_small) or _by_teams(p, terms, is_small, target)
+    filled = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
+    launch = _unrolled(p, max(terms), p.dx.size < filled) or _by_teams(p, terms, filled)
     return assemble(p, target, launch)
 
 
@@ -81,25 +78,25 @@ def _most_terms(s: Stretch, linear: bool) -> int:
 
 
 def _unrolled(p: ResizeBackward, terms: int, is_small: bool) -> Launch | None:
+    """None if a cell has too many terms, or there are too few cells to keep their sums whole."""
     dy, dx, row = p.dy, p.dx, p.stretches[-1]
-    has_rows = _has_rows(dx)
-    # With few terms, finding them is most of the work, and the cells of a row share some of that.
-    run = (
-        _RUN if has_rows and terms <= _RUN_TERMS and not is_small and row.inputs >= 8 * _RUN else 1
-    )
-    singly = has_rows and dx.shape[1] <= _FEW
-    planes, cells = stacked(dx, [dy, dx], max(*dy.shape, *dx.shape), singly, run)
-    values = terms ** len(p.stretches) * dx.size // (cells.size * run)
-    if terms > 2 * _LEAST or values > _MOST_UNROLLED:
+    # With few terms, finding them is most of the work. Channels share that, and so does a row.
+    shrinks = terms <= 2 and row.outputs <= row.inputs
+    run = (4 if shrinks else 1) * (2 if dx.shape[1] == 1 else 1)
+    while run > 1 and (is_small or not _has_rows(dx) or row.inputs < 8 * run):
+        run //= 2
+    planes, cells = stacked(dx, [dy, dx], max(*dy.shape, *dx.shape), run)
+    values = terms ** len(p.stretches) * max(dx.size // (cells.size * run), 4)
+    if terms > (2 if is_small else _LONGEST_UNROLLED) or values > _MOST_UNROLLED:
         return None
-    width = min(width_along([dx], dx.ndim - 1), run) if row.outputs <= _PACKS * row.inputs else 1
+    width = min(width_along([dx], dx.ndim - 1), run) if shrinks else 1
     launch = _launch(p, "backward_unrolled", planes, cells)
     return replace(launch, template=(*launch.template, terms, run, width))
 
 
-def _by_teams(p: ResizeBackward, terms: list[int], is_small: bool, target: Target) -> Launch:
-    planes, cells = stacked(p.dx, [p.dy, p.dx], max(p.dy.shape), is_small)
-    lanes = _lanes(terms, _has_rows(p.dy), cells.size, target)
+def _by_teams(p: ResizeBackward, terms: list[int], filled: int) -> Launch:
+    planes, cells = stacked(p.dx, [p.dy, p.dx], max(p.dy.shape))
+    lanes = _lanes(terms, _has_rows(p.dy), blocks(filled, cells.size))
     team = math.prod(lanes)
     across = team == 1 or not _has_rows(p.dy)
     is_long = any(count > _SHORT * n for count, n in zip(terms, lanes, strict=True))
@@ -113,13 +110,15 @@ def _by_teams(p: ResizeBackward, terms: list[int], is_small: bool, target: Targe
     )
 
 
-def _lanes(terms: list[int], is_row_major: bool, cells: int, target: Target) -> list[int]:
-    """How many threads share each axis of a cell's sum, given its terms along each."""
+def _lanes(terms: list[int], is_row_major: bool, wanted: int) -> list[int]:
+    """How many threads share each axis of a cell's sum, given its terms along each.
+
+    `wanted` is the size of a team that would fill the GPU.
+    """
     lanes, most = [1] * len(terms), BLOCK if is_row_major else BLOCK // 4
     if is_row_major:  # neighbouring threads should read neighbouring terms
         lanes[-1] = min(power_of_two(terms[-1] // _LEAST + 1) // 2 or 1, 32)
-    wanted = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
-    while math.prod(lanes) < most and math.prod(lanes) * cells < wanted:
+    while math.prod(lanes) < min(most, wanted):
         axis = max(range(len(terms)), key=lambda a: terms[a] / lanes[a])
         if terms[axis] < _LEAST * lanes[axis]:
             break

@@ -31,22 +31,32 @@ struct Tap {
   A weight;
 };
 
-template <class S, class Index>
-struct Stencil {
-  using A = Wide<typename S::Coordinate>;
+// Where a point lies among the cells.
+template <class A, class Index, int Dims>
+struct Spot {
+  Index low[Dims];  // the first tap
+  A rest[Dims];     // how far past a cell the point is, or NaN
+  bool is_lost;     // whether it has a NaN coordinate
+};
+
+template <class S, class Index, class A = Wide<typename S::Coordinate>>
+struct Stencil : Spot<A, Index, S::dims> {
+  using Base = Spot<A, Index, S::dims>;
+  using Base::is_lost, Base::low, Base::rest;
   static constexpr int kDims = S::dims, kTaps = S::taps;
   // Past an edge, a cubic's taps are moved into the image one by one. Other points move whole.
   static constexpr bool kMovesTaps = kTaps == 4 && S::edge != Edge::zeros;
   static constexpr A kCubic = -0.75;
 
   const S& sampler;
-  Index low[kDims];  // the first tap
-  A rest[kDims];     // how far past a cell the point is, or NaN
-  A gain[kDims];     // the slope of its place in its coordinate
-  bool is_lost = false;
+  A gain[kDims];  // the slope of the point's place in its coordinate
+
+  // Without `gain`.
+  Stencil(const S& sampler, const Base& spot) : Base(spot), sampler(sampler) {}
 
   Stencil(const S& sampler, const typename S::Coordinate* point) : sampler(sampler) {
     A given[kDims];
+    is_lost = false;
     for (int a = 0; a < kDims; ++a) {
       given[a] = widen(point[a * sampler.grid_stride]);
       gain[a] = sampler.side[a].scale.template as<A>();
