@@ -87,6 +87,14 @@ def test_the_callers_lengths_reach_it(device):
         assert_near(y[1:2, :length], values(alone), 1e-5)
 
 
+def test_a_call_may_turn_off_causality_or_the_window():
+    x, layer = random(_X), nn.MultiHeadAttention(16, 4, causal=True, window=2, rng=0)
+    plain = nn.MultiHeadAttention(16, 4, rng=0)
+    assert_equal(layer(x, causal=False), plain(x))
+    assert_equal(layer(x, window=None), plain(x, causal=True))
+    assert_equal(layer(x, causal="end"), plain(x, causal="end", window=2))
+
+
 def test_dropout_is_for_training_and_differs_between_calls(device):
     layer, x = nn.MultiHeadAttention(16, 4, dropout=0.5, rng=1).to(device), on(device, random(_X))
     assert_equal(layer(x), values(nn.MultiHeadAttention(16, 4, rng=1).to(device)(x)))
@@ -108,6 +116,8 @@ def test_its_first_values_are_spread_as_pytorchs():
         ({"window": 3}, {}, "window=3 .* needs causal"),
         ({"kdim": 6}, {}, r"key must have shape \(batch, length, 6\)"),
         ({}, {"key": [1]}, "key must be an array"),
+        ({}, {"key": random((2, 5, 16))}, r"one batch size.* \(3, 5, 16\), \(2, 5, 16\)"),
+        ({}, {"key": random(_X), "value": random(_MEMORY)}, "the last two one length"),
         ({}, {"value": np.ones(_X)}, "value needs a key"),
         ({}, {"mask": np.ones((4, 5, 5), bool)}, "mask must have the axes"),
         ({}, {"attn_mask": _FUTURE}, "True where a query may see a key: ~attn_mask"),

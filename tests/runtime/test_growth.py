@@ -110,7 +110,7 @@ def test_bad_calls_are_refused_as_on_a_first_call(device):
     for sizes, message in [
         ((320, 319, 320, 9), "v must have shape"),
         ((320, 320, 300, 9), "mask must broadcast"),
-        ((290, 290, 290, 295), "as there are 290 keys"),
+        ((290, 290, 290, 295), "from 0 to the 290 keys"),
     ]:
         with pytest.raises(dnn.ArgumentError, match=message):
             call(*sizes)

@@ -1,6 +1,7 @@
 """Attention with its projections."""
 
 import math
+from types import EllipsisType
 from typing import Any, Literal
 
 import numpy as np
@@ -132,8 +133,8 @@ class MultiHeadAttention(Layer):
         value: Any = None,
         *,
         mask: Any = None,
-        causal: bool | Literal["end"] | None = None,
-        window: int | None = None,
+        causal: bool | Literal["end"] | EllipsisType = ...,
+        window: int | EllipsisType | None = ...,
         **refused: object,
     ) -> Any:
         """`key` is `x` by default, and `value` is `key`.
@@ -141,6 +142,8 @@ class MultiHeadAttention(Layer):
         `mask` is (queries, keys), or has four axes and broadcasts to (batch, heads, queries, keys).
         If it is boolean, it is **True where a query may see a key**, as in `anydnn.attention` and
         unlike the masks of PyTorch's module. Otherwise it is added to the scores.
+
+        `causal` and `window` are the layer's by default. ``causal=False`` turns off both.
         """
         for name in refused:
             advice = f"; {_OF_PYTORCH[name]}" if name in _OF_PYTORCH else ""
@@ -150,12 +153,15 @@ class MultiHeadAttention(Layer):
         key = x if key is None else key
         inputs, own = (x, key, key if value is None else value), self._keywords
         self._check(inputs, mask)
+        causal = own["causal"] if causal is ... else causal
+        if window is ...:
+            window = own["window"] if causal else None
         y = dnn.attention(
             *self._projected(inputs),
             mask=mask,
-            causal=own["causal"] if causal is None else causal,
+            causal=causal,
             lengths=self.lengths,
-            window=own["window"] if window is None else window,
+            window=window,
             dropout=own["dropout"] if self.training else 0.0,
             rng=self.rng,
         )
@@ -171,6 +177,13 @@ class MultiHeadAttention(Layer):
                 raise ArgumentError(
                     f"{_NAME}: {name} must have shape ({axes}, {width}); got {tuple(array.shape)}"
                 )
+        x, key, value = (tuple(array.shape) for array in inputs)
+        batch = 0 if self._keywords["batch_first"] else 1
+        if key[batch] != x[batch] or value[:2] != key[:2]:
+            raise ArgumentError(
+                f"{_NAME}: x, key and value must have one batch size, and the last two one length; "
+                f"their axes are ({axes}, width), and got {x}, {key} and {value}"
+            )
         if is_array(mask) and len(mask.shape) not in (2, 4):
             # Three axes could begin with the batch, the heads, or both as in PyTorch.
             raise ArgumentError(

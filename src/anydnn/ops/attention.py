@@ -48,7 +48,7 @@ def _check_lengths(t: Trace, lengths: Tensor, k: Tensor) -> None:
     checks.shaped("lengths", lengths, (batch,), "one for each item of the batch")
 
     def check(values: np.ndarray, keys: int = keys) -> None:
-        indices.within("lengths", values, keys + 1, f"as there are {keys} keys")
+        indices.within("lengths", values, keys + 1, f"that is from 0 to the {keys} keys")
 
     t.check(lengths, check)
 
