@@ -102,6 +102,13 @@ __global__ void __launch_bounds__(kBlock, 2)
         shown[u] = load_pack_if<1>(is_there(u), mask + (j + u * kStep) * MaskStep, M()).at[0];
       }
     }
+    if constexpr (Parts == 8) {  // so few blocks cannot keep the memory busy with one round each
+#pragma unroll
+      for (int u = kUnroll; u < 2 * kUnroll; ++u) {
+        prefetch_if(is_there(u) && has_key, key + u * key_step);
+        prefetch_if(is_there(u) && has_value, value + u * value_step);
+      }
+    }
     Level higher = level;
     if constexpr (kAdds) {
 #pragma unroll
