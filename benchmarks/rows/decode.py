@@ -57,7 +57,7 @@ class Decoding:
 
     @dnn.options(tune=False)
     def ours(self, module: torch.nn.Module, *tensors: Tensor) -> tuple[Any, Tensor]:
-        """A step that returns the next token, and the logits from which it picks."""
+        """A step, and its logits. It writes its results in place, as a hand-made graph does."""
         model = GPT2(self.config)
         model.load_state_dict({name: t.cpu().numpy() for name, t in module.state_dict().items()})
         model.to(self.device, dtype="float16")
@@ -66,13 +66,15 @@ class Decoding:
         )
         lengths = dnn.to_device(dnn.to_numpy(position) + 1, self.device)
         logits = dnn.to_device(np.zeros((1, self.config["vocab_size"]), np.float16), self.device)
+        following = dnn.to_device(np.array([-1]), self.device)
 
         @dnn.capture
-        def step() -> Any:
+        def step() -> None:
             dnn.transform(model(token, position, caches, lengths=lengths), out=logits)
-            return dnn.argmax(logits, axis=1)
+            dnn.argmax(logits, axis=1, out=following)
 
-        picked, found = (dnn.to_numpy(array).copy() for array in (step(), logits))
+        step()
+        picked, found = (dnn.to_numpy(array).copy() for array in (following, logits))
         check("the token", torch.tensor(picked + 1), torch.tensor(found.argmax(1) + 1), 0)
         return step, torch.tensor(found, device=self.device)
 
