@@ -161,6 +161,14 @@ def test_a_fill_value_spoils_no_sum_that_it_is_not_in(region, fill, transformed,
     assert_close(y[is_clean], expected[is_clean], dtype=SINGLE)
 
 
+@pytest.mark.parametrize("width", [8, 70])
+def test_many_outliers_beyond_a_gap_spoil_no_sum_that_they_are_not_in(width, transformed):
+    x, w = 280 + random((1, 1, 50, 300)), random((1, 1, 9, 11))
+    x[..., :width] = 1e20 * (2 + np.sin(random((50, width))))
+    y, expected = compare(transformed, dnn.conv, x, w, padding=4)
+    assert_close(y[..., width + 4 :], expected[..., width + 4 :], dtype=SINGLE)
+
+
 def test_large_values_that_meet_only_small_taps(transformed):
     """Most of the energy goes to results that are dropped."""
     x, w = random((1, 1, 400)), random((1, 1, 300))

@@ -129,7 +129,7 @@ class Correlation(Problem):
 
     @property
     def most_outliers(self) -> int:
-        """Their terms cost about what the transforms do. If there are more, none is set apart."""
+        """Their terms cost about what the transforms do. More are set apart only beyond a gap."""
         cells = self.planes[0] * math.prod(axis.length for axis in self.axes)
         return min(_FEW + cells // math.prod(axis.taps for axis in self.axes), 1 << 20)
 

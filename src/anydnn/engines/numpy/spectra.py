@@ -49,7 +49,7 @@ class Block:
         self._outliers: list[tuple[Shape, np.ndarray]] = []
 
     def center(self, subtracts: bool, most_outliers: int) -> None:
-        """Set a fill value and a few outliers apart, and take off each plane's median if asked."""
+        """Set a fill value and the outliers apart, and take off each plane's median if asked."""
         spatial = self._seen.shape[_LEAD:]
         places = last(np.unravel_index((_SAMPLES * math.prod(spatial)).astype(int), spatial))
         if self._has_fill(abs(self._seen[places])):
@@ -59,16 +59,22 @@ class Block:
         seen = self._seen
         samples = np.sort(seen[places])
         centers = samples[..., len(_SAMPLES) // 2, None]
-        limits = OUTLIER * np.sort(abs(samples - centers))[..., -3]
+        limits = OUTLIER * _spreads(np.sort(abs(samples - centers)))
         planes = (*seen.shape[:_LEAD], *[1] * len(spatial))
         centers, limits = centers.reshape(planes), limits.reshape(planes)
         if (self._peak + abs(centers) > limits).any():
-            is_outlier = (abs(seen - centers) > limits) & np.isfinite(self._values)
-            if 0 < np.count_nonzero(is_outlier) <= most_outliers:
+            distances = np.where(np.isfinite(self._values), abs(seen - centers), 0)
+            is_outlier = distances > limits
+            count = np.count_nonzero(is_outlier)
+            are_far = ((distances > OUTLIER * limits) & (limits > 0))[is_outlier].all()
+            if count and (count <= most_outliers or are_far):
                 self._seen = np.where(is_outlier, centers, seen)
                 self._peak = _peak(self._seen)
-                found = map(tuple, np.argwhere(is_outlier).tolist())
-                self._outliers = [(at, seen[at] - self._seen[at]) for at in found]
+                if count <= most_outliers:
+                    found = map(tuple, np.argwhere(is_outlier).tolist())
+                    self._outliers = [(at, seen[at] - self._seen[at]) for at in found]
+                else:
+                    self._fill = seen - self._seen + (0 if self._fill is None else self._fill)
         if subtracts:
             self._centers = centers
             if not self._is_finite:
@@ -163,6 +169,14 @@ class Block:
 def _peak(values: np.ndarray) -> float:
     """NaN if there is one."""
     return float(np.maximum(values.max(), -values.min()))
+
+
+def _spreads(distances: np.ndarray) -> np.ndarray:
+    """How far ordinary cells lie, from sorted samples: all but two, or those before a wide gap."""
+    own, following = distances[..., 8:-2], distances[..., 9:-1]
+    is_last = (own > 0) & (following > own * OUTLIER**2)
+    spreads: np.ndarray = np.where(is_last, own, own[..., -1:]).min(-1)
+    return spreads
 
 
 def _signs(values: np.ndarray, where: np.ndarray) -> np.ndarray:

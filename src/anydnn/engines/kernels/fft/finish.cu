@@ -69,6 +69,10 @@ __global__ void __launch_bounds__(kBlock, 6)
   raise(in.findings->results, Values<unsigned, 3>{level(all), level(kept), terms});
 }
 
+constexpr int kFewBits = 4;
+
+inline unsigned bits_from(int first) { return __funnelshift_lc(0, kAllLanes, max(first, 0)); }
+
 // The outputs of one warp, as they get the terms that the transform has not given them.
 template <class T, class A = Wide<T>>
 struct Mending {
@@ -78,53 +82,77 @@ struct Mending {
   int count;
   bool takes_all;
   Sum<A> sums[kWords];
+  unsigned open;  // a bit for each of this lane's outputs that is no NaN, which would stay one
 
   int position(int w) const {
     return origin[2] + (32 * w + lane()) * int(g.outputs[2].stride.value);
   }
 
-  // A NaN stays one, whatever is added.
-  bool is_open(int w) const { return 32 * w + lane() < count && !isnan(sums[w].total); }
+  // The sum of the lanes' `value`s that `bits` names, times the cells of `row` from `first` on.
+  // `chosen` has the bits of all lanes. `skips` leaves out the cells that are not finite.
+  static A terms(A value, unsigned chosen, unsigned bits, const Row<T>& row, int first,
+                 bool skips) {
+    const auto& axis = row.operand.axis[2];
+    int64 stride = row.operand.strides[2];
+    int lead = first - int(axis.before);
+    unsigned inside = bits_from(-lead) & ~bits_from(int(axis.cells) - lead);
+    bool is_plain =
+        axis.spread.value == 1 && (row.operand.mode == Mode::zeros || !(bits & ~inside));
+    A sum = 0;
+    if (__popc(chosen) > kFewBits && __all_sync(kAllLanes, is_plain)) {
+      const T* cell = row.start + lead * stride;
+      bits &= inside;
+#pragma unroll 8
+      for (int bit = 0; bit < 32; ++bit, cell += stride) {
+        A factor = __shfl_sync(kAllLanes, value, bit), partner = bits >> bit & 1 ? widen(*cell) : 0;
+        if (bits >> bit & 1 && (!skips || isfinite(partner))) sum += factor * partner;
+      }
+      return sum;
+    }
+    for (; chosen; chosen &= chosen - 1) {
+      int bit = __ffs(chosen) - 1, met = row.operand.cell(2, first + bit);
+      A factor = __shfl_sync(kAllLanes, value, bit);
+      if (!(bits >> bit & 1) || met < 0) continue;
+      A partner = widen(row.start[met * stride]);
+      if (!skips || isfinite(partner)) sum += factor * partner;
+    }
+    return sum;
+  }
 
-  // Adds the terms of an operand's exceptions among 32 positions of a row.
+  // Adds the terms of an operand's exceptions in some `words` of the run that starts `at`.
   template <int Which>
-  void add_word(int source, int filter, Place at) {
+  void add_run(int source, int filter, const Typical<A>& rule, Place at, unsigned words) {
     Place other;
     for (int a = 0; a < 2; ++a) other[a] = Which ? at[a] + origin[a] : at[a] - origin[a];
     Place cell = Which ? other : at, tap = Which ? at : other;
     auto signal = in.template row<0>(g, source, cell[0], cell[1]);
     auto kernel = in.template row<1>(g, filter, tap[0], tap[1]);
     if (!signal.has_cells || !kernel.has_cells) return;
-    auto rule = in.template rule<0>(g, source);
-    int mine = at[2] + lane();
-    A value = Which ? kernel.at(mine) : signal.at(mine, rule.center);
-    bool is_chosen =
-        !isfinite(value) || (Which ? takes_all && kernel.holds(mine) : rule.is_outlier(value));
-    unsigned chosen = __ballot_sync(kAllLanes, is_chosen);
-    if (!chosen) return;
-    if (!Which) value -= in.shift(g, rule);
+    int extent = g.kernel.length(2);
+    const Divisor& stride = g.outputs[2].stride;
+    for (; words; words &= words - 1) {
+      int start = at[2] + 32 * (__ffs(words) - 1), mine = start + lane();
+      A value = Which ? kernel.at(mine) : signal.at(mine, rule.center);
+      bool is_chosen =
+          !isfinite(value) || (Which ? takes_all && kernel.holds(mine) : rule.is_outlier(value));
+      unsigned chosen = __ballot_sync(kAllLanes, is_chosen);
+      if (!chosen) continue;
+      if (!Which) value -= in.shift(g, rule);
+      // Only some of the outputs have a word of the signal in their windows.
+      int w = Which ? 0 : stride.quotient(max(start - extent - origin[2], 0)) / 32;
+      int last =
+          Which ? count - 1 : min(stride.quotient(max(start + 31 - origin[2], 0)), count - 1);
 #pragma unroll 1
-    for (int w = 0; 32 * w < count; ++w) {
-      int lead = at[2] - position(w);  // the tap that meets the signal's word first
-      unsigned bits = chosen;
-      if (Which == 0) {
-        bits &= __funnelshift_lc(0, kAllLanes, max(-lead, 0));
-        bits &= ~__funnelshift_lc(0, kAllLanes, max(g.kernel.length(2) - lead, 0));
-      }
-      if (!is_open(w)) bits = 0;
-      if (!__any_sync(kAllLanes, bits)) continue;
-      const Row<T>& row = Which ? signal : kernel;
-      int first = Which ? at[2] + position(w) : lead;
-      A part = 0;
-      for (unsigned rest = chosen; rest; rest &= rest - 1) {
-        int bit = __ffs(rest) - 1, met = row.operand.cell(2, first + bit);
-        A factor = __shfl_sync(kAllLanes, value, bit);
-        if (!(bits >> bit & 1) || met < 0) continue;
-        A partner = widen(row.start[met * row.operand.strides[2]]);
+      for (; 32 * w <= last; ++w) {
+        int first = Which ? start + position(w) : start - position(w);
+        unsigned bits = open >> w & 1 ? chosen : 0;
+        if (!Which) bits &= bits_from(-first) & ~bits_from(extent - first);
+        if (!__any_sync(kAllLanes, bits)) continue;
         // A weight that is not finite brings all its terms itself.
-        if (Which || isfinite(partner)) part += factor * partner;
+        A sum = terms(value, chosen, bits, Which ? signal : kernel, first, !Which);
+        if (bits) sums[w].add(sum);
+        if (isnan(sums[w].total)) open &= ~(1 << w);
       }
-      if (bits) sums[w].add(part);
     }
   }
 
@@ -139,6 +167,7 @@ struct Mending {
     int total = g.kernel.length(0) * int(rows.value) * across;
     int first_row =
         ((Which ? filter : source) * int(whole.axis[0].size) + z) * whole.axis[1].size + y;
+    auto rule = in.template rule<0>(g, source);
     Excepted kind = Which ? Excepted::none : in.excepted(g);
     for (int start = 0; start < total; start += 32) {
       int number = start + lane(), dz = number / across, dx = number % across, dy = rows.peel(dz);
@@ -154,13 +183,8 @@ struct Mending {
       for (unsigned lanes = __ballot_sync(kAllLanes, marks); lanes; lanes &= lanes - 1) {
         auto theirs = [&](int value) { return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1); };
         Place at = {z + theirs(dz), y + theirs(dy), (x + theirs(dx)) * kRun};
-        for (unsigned words = theirs(marks); words; words &= words - 1) {
-          add_word<Which>(source, filter, {at[0], at[1], at[2] + 32 * (__ffs(words) - 1)});
-        }
-        bool has_open = false;
-#pragma unroll 1
-        for (int w = 0; 32 * w < count; ++w) has_open |= is_open(w);
-        if (!__any_sync(kAllLanes, has_open)) return;
+        add_run<Which>(source, filter, rule, at, theirs(marks));
+        if (!__any_sync(kAllLanes, open)) return;
       }
     }
   }
@@ -232,7 +256,10 @@ __global__ void __launch_bounds__(kBlock, 4)
   if (mends_signal || mends_kernel) {
     Mending<T> mending = {in, g, origin, count, is_rejected};
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) mending.sums[w].total = is_rejected ? 0 : values[w];
+    for (int w = 0; w < kWords; ++w) {
+      mending.sums[w].total = is_rejected ? 0 : values[w];
+      mending.open |= (32 * w + lane() < count) << w;
+    }
     for (int c = 0; c < g.channels(); ++c) {
       if (mends_signal) mending.template add_plane<0>(source + c, filter + c);
       if (mends_kernel) mending.template add_plane<1>(source + c, filter + c);

@@ -32,8 +32,17 @@ __global__ void sample(Operands<T> in, Scale, const __grid_constant__ Geometry g
   }
   A value = in.template row<0>(g, plane, at[0], at[1]).at(at[2]);
   if (!isfinite(value)) value = 0;
-  A center = ranked(value, 16), spread = ranked(fabs(value - center), 29);
-  if (lane() == 0) in.typical[plane] = {center, spread * outlier.as<A>()};
+  A center = ranked(value, 16), distance = fabs(value - center), factor = outlier.as<A>();
+  // Outliers may be many of the samples. The other cells then end where a wide gap begins.
+  A next = infinity<A>();
+  for (int other = 0; other < 32; ++other) {
+    A theirs = __shfl_sync(kAllLanes, distance, other);
+    if (theirs > distance) next = fmin(next, theirs);
+  }
+  bool is_last =
+      distance >= ranked(distance, 8) && distance > 0 && next > distance * factor * factor;
+  A spread = fmin(ranked(distance, 29), ranked(is_last ? distance : infinity<A>(), 0));
+  if (lane() == 0) in.typical[plane] = {center, spread * factor};
 }
 
 // The two largest distinct levels.
@@ -51,7 +60,7 @@ template <int Which, class T>
 inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& ranking) {
   using A = Wide<T>;
   const Blocks& whole = (Which ? g.kernel : g.signal).whole;
-  unsigned ordinary = 0, seen = 0, outliers = 0;
+  unsigned ordinary = 0, seen = 0, outliers = 0, has_near = 0;
   // The kernel's runs are dealt from the last warp on, which has had fewer of the signal's.
   int64 number = Which ? warp_count() - 1 - warp_number() : warp_number();
   for (; number < whole.runs; number += warp_count()) {
@@ -69,6 +78,12 @@ inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& r
       marks |= !is_finite << w | is_outlier << kWords + w;
     }
     if (__any_sync(kAllLanes, marks)) {
+      A far = typical.limit * g.gap.as<A>();
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) {
+        bool is_far = far > 0 && fabs(values[w] - typical.center) > far;
+        has_near |= marks >> kWords + w & !is_far;
+      }
       seen |= marks, outliers += __popc(marks >> kWords);
       for (int mask = 16; mask; mask /= 2) marks |= __shfl_xor_sync(kAllLanes, marks, mask);
     }
@@ -77,6 +92,7 @@ inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& r
     if (lane() == 0)
       in.marks[Which][number] = {uint8(marks), uint8(marks >> kWords), uint16(top >> 16)};
   }
+  if (has_near) in.findings->has_near_outliers = 1;
   if (uint8(seen)) in.findings->has_nonfinite[Which] = 1;
   for (int mask = 16; mask; mask /= 2) outliers += __shfl_xor_sync(kAllLanes, outliers, mask);
   if (lane() == 0 && outliers) atomicAdd(&in.findings->outliers, uint64(outliers));

@@ -186,6 +186,7 @@ struct Findings {
   unsigned peaks[2];     // of the finite cells that are no outliers
   unsigned has_nonfinite[2];
   uint64 outliers;
+  unsigned has_near_outliers;  // with no gap between them and the other cells
   unsigned results[3];  // the peaks of all, of those that are kept, and of sums of absolute terms
 };
 
@@ -206,7 +207,7 @@ struct Typical {
 };
 
 // An exception is a cell that the transform does not see, and whose terms are added one by one:
-// a NaN, an infinity, and either the outliers if they are few, or a fill value however common.
+// a NaN, an infinity, and either a fill value or the outliers, if those are few or beyond a gap.
 template <class T>
 struct Operands {
   using A = Wide<T>;
@@ -223,12 +224,13 @@ struct Operands {
 
   Excepted excepted(const Geometry& g) const {
     const Findings& found = *findings;
-    bool are_few = found.outliers && found.outliers <= g.most_outliers;
-    if (are_few && found.peaks[0] < found.top) return Excepted::outliers;
+    bool are_apart =
+        found.outliers && (found.outliers <= g.most_outliers || !found.has_near_outliers);
+    if (are_apart && found.peaks[0] < found.top) return Excepted::outliers;
     if (found.second && magnitude<A>(found.second) * g.gap.as<A>() < magnitude<A>(found.top)) {
       return Excepted::fill;
     }
-    return are_few ? Excepted::outliers : Excepted::none;
+    return are_apart ? Excepted::outliers : Excepted::none;
   }
 
   // What tells the exceptions of a plane, and what is taken off its other cells.
