@@ -7,21 +7,32 @@ struct Window {
   Axis axis[3];
   Taps taps;
 
-  // Calls visit(number, weight, input) for each tap whose weight is not 0, until it gives false.
-  template <class X, class A, class Weights, class Index, class Visit>
-  void for_each_tap(const X* x, const Weights& w, const Index* at, A cval, Visit visit) const {
+  // Calls visit(number, weight, input) for each tap whose weight is not 0. It stops after a row of
+  // taps if is_done().
+  template <class X, class A, class Weights, class Index, class Visit, class Test>
+  void for_each_tap(const X* x, const Weights& w, const Index* at, A cval, Visit visit,
+                    Test is_done) const {
     auto place = [&](int a, int k) { return at[a] + k - Index(axis[a].before); };
+    int width = axis[2].taps;
     for (int kz = 0, number = 0; kz < int(axis[0].taps); ++kz) {
       Index i = axis[0].source(place(0, kz));
-      for (int ky = 0; ky < int(axis[1].taps); ++ky) {
+      for (int ky = 0; ky < int(axis[1].taps); ++ky, number += width) {
         Index j = axis[1].source(place(1, ky));
-        const X* line = x + (i * Index(axis[0].x_stride) + j * Index(axis[1].x_stride));
-        for (int kx = 0; kx < int(axis[2].taps); ++kx, ++number) {
-          auto weight = weight_at<A>(w, taps.offset(kz, ky, kx));
-          if (weight == 0) continue;
-          A value = i < 0 || j < 0 ? cval : axis[2].read(line, place(2, kx), cval);
-          if (!visit(number, weight, value)) return;
+        auto visit_row = [&](auto cell) {
+#pragma unroll 4
+          for (int kx = 0; kx < width; ++kx) {
+            auto weight = weight_at<A>(w, taps.offset(kz, ky, kx));
+            A value = cell(kx);
+            if (weight != 0) visit(number + kx, weight, value);
+          }
+        };
+        if (i < 0 || j < 0) {
+          visit_row([&](Index) { return cval; });
+        } else {
+          const X* line = x + (i * Index(axis[0].x_stride) + j * Index(axis[1].x_stride));
+          axis[2].with_cells(line, place(2, 0), Index(width), cval, visit_row);
         }
+        if (is_done()) return;
       }
     }
   }
@@ -54,10 +65,9 @@ __global__ void cellwise(const X* x, const __grid_constant__ Weights w, const A*
   if (!exists) return;
   if (is_doubtful) {
     result = neutral<kind, A>();
-    window.for_each_tap(x + at[0], w, &at[3], cval, [&](int, auto weight, A value) {
-      result = add_tap<kind>(result, weight, value);
-      return is_complex<A> || result == result;
-    });
+    auto add = [&](int, auto weight, A value) { result = add_tap<kind>(result, weight, value); };
+    auto stays_nan = [&] { return !is_complex<A> && result != result; };
+    window.for_each_tap(x + at[0], w, &at[3], cval, add, stays_nan);
   }
   y[at[2]] = finish.element<Y, kind>(result);
 }
@@ -71,10 +81,10 @@ __global__ void winners(const X* x, const __grid_constant__ Weights w, int* winn
   auto at = walk.offsets(number);
   Wide<X> best = 0;
   int winner = -1;
-  window.for_each_tap(x + at[0], w, &at[2], cval, [&](int tap, Wide<X>, Wide<X> value) {
+  auto compare = [&](int tap, Wide<X>, Wide<X> value) {
     if (winner < 0 || beats<kind>(value, best)) best = value, winner = tap;
-    return true;
-  });
+  };
+  window.for_each_tap(x + at[0], w, &at[2], cval, compare, [&] { return best != best; });
   winners[at[1]] = winner;
 }
 

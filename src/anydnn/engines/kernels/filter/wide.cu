@@ -7,18 +7,6 @@
 
 constexpr int kSegment = 16;
 
-// Calls visit(cell), where cell(k) is the value at `first` + k for k below `count`. Away from the
-// ends that takes no branch, so the loads are in flight together.
-template <class A, class X, class Index, class Visit>
-inline void with_cells(const X* line, const Axis& axis, Index first, Index count, A cval,
-                       Visit visit) {
-  if (first >= 0 && first + count <= Index(axis.inputs)) {
-    visit([&](Index k) { return A(widen(line[(first + k) * Index(axis.x_stride)])); });
-  } else {
-    visit([&](Index k) { return axis.read(line, first + k, cval); });
-  }
-}
-
 // The walk gives offsets in x and in the totals, and the number of the segment.
 template <class X, class A, Reduction kind, int Rank, class Index>
 __global__ void totals(const X* x, A* totals, Scale, A cval, Axis axis, Walk<Rank, 3> walk) {
@@ -27,7 +15,7 @@ __global__ void totals(const X* x, A* totals, Scale, A cval, Axis axis, Walk<Ran
   auto at = walk.offsets(number);
   Index first = at[2] * kSegment - Index(axis.before);
   A total = neutral<kind, A>();
-  with_cells(x + at[0], axis, first, Index(kSegment), cval, [&](auto cell) {
+  axis.with_cells(x + at[0], first, Index(kSegment), cval, [&](auto cell) {
 #pragma unroll
     for (int k = 0; k < kSegment; ++k) total = combine<kind>(total, cell(k));
   });
@@ -43,13 +31,13 @@ __global__ void ends(const X* x, const A* cores, Y* y, Scale, A cval, Axis axis,
   auto at = walk.offsets(number);
   Index first = at[3] * kSegment, length = axis.taps;
   auto results = Values<A, kSegment>::all(neutral<kind, A>());
-  with_cells(x + at[0], axis, first - Index(axis.before), length + kSegment - 1, cval,
-             [&](auto cell) {
-               A core = combine<kind>(cores[at[1]], cell(kSegment - 1));
-               for (Index k = length - length % kSegment; k < length; ++k)
-                 core = combine<kind>(core, cell(k));
-               add_windows<kind>(results, core, length, cell);
-             });
+  axis.with_cells(x + at[0], first - Index(axis.before), length + kSegment - 1, cval,
+                  [&](auto cell) {
+                    A core = combine<kind>(cores[at[1]], cell(kSegment - 1));
+                    for (Index k = length - length % kSegment; k < length; ++k)
+                      core = combine<kind>(core, cell(k));
+                    add_windows<kind>(results, core, length, cell);
+                  });
 #pragma unroll
   for (int i = 0; i < kSegment; ++i) {
     if (first + i < Index(axis.outputs)) {

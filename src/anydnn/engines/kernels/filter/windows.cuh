@@ -76,10 +76,19 @@ struct Axis {
     return place < n ? place : Index(mirror) - place;
   }
 
-  template <class A, class X, class Index>
-  A read(const X* line, Index place, A cval) const {
-    Index i = source(place);
-    return i < 0 ? cval : A(widen(line[i * Index(x_stride)]));
+  // Calls visit(cell), where cell(k) is the value at place `first` + k, for k below `count`. Away
+  // from the ends that takes no branch, so the loads are in flight together.
+  template <class A, class X, class Index, class Visit>
+  void with_cells(const X* line, Index first, Index count, A cval, Visit visit) const {
+    auto input = [&](Index i) { return A(widen(line[i * Index(x_stride)])); };
+    if (first >= 0 && first + count <= Index(inputs)) {
+      visit([&](Index k) { return input(first + k); });
+    } else {
+      visit([&](Index k) {
+        Index i = source(first + k);
+        return i < 0 ? cval : input(i);
+      });
+    }
   }
 };
 
