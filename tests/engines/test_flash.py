@@ -205,5 +205,5 @@ def test_cudnn_gets_only_the_first_sizes_of_a_layer(gpu, monkeypatch):
     with dnn.options(deterministic=True):
         assert engine(600) == "kernels"
     x = on(gpu, random((8, 2, 603, 64), FLOAT16))
-    monkeypatch.setattr(flash, "_build", None)
+    monkeypatch.setattr(flash, "_build", lambda *_: pytest.fail("cuDNN should have it"))
     dnn.capture(lambda x: dnn.attention(x, x, x), x)

@@ -99,6 +99,8 @@ def _for_any_length(problem: AttentionPass, target: Target, divides: bool) -> Ke
     """The length and strides of the keys come with each launch, which also picks the parts."""
     packed, k = _packed(problem), problem.k
     late = geometry(_packed(with_late_strides(problem)), Late(k.shape[2]))
+    if packed.mask and packed.mask.shape[3] > 1:  # no kernel may count on rows of whole packs
+        packed = replace(packed, mask=replace(packed.mask, shape=(*packed.mask.shape[:3], 3)))
     by_grid: dict[tuple[int, ...], Kernel] = {}
     kernels = []
     for length in _LENGTHS:

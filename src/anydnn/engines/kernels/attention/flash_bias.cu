@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
     memory.dy.fetch(g.dy.at(in.dy, b, h, i), g.dy.row, rows, g.value_width);
     memory.k.fetch(g.k.at(in.k, b, key_head, j), g.k.row, keys, g.width);
     memory.v.fetch(g.v.at(in.v, b, key_head, j), g.v.row, keys, g.value_width);
-    memory.mask.fetch(mask, g, sight, i, j);
+    memory.mask.fetch(in.mask, mask, g, sight, i, j);
     Statistics statistics[2];
     for (int r = 0; r < 2; ++r)
       statistics[r] = in.sums[g.query(b, h, i + min(own_row(r), rows - 1))];

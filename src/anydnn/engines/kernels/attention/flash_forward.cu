@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
   auto fetch_keys = [&](int tile) {
     const int j = tile * kStep;
     memory.k[tile & 1].fetch(k + j * g.k.row, g.k.row, sight.length - j, g.width);
-    memory.mask[tile & 1].fetch(mask, g, sight, at.row, j);
+    memory.mask[tile & 1].fetch(in.mask, mask, g, sight, at.row, j);
   };
   auto fetch_values = [&](int tile) {
     const int j = tile * kStep;

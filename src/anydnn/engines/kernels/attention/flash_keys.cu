@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
     const int i = to.tile * kStep, rows = sight.queries - i, stage = step & 1;
     memory.q[stage].fetch(g.q.at(in.q, at.b, to.h, i), g.q.row, rows, g.width);
     memory.dy[stage].fetch(g.dy.at(in.dy, at.b, to.h, i), g.dy.row, rows, g.value_width);
-    memory.mask[stage].fetch(g.mask.at(in.mask, at.b, to.h, 0), g, sight, i, at.row);
+    memory.mask[stage].fetch(in.mask, g.mask.at(in.mask, at.b, to.h, 0), g, sight, i, at.row);
     const float* numbers = &in.sums[g.query(at.b, to.h, i)].largest;
 #pragma unroll
     for (int n = 0; n < 4 * kStep; n += F::kThreads) {

@@ -255,7 +255,10 @@ class _Pass:
         masking: tuple[object, ...] = ("NoMask", False, False, False)
         if mask:
             has_columns = mask.shape[3] > 1
-            starts = mask.alignment, *(n * work.mask_itemsize for n in outer_strides(mask))
+            starts = (
+                mask.alignment,
+                *(n * work.mask_itemsize for n in (*outer_strides(mask), mask.shape[3])),
+            )
             is_aligned = (
                 work.mask_has_rows and has_columns and not any(n % ALIGNMENT for n in starts)
             )

@@ -82,11 +82,22 @@ struct MaskTile {
 
   alignas(16) char bytes[F::kMasks ? kQueries * kPitch : 16];
 
+  // A bound for what is read: the end of the only row, or else of the whole mask.
+  static const char* end_of(const M* mask, const M* head, const Geometry& g) {
+    auto reach = [](int64 count, int64 stride) { return max((count - 1) * stride, int64(0)); };
+    const M* last_row = mask + reach(g.batch, g.mask.batch) + reach(g.heads, g.mask.head) +
+                        reach(g.queries, g.mask.row);
+    const int64 columns = F::kMaskHasColumns ? g.keys : 1;
+    return reinterpret_cast<const char*>((F::kMaskHasRows ? last_row : head) + columns);
+  }
+
   // `head` is the mask of one head. Tiles start at multiples of 16, so offsets repeat among them.
-  void fetch(const M* head, const Geometry& g, const TileSight& sight, int i, int j) {
+  void fetch(const M* mask, const M* head, const Geometry& g, const TileSight& sight, int i,
+             int j) {
     if constexpr (F::kMasks) {
       const M* first = head + (F::kMaskHasRows ? i * g.mask.row : 0) + (F::kMaskHasColumns ? j : 0);
       const int size = (F::kMaskHasColumns ? min(sight.length - j, kKeys) : 1) * int(sizeof(M));
+      const char* end = end_of(mask, head, g);
       constexpr int kAcross = kQueries == 1 ? 32 : F::kMaskIsAligned ? 4 : 2;
       const int c = threadIdx.x % kAcross;
 #pragma unroll
@@ -96,11 +107,20 @@ struct MaskTile {
         const char* source = reinterpret_cast<const char*>(first + row * g.mask.row) + 16 * c;
         const int offset = F::kMaskIsAligned ? 0 : reinterpret_cast<uint64>(source) % 16;
         const int left = i + row < sight.queries ? offset + size - 16 * c : 0;
+        // The very last chunk may pass the end, and is then copied a byte at a time.
+        const int room = max(min(int64(end - (source - offset)), int64(kPitch)), int64(0));
+        const int whole = F::kMaskIsAligned ? left : room / 16 * 16, until = min(left, whole);
+        char* place = bytes + row * kPitch + 16 * c;
+        const bool has_tail = whole < left && whole % (16 * kAcross) == 0;
 #pragma unroll
         for (int n = 0; n < kChunks; n += kAcross) {
           if (n + kAcross > kChunks && n + c >= kChunks) break;
-          fetch_chunk<F>(bytes + row * kPitch + 16 * (c + n), source - offset + 16 * n,
-                         max(min(left - 16 * n, 16), 0));
+          if (has_tail && 16 * n == whole) continue;
+          fetch_chunk<F>(place + 16 * n, source - offset + 16 * n, 16 * n < until);
+        }
+        if (has_tail) {
+#pragma unroll 1
+          for (int n = whole; n < left; ++n) place[n] = source[n - offset];
         }
       }
     }

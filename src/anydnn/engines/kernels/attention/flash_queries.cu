@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
     const int j = tile * kStep;
     memory.k[tile & 1].fetch(k + j * g.k.row, g.k.row, sight.length - j, g.width);
     memory.v[tile & 1].fetch(v + j * g.v.row, g.v.row, sight.length - j, g.value_width);
-    memory.mask[tile & 1].fetch(mask, g, sight, at.row, j);
+    memory.mask[tile & 1].fetch(in.mask, mask, g, sight, at.row, j);
   };
   auto [first, stop] = schedule.share(sight.key_tiles(at.row, F::kRows, kStep), at);
   if (first < stop && dq.whole) {

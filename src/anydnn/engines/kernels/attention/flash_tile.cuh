@@ -6,15 +6,13 @@
 #include "flash.cuh"
 #include "ptx_warp.cuh"
 
-// Starts to fill a chunk of shared memory: with so many bytes from `global`, and then with zeros.
+// As `start_copy`, on any card.
 template <class F>
-inline void fetch_chunk(char* shared, const void* global, int bytes) {
+inline void fetch_chunk(char* shared, const void* global, bool is_wanted) {
   if constexpr (F::kCores == Cores::turing) {
-    const char* source = static_cast<const char*>(global);
-    store_pack(shared, load_pack_if<16>(bytes == 16, source, char(0)));
-    for (int i = 0; i < bytes % 16; ++i) shared[i] = source[i];
+    store_pack(shared, load_pack_if<16>(is_wanted, static_cast<const char*>(global), char(0)));
   } else {
-    start_partial_copy(shared, global, bytes);
+    start_copy(shared, global, is_wanted);
   }
 }
 
@@ -47,7 +45,7 @@ struct Tile {
         const bool is_last = p == kPanels - 1;
         if (is_last && kChunks % kAcross && 8 * p + c >= kChunks) break;
         const bool is_inside = r + row < rows && (!is_last || (8 * p + c) * kPerChunk < width);
-        fetch_chunk<F>(place + p * kPanelBytes, source + 8 * p * kPerChunk, is_inside ? 16 : 0);
+        fetch_chunk<F>(place + p * kPanelBytes, source + 8 * p * kPerChunk, is_inside);
       }
     }
   }

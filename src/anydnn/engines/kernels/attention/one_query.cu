@@ -130,12 +130,14 @@ __global__ void __launch_bounds__(kBlock, 2)
       higher.largest = fmaxf(higher.largest, scores[u]);
     }
     raise_to(higher);
+    float added[V + 1] = {};  // summed apart, or small weights would vanish one by one
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const float weight = quick_exp(scores[u] - level.largest);
-      for (int n = 0; n < V; ++n) sums[n] = fmaf(weight, widen(values[u].at[n]), sums[n]);
-      sums[V] += weight;
+      for (int n = 0; n < V; ++n) added[n] = fmaf(weight, widen(values[u].at[n]), added[n]);
+      added[V] += weight;
     }
+    for (int n = 0; n <= V; ++n) sums[n] += added[n];
   }
 
   auto among_teams = [](float value, auto combine) {

@@ -43,17 +43,13 @@ inline unsigned transposed_block(unsigned pair) {
   return pair;
 }
 
-// Starts to fill 16 bytes of shared memory: with so many bytes from `global`, and then with zeros.
-inline void start_partial_copy(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(bytes)
-               : "memory");
-}
-
 // Starts to copy 16 bytes to shared memory, or to write zeros there if they are not wanted.
 inline void start_copy(void* shared, const void* global, bool is_wanted) {
-  start_partial_copy(shared, global, is_wanted ? 16 : 0);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global),
+                 "r"(is_wanted ? 16 : 0)
+               : "memory");
 }
 
 // Likewise for 4 bytes, which pass through the L1 cache.
