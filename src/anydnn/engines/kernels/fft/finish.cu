@@ -3,9 +3,10 @@
 // `judge` finds the peaks that tell whether the blocks are accurate enough. A warp takes several
 // runs of them, and the last warps each estimate one output's sum of absolute terms. In `finish` a
 // warp takes a run of outputs. It adds the terms of the exceptions in their windows, in a fixed
-// order, or all their terms if the blocks were rejected. Then it applies the epilogue.
+// order. If those are too many, or the blocks were rejected, it sums all terms instead. Then it
+// applies the epilogue.
 #include "activations.cuh"
-#include "operands.cuh"
+#include "direct.cuh"
 
 template <class T>
 inline unsigned sampled_terms(const Operands<T>& in, const Geometry& g, int number, int planes) {
@@ -81,6 +82,7 @@ struct Mending {
   Place origin;  // the position of the first output
   int count;
   bool takes_all;
+  int64 patience;  // below 0 it has given up, since a direct sum is quicker
   Sum<A> sums[kWords];
   unsigned open;  // a bit for each of this lane's outputs that is no NaN, which would stay one
 
@@ -137,6 +139,7 @@ struct Mending {
           !isfinite(value) || (Which ? takes_all && kernel.holds(mine) : rule.is_outlier(value));
       unsigned chosen = __ballot_sync(kAllLanes, is_chosen);
       if (!chosen) continue;
+      patience -= 1 + __popc(chosen) / 4;
       if (!Which) value -= in.shift(g, rule);
       // Only some of the outputs have a word of the signal in their windows.
       int w = Which ? 0 : stride.quotient(max(start - extent - origin[2], 0)) / 32;
@@ -169,7 +172,7 @@ struct Mending {
         ((Which ? filter : source) * int(whole.axis[0].size) + z) * whole.axis[1].size + y;
     auto rule = in.template rule<0>(g, source);
     Excepted kind = Which ? Excepted::none : in.excepted(g);
-    for (int start = 0; start < total; start += 32) {
+    for (int start = 0; start < total && patience >= 0; start += 32) {
       int number = start + lane(), dz = number / across, dx = number % across, dy = rows.peel(dz);
       int run =
           (first_row + dz * int(whole.axis[1].size) + dy) * int(whole.axis[2].runs.value) + x + dx;
@@ -184,7 +187,7 @@ struct Mending {
         auto theirs = [&](int value) { return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1); };
         Place at = {z + theirs(dz), y + theirs(dy), (x + theirs(dx)) * kRun};
         add_run<Which>(source, filter, rule, at, theirs(marks));
-        if (!__any_sync(kAllLanes, open)) return;
+        if (patience < 0 || !__any_sync(kAllLanes, open)) return;
       }
     }
   }
@@ -254,7 +257,10 @@ __global__ void __launch_bounds__(kBlock, 4)
   bool mends_signal = !is_rejected && (found.has_nonfinite[0] || in.excepted(g) != Excepted::none);
   bool mends_kernel = is_rejected || found.has_nonfinite[1];
   if (mends_signal || mends_kernel) {
-    Mending<T> mending = {in, g, origin, count, is_rejected};
+    const int64 patience = !Direct<T>::applies(g, found) ? 1ll << 62
+                           : is_rejected                 ? -1
+                                                         : Direct<T>::cost(g) / 2;
+    Mending<T> mending = {in, g, origin, count, is_rejected, patience};
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       mending.sums[w].total = is_rejected ? 0 : values[w];
@@ -266,6 +272,9 @@ __global__ void __launch_bounds__(kBlock, 4)
     }
 #pragma unroll
     for (int w = 0; w < kWords; ++w) values[w] = mending.sums[w].total;
+    if (mending.patience < 0 && __any_sync(kAllLanes, mending.open)) {
+      Direct<T>::sum(values, in, g, source, filter, origin);
+    }
   }
 
   auto add = [&](const T* addend, const auto& layout) {
