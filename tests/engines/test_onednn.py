@@ -354,6 +354,16 @@ def test_a_mean_far_from_zero_does_not_spoil_the_variance(op, in_place, mean):
     np.testing.assert_allclose(y, expected, atol=2e-5 + 5e-8 * mean, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("op", "keywords"),
+    [(dnn.group_norm, {"groups": 4}), (dnn.batch_norm, {"training": True}), (dnn.layer_norm, {})],
+)
+def test_a_mean_far_from_zero_does_not_spoil_the_gradients(op, keywords):
+    x = random((8, 32, 16, 32)) + np.float32(1e5)
+    assert dnn.plan(op, x, **keywords).engine in ("onednn:runs", "onednn:rows")
+    _assert_as_in_float64(op, x, random(32), **keywords)
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 1e30])
 def test_softmax_of_special_values(special):
     x = random((4, 19))

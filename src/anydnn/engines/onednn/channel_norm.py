@@ -148,7 +148,10 @@ def backward(problem: NormalizeBackward, target: Target) -> Kernel:
         assert variance
         channels = Channels(steps, problem)
         exact = numpy_norm.backward(problem, target)
-        steps.unless(partial(is_in_range, formula.eps), [variance], exact)
+        if problem.is_fixed:
+            steps.unless(partial(is_in_range, formula.eps), [variance], exact)
+        else:
+            steps.unless(partial(is_well_conditioned, formula.eps), [mean, variance], exact)
         parts, sums = _gradients_of_runs(steps, problem, channels, mean, variance), channels.new(2)
         steps.unless(join, [parts, sums], exact)
         for index, gradient in enumerate((problem.dscale, problem.dbias)):

@@ -12,7 +12,7 @@ from anydnn.engines.onednn.api import Arg, Prop, Use
 from anydnn.engines.onednn.pipeline import Pipeline, kernel, reshaped
 from anydnn.engines.onednn.primitives import Layout, Primitive
 from anydnn.engines.onednn.rows import as_rows
-from anydnn.engines.onednn.sums import is_in_range, is_well_conditioned, runs
+from anydnn.engines.onednn.sums import is_well_conditioned, runs
 from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import Norm, Normalize, NormalizeBackward
 from anydnn.problems.problem import Tensor
@@ -83,7 +83,7 @@ def backward(problem: NormalizeBackward, target: Target) -> Kernel:
         x, statistics, parameters = _operands(steps, problem)
         _, dy, dx = as_rows(axes, problem.x, problem.dy, problem.dx or problem.x.like())
         exact = numpy_norm.backward(problem, target)
-        steps.unless(partial(is_in_range, eps), [statistics[Arg.VARIANCE]], exact)
+        steps.unless(partial(is_well_conditioned, eps), list(statistics.values()), exact)
         cuts = runs(x.shape[0])
         parts = Tensor.empty((2, len(cuts), x.shape[1]), dtypes.FLOAT32)
         for index, run in enumerate(cuts):
