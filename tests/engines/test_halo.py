@@ -8,6 +8,7 @@ from tests import formulas
 from tests.cases import filters
 from tests.reference import check
 from tests.samples import DTYPES, assert_close, assert_equal, channels_last, on, random, values
+from tools import op_table
 
 HALF, BRAIN = DTYPES[:2]
 HALO = "kernels:halo"
@@ -56,6 +57,16 @@ def test_odd_sizes_with_an_epilogue_and_uneven_padding(hopper):
     arrays = {"x": x, "w": w, "bias": random(40, HALF), "residual": residual}
     keywords = {"padding": ((0, 3), (2, 1)), "activation": "swish", "form": channels_last}
     check(dnn.conv, formulas.conv, arrays, wrt=(), on=[(hopper, HALO)], **keywords)
+
+
+@pytest.mark.usefixtures("cudnn_library")
+@pytest.mark.parametrize(("pitch", "is_taken"), [(64, True), (512, False)])
+def test_a_residual_beyond_32_bit_offsets_is_declined(pitch, is_taken):
+    shapes = (72, 256, 256, 32), (32, 3, 3, 32), (72, 256, 256, pitch)
+    x, w, residual = (op_table.placeholder(shape, BRAIN, op_table.h100()) for shape in shapes)
+    residual.view = residual.view.slice(3, 0, 32)
+    plan = dnn.plan(dnn.conv, x, w, residual=residual, padding=1, layout="channels_last")
+    assert (plan.engine == HALO) == is_taken
 
 
 def test_an_infinity_reaches_only_the_cells_and_the_taps_that_meet_it(hopper):

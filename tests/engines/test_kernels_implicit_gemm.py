@@ -89,7 +89,9 @@ def test_the_products_of_a_pass_add_up_to_it(seed, transposed):
     [
         ((50, 256, 512), "relu", Rank.FIRST),
         ((9000, 1024, 2048), "gelu", Rank.FIRST),
-        ((9000, 1024, 2048), "relu", Rank.SECOND),
+        ((9000, 1024, 2048), "relu", Rank.FIRST),
+        ((9000, 1024, 2048), "identity", Rank.SECOND),
+        ((700, 768, 3072), "gelu", Rank.SECOND),
         ((9000, 1024, 2048), "softplus", Rank.SECOND),
         ((9000, 1000, 2048), "gelu", Rank.FIRST),
         ((100, 4096, 8192), "gelu", Rank.SECOND),
@@ -97,7 +99,7 @@ def test_the_products_of_a_pass_add_up_to_it(seed, transposed):
         ((90000, 24, 72), "clipped_relu", Rank.LAST),
         ((50, 32, 512), "relu", Rank.FIRST),
         ((50, 8, 512), "relu", Rank.LAST),
-        ((90000, 32, 512), "relu", Rank.LAST),
+        ((90000, 32, 512), "identity", Rank.LAST),
     ],
 )
 def test_it_comes_first_only_where_it_beats_cudnn(shape, activation, rank, profile):

@@ -37,9 +37,10 @@ def version() -> tuple[int, int]:
 
 
 @cache
-def compile_kernel(source: Path, expression: str, capability: int) -> Binary:
-    """Compile the kernel that `expression` names, template arguments included."""
+def compile_kernel(source: Path, expression: str, capability: int, *macros: str) -> Binary:
+    """Compile the kernel that `expression` names, with its template arguments and `macros`."""
     files = _read(source) | _read(_PARAMETERS)
+    files[_PARAMETERS.name.encode()] += b"".join(b"#define %s\n" % name.encode() for name in macros)
     key = repr(("kernel", version(), capability, expression, files))
     entry = disk.load(key)
     if entry is None:

@@ -11,7 +11,10 @@ from anydnn.problems.problem import Problem, Tensor
 from anydnn.select import padding
 
 _PACK = ALIGNMENT // 2
-_PRODUCTS_PER_BYTE, _SLOW_PRODUCTS_PER_BYTE, _SLOW_MEMORY = 90, 20, 3
+_PRODUCTS_PER_BYTE, _SLOW_PRODUCTS_PER_BYTE = 90, 20
+_IN_PAIRS, _SINGLY, _COPY_SINGLY = 2.5, 3.6, 1.5
+"""How many times as long memory takes for the slow kernels, with even sizes and with odd ones, and
+for a copy of odd rows."""
 _LAUNCHES = 24 << 20
 """Times here are the bytes that the GPU could move meanwhile, as measured on Hopper."""
 
@@ -24,10 +27,14 @@ def padding_pays(problem: ConvPass) -> bool:
     if not stand_ins:
         return False
     moved = sum(t.nbytes for t in tensors.values())
-    odd = max(problem.products // _SLOW_PRODUCTS_PER_BYTE, _SLOW_MEMORY * moved)
+    slowness = _SINGLY if x.shape[1] % 2 or y.shape[1] % 2 else _IN_PAIRS
+    odd = max(problem.products // _SLOW_PRODUCTS_PER_BYTE, slowness * moved)
     wide = problem.replacing(stand_ins)
     even = max(wide.products // _PRODUCTS_PER_BYTE, sum(t.nbytes for t in wide.tensors.values()))
-    copies = sum(t.nbytes + tensors[name].nbytes for name, t in stand_ins.items())
+    copies = sum(
+        (t.nbytes + tensors[name].nbytes) * (_COPY_SINGLY if tensors[name].shape[1] % 2 else 1)
+        for name, t in stand_ins.items()
+    )
     return even + copies + _LAUNCHES < odd
 
 

@@ -15,6 +15,9 @@ from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
 
+_PACK = 8
+"""The fewest input channels on which tensor cores are worth using."""
+
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, tries_forms=True)
 def _convolution(problem: ConvPass, target: Target) -> Iterator[Candidate]:
@@ -44,7 +47,11 @@ def _candidates(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     known = graphs.named(name, *asked) if name and is_allowed(name) else None
     if known:
         yield known
-    for candidate in graphs.candidates(*asked):
+    # Where only its plain cores can fuse an epilogue, tensor cores and a second pass are faster.
+    x, w, _ = problem.roles
+    is_fused = problem.has_epilogue and problem.geometry.groups == 1 and w.shape[1] >= _PACK
+    wanted = ["tensor_core"] if is_fused and graphs.has_tensor_cores(x.dtype, target) else []
+    for candidate in graphs.candidates(*asked, frozenset(wanted)):
         if is_allowed(candidate.name):
             if candidate.rank is Rank.USUAL:
                 precedents.offer(problem, target, candidate.name)

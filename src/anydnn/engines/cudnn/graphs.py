@@ -17,9 +17,16 @@ _MODES: dict[Literal["a", "fallback"], int] = {"a": 32, "fallback": 4}
 
 
 def candidates(
-    graph: cudnn.Graph, dtype: dtypes.DType, target: Target, without: frozenset[str] = frozenset()
+    graph: cudnn.Graph,
+    dtype: dtypes.DType,
+    target: Target,
+    without: frozenset[str] = frozenset(),
+    wanted: frozenset[str] = frozenset(),
 ) -> Iterator[Candidate]:
-    """The graph's real tensors are the problem's, in order. `without` names notes of engines."""
+    """The graph's real tensors are the problem's, in order.
+
+    `without` and `wanted` name notes of engines. One that lacks a wanted note is not a usual one.
+    """
     device = target.device
     banned = _banned_notes(dtype, target) | without
     names: set[str] = set()
@@ -28,7 +35,9 @@ def candidates(
         for config in islice((config for config in configs if not config.notes & banned), most):
             if config.name not in names:
                 names.add(config.name)
-                yield Candidate(config.name, partial(_build, config), _rank(config, mode))
+                best = Rank.SECOND if wanted - config.notes else Rank.USUAL
+                rank = max(_rank(config, mode), best)
+                yield Candidate(config.name, partial(_build, config), rank)
     if not names:
         raise UnsupportedError(f"has no engine for this graph without {', '.join(sorted(banned))}")
 

@@ -25,6 +25,7 @@ from anydnn.problems.matmul import Matmul
 from anydnn.problems.problem import Blend, Problem, Tensor
 
 _WORKSPACES = {"cublas": 32 << 20, "cublas_bare": 0}
+_SHORT_SUM = 256
 _FEW_LAUNCHES, _MOST_LAUNCHES = 16, 1 << 16
 _LEAST_PRODUCTS = 1 << 22
 """The multiplications for which a launch is worth its cost, where there are more than a few."""
@@ -195,5 +196,7 @@ def _candidates(
 
         return Kernel(launch, size)
 
-    for name, limit in _WORKSPACES.items():
+    # Given a workspace, cuBLAS may split even a short sum, and its second launch then costs most.
+    is_slight = a.shape[1] <= _SHORT_SUM and problem.products < _LEAST_PRODUCTS
+    for name, limit in reversed(_WORKSPACES.items()) if is_slight else _WORKSPACES.items():
         yield Candidate(name, partial(build, limit), rank)

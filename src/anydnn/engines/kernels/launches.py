@@ -1,6 +1,7 @@
 """Turning descriptions of launches into a kernel that the planner can run."""
 
 import ctypes
+import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,8 @@ from anydnn.problems.problem import Blend, Problem, Tensor
 
 BLOCK = 256
 _OLDEST, _STARTS_EARLY = 75, 90
+_MOST_EARLY = 4096
+"""Blocks. Those of a kernel that starts early are slower to start, which more would not make up."""
 _NULL = -3
 """The slot of the null pointer in a launch's key, which ends in it, alpha and beta. The extents
 come before it."""
@@ -183,7 +186,10 @@ def _spelt(argument: object) -> str:
 def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) -> Launcher:
     stem, name = launch.kernel.split(".")
     source = Path(__file__).parent / f"{stem}.cu"
-    binary = compile_kernel(source, instance(name, *launch.template), target.device.capability)
+    is_late = launch.starts_early and launch.cluster == 1 and math.prod(launch.grid) > _MOST_EARLY
+    macros = ["STARTS_LATE"] if is_late else []
+    expression, capability = instance(name, *launch.template), target.device.capability
+    binary = compile_kernel(source, expression, capability, *macros)
     pointers = list(map(_codes, launch.operands))
     first = _with_late_numbers(launch.constants[:1])
     late = [(index - len(first), x) for index, x in enumerate(first) if isinstance(x, Late)]
@@ -209,7 +215,7 @@ def _launcher(launch: Launch, addresses: list[tuple[int, int]], target: Target) 
         return values
 
     given = binary, target.device, grid, block, launch.shared, fields, arguments
-    if launch.starts_early and target.device.capability >= _STARTS_EARLY:
+    if launch.starts_early and not is_late and capability >= _STARTS_EARLY:
         return EarlyLauncher(*given, cluster=launch.cluster)
     return (CooperativeLauncher if launch.is_cooperative else Launcher)(*given)
 

@@ -21,7 +21,7 @@ from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
 
 _THREADS, _WARP, _CACHE_LINE = 128, 32, 128
-_FEW, _SEVERAL = 4, 8
+_FEW, _SEVERAL, _MANY = 4, 8, 128
 """Channels to a group."""
 _LARGEST_FILTER = 1 << 24
 _ACCESSES_PER_LAUNCH = 5000
@@ -75,10 +75,14 @@ def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
         return not has_tensor_cores or (used > 0.8 and not sweep.channels_last)
     if fewer > _FEW or sweep.step > 2:
         return False
-    if sweep.taps == 1:  # only where it takes no longer than writing the result
-        return sweep.inputs == fewer and not sweep.makes_filter
+    hides_latency = tiling.count >= max(_THREADS, 4 * more) * target.device.multiprocessors
+    if sweep.taps == 1 and sweep.inputs == fewer:  # it takes no longer than writing the result
+        return not sweep.makes_filter
+    if sweep.taps == 1:
+        # cuDNN takes the forward pass for a matrix product, but only of flat images.
+        is_faster = hides_latency and (sweep.rank == 3 or not has_tensor_cores)
+        return abs(x.strides[4]) == 1 and more <= _MANY and (is_faster or sweep.makes_filter)
     if sweep.inputs == more:  # a thread waits for them one by one
-        hides_latency = tiling.count >= max(_THREADS, 4 * more) * target.device.multiprocessors
         if abs(x.strides[4]) > 1 or not (hides_latency or sweep.makes_filter):
             return False
     elif is_half:  # a first layer, which stem.py runs on the tensor cores

@@ -28,7 +28,7 @@ _ROUND = 1024
 """The terms that a block of tiles loads at a time."""
 _LONG_SUM = 8192
 """The terms beyond which it matters that most multiprocessors have work."""
-_LEAST_WEIGHTS = 1 << 15
+_LEAST_WEIGHTS = 1 << 13
 """For fewer, it is not worth compiling a kernel."""
 
 
@@ -129,6 +129,8 @@ class FewRows:
         is_spread = 2 * columns * itemsize > _SECTOR * self.device.multiprocessors
         if self.w.size < _LEAST_WEIGHTS or not (is_spread or terms <= _LONG_SUM):
             return False
+        if self.way == "across" and self.width * itemsize < ALIGNMENT and terms > _LONG_SUM // 4:
+            return False  # a block's run of each row then straddles sectors
         if self.way == "tiles" or itemsize > 2:
             return self.rows <= (4 if self.way == "across" else _MOST_ROWS)
         # The vendor's kernels have tensor cores for these, and share long sums among blocks.

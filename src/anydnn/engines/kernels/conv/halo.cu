@@ -7,9 +7,8 @@
 // others wait for memory. A tile is slabs of 8 x 8 cells, stacked along y or z.
 //
 // `halo_backward_filter`, for 3 x 3 taps in a plane: a block sums over some tiles of 8 columns, for
-// one tap along z and a panel of inputs and of outputs. Its last warpgroup fetches, and each of the
-// others has one tap along x. The taps along y are rows of the patch, and so columns of one
-// product.
+// one tap along z and a panel of inputs and of outputs. Each of its warpgroups has one tap along x.
+// The taps along y are rows of the patch, and so columns of one product.
 #include "activations.cuh"
 #include "halo.cuh"
 
@@ -80,7 +79,8 @@ __global__ void __launch_bounds__(128 * Groups, 1)
   float* biases = reinterpret_cast<float*>(weights + chunks * S::kChunk);
   auto fetch = [&](int tile, int chunk) {
     if (tile >= tiles.count) return;
-    Input::fetch(patch, x, in, tiles.source(S::corner(tiles, tile)), chunk * S::kDepth);
+    Input::template fetch<128>(patch, x, in, tiles.source(S::corner(tiles, tile)),
+                               chunk * S::kDepth);
   };
 
   wait_for_turn();
@@ -95,7 +95,15 @@ __global__ void __launch_bounds__(128 * Groups, 1)
   show_to_copies();
   __syncthreads();
 
-  for (; tile < tiles.count; tile += Groups * gridDim.y) {
+  // Left to share the tensor cores, the warpgroups would end together, and all wait for memory.
+  auto pass_turn = [&] { arrive_at<256>(1 + Groups + (group + 1) % Groups); };
+  if (group == Groups - 1) pass_turn();
+  for (; tile - group * gridDim.y < tiles.count; tile += Groups * gridDim.y) {
+    if (tile >= tiles.count) {
+#pragma unroll 1
+      for (int chunk = 0; chunk < chunks; ++chunk) wait_at<256>(1 + Groups + group), pass_turn();
+      break;
+    }
     float sums[S::kSlabs][N / 2] = {};
     auto pin_sums = [&] {
 #pragma unroll
@@ -105,7 +113,7 @@ __global__ void __launch_bounds__(128 * Groups, 1)
     for (int chunk = 0; chunk < chunks; ++chunk) {
       finish_copies();
       show_to_copies();
-      sync_warpgroup(group);
+      wait_at<256>(1 + Groups + group);
       pin_sums();
       begin_products();
       // Unrolled, these loops would have the compiler keep every descriptor in registers.
@@ -127,6 +135,7 @@ __global__ void __launch_bounds__(128 * Groups, 1)
         }
       }
       commit_products();
+      pass_turn();
       wait_for_products<0>();
       pin_sums();
       sync_warpgroup(group);
@@ -157,15 +166,16 @@ __global__ void __launch_bounds__(128 * Groups, 1)
       }
     }
   }
+  if (group == 0) wait_at<256>(1 + Groups);
 }
 
-constexpr int kStages = 4;
+constexpr int kStages = 5;
 
 // With 32 `Outputs`, the 64 rows of a product are two rows of dy, each with a partial sum of its
 // own. `parts` has the axes (part, output, z, y, x, input). No tile has a step that is partly
 // outside.
 template <class T, int Inputs, int Outputs, int Height>
-__global__ void __launch_bounds__(512, 1)
+__global__ void __launch_bounds__(384, 1)
     halo_backward_filter(const T* dy, const T* x, float* parts, Scale, Tiles tiles, Image in,
                          Image out, Divisor input_panels, Divisor depth) {
   using Input = Patch<Inputs, 10, Height + 2, 1>;
@@ -179,24 +189,19 @@ __global__ void __launch_bounds__(512, 1)
   const int first_output = panel * Outputs;
   const int count = (tiles.count - blockIdx.y + gridDim.y - 1) / gridDim.y;
   auto corner = [&](int i) { return tiles.corner<8, Height, 1>(blockIdx.y + i * gridDim.y); };
-  auto meet = [] { asm volatile("bar.sync 1, 512;" ::: "memory"); };
-  wait_for_turn();
-
-  // At meeting i, tile i has come, and the products of tile i - 2 have ended.
-  if (group == 3) {
-#pragma unroll 1
-    for (int i = 0; i <= count; ++i) {
-      if (i < count) {
-        Cell at = corner(i), source = tiles.source(at);
-        source[2] += tap_z;
-        Input::fetch(memory + i % kStages * kStage, x, in, source, first_input);
-        Slope::fetch(memory + i % kStages * kStage + Input::kUnits, dy, out, at, first_output);
-      }
-      finish_older_copies<1>();
-      if (i) meet();
+  auto fetch = [&](int i) {
+    if (i < count) {
+      Cell at = corner(i), source = tiles.source(at);
+      source[2] += tap_z;
+      uint4* stage = memory + i % kStages * kStage;
+      Input::template fetch<384>(stage, x, in, source, first_input);
+      Slope::template fetch<384>(stage + Input::kUnits, dy, out, at, first_output);
     }
-    return;
-  }
+    close_copies();
+  };
+  wait_for_turn();
+#pragma unroll 1
+  for (int i = 0; i < kStages - 2; ++i) fetch(i);
 
   float sums[N / 2] = {};
   for (float& sum : sums) pin(sum);
@@ -209,14 +214,20 @@ __global__ void __launch_bounds__(512, 1)
     auto add = [&](int row) {
       add_outer_products<T, N>(sums, a + row * Slope::kRow, b + row * Input::kRow);
     };
-    meet();
+    // After this, tile i has come, and the products of tile i - 2 have ended.
+    finish_older_copies<kStages - 3>();
+    __syncthreads();
     show_to_copies();
     if (rows >= Height) {
       begin_products();
 #pragma unroll
-      for (int row = 0; row < Height; row += 2 * kRows) add(row);
+      for (int row = 0; row < Height; row += 2 * kRows) {
+        add(row);
+        if (row == 2 * kRows) fetch(i + kStages - 2);
+      }
       commit_products();
     } else {
+      fetch(i + kStages - 2);
 #pragma unroll 1
       for (int row = 0; row < rows; row += 2 * kRows) begin_products(), add(row), commit_products();
     }

@@ -45,15 +45,15 @@ struct Patch {
   static constexpr int kLine = (X + kPeriod / 2 - 1) / kPeriod * kPeriod + kPeriod / 2;
   static constexpr int kRow = kPacks * kLine, kPlane = Y * kRow, kUnits = Z * kPlane;
 
-  // A warpgroup starts the copies. What lies outside the image becomes zeros.
-  template <class T>
+  // So many neighbouring threads start the copies. What lies outside the image becomes zeros.
+  template <int Threads, class T>
   static void fetch(uint4* room, const T* data, const Image& image, Cell corner, int channel) {
-    const int thread = threadIdx.x % 128, pack = thread % kPacks;
+    const int thread = threadIdx.x % Threads, pack = thread % kPacks;
     const bool is_real = (channel += 8 * pack) < image.channels;
 #pragma unroll
-    for (int first = 0; first < X * Y; first += 128 / kPacks) {
+    for (int first = 0; first < X * Y; first += Threads / kPacks) {
       const int cell = first + thread / kPacks, x = cell % X, y = cell / X;
-      if (first + 128 / kPacks > X * Y && cell >= X * Y) break;
+      if (first + Threads / kPacks > X * Y && cell >= X * Y) break;
       const Cell at = {corner[0] + x, corner[1] + y, corner[2], corner[3]};
       const bool is_inside = is_real & image.has(0, at[0]) & image.has(1, at[1]);
       const unsigned offset = unsigned(image.offset(at)) + channel;
@@ -61,7 +61,7 @@ struct Patch {
       for (int z = 0; z < Z; ++z) {
         const bool is_wanted = is_inside & image.has(2, at[2] + z);
         const T* source = data + (is_wanted ? offset + z * unsigned(image.stride[2]) : 0);
-        start_copy(room + z * kPlane + y * kRow + pack * kLine + x, source, is_wanted);
+        start_cached_copy(room + z * kPlane + y * kRow + pack * kLine + x, source, is_wanted);
       }
     }
   }

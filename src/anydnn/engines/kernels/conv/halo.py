@@ -25,7 +25,7 @@ from anydnn.problems.reduce import Reduce
 _SIDE, _UNIT = 8, 16
 """The cells along a slab, and the bytes of 8 channels."""
 _SHARED = 227 << 10
-_STAGES = 4
+_STAGES = 5
 _TAPS = range(4, 50)
 _WIDEST = 128
 _LEAST_PRODUCTS, _LEAST_USED = 1 << 31, 0.75
@@ -115,11 +115,12 @@ def _gradient(problem: ConvBackwardFilter, target: Target) -> Iterator[Candidate
 
 
 def _rank(problem: ConvPass, device: Device) -> Rank:
-    (x, w, y), window = problem.roles, problem.geometry.window
+    (x, w, _), window = problem.roles, problem.geometry.window
     is_plain = max(*window.stride, *window.dilation) == 1 and math.prod(window.size) in _TAPS
     if not is_plain or x.ndim < 4 or max(w.shape[:2]) > _WIDEST:
         raise UnsupportedError("is for small filters between few channels, without gaps")
-    if device.capability != 90 or x.dtype.itemsize != 2 or index_type(x, w, y) != "int":
+    index = index_type(*problem.tensors.values())
+    if device.capability != 90 or x.dtype.itemsize != 2 or index != "int":
         raise UnsupportedError("needs 16-bit data, 32-bit indices and compute capability 9.0")
     return Rank.FIRST if _beats_cudnn(problem) else Rank.SECOND
 
@@ -130,7 +131,8 @@ def _beats_cudnn(problem: ConvPass) -> bool:
     if isinstance(problem, ConvBackwardFilter):
         is_narrow, image = min(problem.dw.shape[:2]) < 64, problem.dy
     else:
-        is_narrow, image = result.shape[1] <= 32 or source.shape[1] % 32 > 0, result
+        is_uneven = source.shape[1] % 32 > 0 and source.shape[1] < 96
+        is_narrow, image = result.shape[1] <= 32 or is_uneven, result
     used = math.prod(n / (n + -n % _SIDE) for n in image.shape[-2:])
     return is_narrow and used >= _LEAST_USED and problem.products >= _LEAST_PRODUCTS
 
@@ -197,7 +199,7 @@ def _backward(problem: ConvBackwardFilter, target: Target) -> Kernel:
         (dy, x, parts),
         (_tiles(product, tile), _image(x), _image(dy), divisor(across), divisor(depth)),
         (panels, count),
-        (512,),
+        (3 * 128,),
         _STAGES * stage,
         starts_early=True,
     )

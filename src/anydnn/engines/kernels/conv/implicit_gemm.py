@@ -29,7 +29,10 @@ _TINY = 1.5
 _SLOW_TO_FUSE = ("elu", "softplus")
 """These take too many instructions for the few warps that apply an epilogue."""
 _LONG_SUM, _FEW_ROWS = 1000, 16
-_NARROW_STEPS = 9
+_NARROW_STEPS, _MANY_STEPS = 9, 8
+_HALF_USED, _WELL_USED = 0.77, 0.85
+"""Below the first `Tiling.use`, a pass for the epilogue costs less than the idle tiles do. Above
+the second, other engines' tiles fit no better."""
 _WIDEST_BAND = 16
 _HEADER_BYTES, _MOST_STAGES = 2048, 16
 _ALL_SHARED, _HALF_SHARED = 227 << 10, 113 << 10
@@ -63,9 +66,9 @@ def measuring(problem: Conv, device: Device) -> tuple[Tensor, Launch]:
 
 
 def _is_level(product: Product, tiling: Tiling, device: Device) -> bool:
-    """With other engines, whose taller tiles count where outputs are few and sums are long."""
+    """With other engines, whose taller tiles count where ours are narrow and sums are long."""
     inputs, *_, outputs = product.w.shape
-    is_narrow = outputs <= DEPTH and product.steps > _NARROW_STEPS
+    is_narrow = tiling.columns <= DEPTH and product.steps > _NARROW_STEPS
     is_large = tiling.tiles(product) >= device.multiprocessors
     return min(inputs, outputs) >= DEPTH and is_large and not is_narrow
 
@@ -88,14 +91,21 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
     inputs, *taps, outputs = product.w.shape
     best = tilings(product, device)[0]
     is_pointwise = max(taps) == 1 and len(found) == 1
-    is_unfused = problem.activation.kind not in ("identity", "relu", *_SLOW_TO_FUSE)
+    # For a `dense` layer's relu, cuDNN has only kernels of an earlier generation.
+    fused = ("identity", "relu") if math.prod(problem.roles[2].shape[2:]) > 1 else ("identity",)
+    is_unfused = problem.activation.kind not in (*fused, *_SLOW_TO_FUSE)
     # cuBLAS is quicker over a long sum for many rows, and fuses a bias and a residual too.
     rows = math.prod(product.y.shape[1:])
     is_long = is_pointwise and inputs >= _LONG_SUM and rows > _FEW_ROWS
     # TMA is slow over short rows that are no whole sectors.
     if is_pointwise and is_unfused and outputs >= DEPTH and (inputs >= DEPTH or inputs % 16 == 0):
         is_pass_short = is_long and 2 * rows < inputs  # beside reading the filters
-        return Rank.SECOND if is_pass_short else Rank.FIRST
+        is_uneven = (
+            product.steps >= _MANY_STEPS
+            and not best.has_one_tile
+            and best.use(product, device) < _HALF_USED
+        )
+        return Rank.SECOND if is_pass_short or is_uneven else Rank.FIRST
     if min(inputs, outputs) <= DEPTH // 2:
         is_tiny = len(found) == 1 and best.time(product, device) < _TINY
         return Rank.FIRST if is_tiny and min(inputs, outputs) >= DEPTH // 4 else Rank.LAST
@@ -115,7 +125,9 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
     elif not has_whole_steps or outputs % DEPTH:
         wins = False
     elif isinstance(problem, ConvBackwardData):
-        wins = problem.has_epilogue
+        # It is level with cuDNN's best, but cuDNN's first choice is often a fifth slower than that.
+        is_even = len(found) == 1 and not is_pointwise and _is_level(product, best, device)
+        wins = problem.has_epilogue or (is_even and best.use(product, device) > _WELL_USED)
     else:
         is_quick = bool(problem.residual) or (is_short and best.has_one_tile)
         wins = is_unfused or (is_pointwise and is_quick)

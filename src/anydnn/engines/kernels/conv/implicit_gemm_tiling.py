@@ -31,6 +31,11 @@ class Tiling(NamedTuple):
         boxes, _ = _cover(product.y.shape[1:], product.stride, self.rows)
         return boxes * blocks(product.y.shape[0], self.columns)
 
+    def use(self, product: Product, device: Device) -> float:
+        """The part of all the multiprocessors' tiles that the result fills."""
+        slots = blocks(self.tiles(product), device.multiprocessors) * device.multiprocessors
+        return product.y.size / (slots * self.rows * self.columns)
+
     def parts(self, product: Product, device: Device) -> int:
         """How many blocks share one tile. Clusters cannot fill every multiprocessor."""
         idle = device.multiprocessors * 7 // 8 // self.tiles(product)

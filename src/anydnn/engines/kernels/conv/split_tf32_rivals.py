@@ -58,7 +58,8 @@ def _cudnn_time(problem: ConvPass, moving: float, multiplying: float) -> float:
         multiplying = max(multiplying, math.prod(w.shape[1:]) * _TERM_TIME)
     elif isinstance(problem, ConvBackwardFilter) and w.ndim == 5:
         slowness *= _VOLUME_SLOWNESS
-    return (_CUDNN_LAUNCH_TIME + moving + multiplying) * slowness
+    is_product = isinstance(problem, Conv) and problem.is_product  # it reorders nothing for these
+    return ((_LAUNCH_TIME if is_product else _CUDNN_LAUNCH_TIME) + moving + multiplying) * slowness
 
 
 def _takes_winograd(problem: ConvPass, card: Card) -> bool:

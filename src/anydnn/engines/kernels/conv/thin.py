@@ -33,9 +33,7 @@ def _thin(problem: Pass, target: Target) -> Iterator[Candidate]:
         raise UnsupportedError("needs a matrix that fits in shared memory")
     residual = problem.residual if isinstance(problem, Conv) else None
     matrices = _matrix(source), residual and _matrix(residual), _matrix(out)
-    is_fast = all(_is_coalesced(m) for m in matrices if m) and out.size >= _FEW_ROWS * outputs
-    is_narrow = inputs <= _SPAN or (outputs <= _SPAN and inputs <= _NARROWED)
-    rank = Rank.FIRST if is_fast and is_narrow else Rank.SECOND
+    rank = Rank.FIRST if _beats_others(problem, matrices[0], matrices[2]) else Rank.SECOND
     yield Candidate("thin", partial(_build, problem, *matrices, target), rank)
 
 
@@ -50,9 +48,15 @@ def _width(*matrices: Tensor) -> int:
     return pack_width(matrices, matrices[0].shape[1], [1] * len(matrices))
 
 
-def _is_coalesced(matrix: Tensor) -> bool:
-    """Whether its rows come in whole packs, or are too short for that to matter."""
-    return _width(matrix) == _OWN or matrix.shape[1] <= _SPAN
+def _beats_others(problem: Pass, x: Tensor, y: Tensor) -> bool:
+    """Where their tiles would be half empty, or they would need a second pass."""
+    (rows, inputs), outputs = x.shape, y.shape[1]
+    # A long row that is not in whole packs is slow to write.
+    if rows < max(_FEW_ROWS, 64 * outputs) or (outputs > _SPAN and _width(y) < _OWN):
+        return False
+    needs_pass = problem.activation or _width(x) < _OWN
+    is_narrow = inputs <= _SPAN or (outputs <= _SPAN and inputs <= _NARROWED)
+    return is_narrow or (inputs < 2 * _SPAN and bool(needs_pass))
 
 
 def _shared(inputs: int, outputs: int) -> int:

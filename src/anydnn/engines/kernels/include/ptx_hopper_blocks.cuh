@@ -28,8 +28,22 @@ inline void add_outer_products(float (&sums)[N / 2], uint64 a, uint64 b) {
   OUTER_PRODUCTS(192, NAMES_96 "},%96,%97", SUMS_32(0), SUMS_32(32), SUMS_32(64));
 }
 
-// Closes a group of this thread's copies to shared memory, and waits for all but the latest groups.
+// Makes a group of the copies to shared memory that this thread has started.
+inline void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest groups.
 template <int Pending>
 inline void finish_older_copies() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// A numbered barrier opens when so many threads have arrived at it, or wait there.
+template <int Threads>
+inline void arrive_at(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+
+template <int Threads>
+inline void wait_at(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }

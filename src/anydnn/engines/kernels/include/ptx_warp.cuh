@@ -52,6 +52,15 @@ inline void start_copy(void* shared, const void* global, bool is_wanted) {
                : "memory");
 }
 
+// Likewise through the L1 cache, so that a sector whose halves go apart is still fetched once.
+inline void start_cached_copy(void* shared, const void* global, bool is_wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global),
+                 "r"(is_wanted ? 16 : 0)
+               : "memory");
+}
+
 // Likewise for 4 bytes, which pass through the L1 cache.
 inline void start_word_copy(void* shared, const void* global, bool is_wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
