@@ -65,9 +65,9 @@ def main() -> None:
     unreached = {(s.stem, name) for s in sources for name in KERNEL_NAME.findall(s.read_text())}
     compile_kernel = launches.compile_kernel
 
-    def noting(source: Path, expression: str, capability: int) -> Any:
+    def noting(source: Path, expression: str, capability: int, *macros: str) -> Any:
         unreached.discard((source.stem, expression.partition("<")[0]))
-        return compile_kernel(source, expression, capability)
+        return compile_kernel(source, expression, capability, *macros)
 
     launches.compile_kernel = noting
     with dnn.options(engine="kernels"):

@@ -22,6 +22,11 @@ class Small:
     def array(self, *shape, dtype=None):
         return self._make(shape, self._dtype if dtype is None else dtype)
 
+    def channels_last(self, batch, channels, *sides):
+        array = self.array(batch, *sides, channels)
+        array.view = array.view.moveaxis(-1, 1)
+        return array
+
     def integers(self, *shape):
         return self.array(*shape, dtype=np.int64)
 

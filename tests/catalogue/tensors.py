@@ -38,6 +38,7 @@ log_softmax = Record(
         lambda torch, x: x * dnn.dropout(torch.ones_like(x), 0.5, rng=3),
         lambda op, x: op(x, 0.5, rng=3),
     ),
+    kernels=lambda a: [call(a.channels_last(32, 63, 64, 64), 0.3)],
     odd=lambda a: [call(a.x, 0.3, rng=1)],
 )
 def dropout(d):

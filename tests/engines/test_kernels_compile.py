@@ -83,7 +83,7 @@ def instances(request):
     found = {source: {} for source in _SOURCES}
 
     def note(asked, sizes):
-        source, expression, _ = asked
+        source, expression, *_ = asked
         found[source].setdefault(expression.partition("<")[0], (expression, sizes))
 
     # Plans are kept by device, so a new one keeps these hollow kernels from other tests.

@@ -57,6 +57,16 @@ def test_large_arrays_get_the_same_mask(shape, form, device):
     assert_equal(dnn.dropout(x, 0.5, rng=3), 2 * mask(shape, 0.5, 3))
 
 
+@pytest.mark.parametrize(
+    "shape", [(59, 29, 53, 47), (87, 999, 7, 7), (37, 221, 30, 18), (11, 2056, 191)], ids=str
+)
+def test_channels_last_images_of_any_size_get_the_same_mask_in_place(shape, gpu):
+    x = random(shape, np.float16)
+    array = on(gpu, channels_last(x))
+    dnn.dropout(array, 0.5, rng=3, out=array)
+    assert_equal(array, 2 * x * mask(shape, 0.5, 3))
+
+
 @pytest.mark.parametrize("p", [0.001, 0.3, 0.9])
 def test_elements_are_dropped_at_the_rate_and_independently(p, device):
     size = 200_000

@@ -54,6 +54,12 @@ def test_take_and_its_gradient_in_any_shape_and_form(draw):
     check(dnn.take, take, arrays, axis=axis, **keywords)
 
 
+@pytest.mark.parametrize(("size", "count"), [(40, 30), (5, 900), (4000, 900)])
+def test_the_gradient_along_a_middle_axis(size, count):
+    arrays = {"x": random((3, size, 20)), "indices": picks((count,), size, np.int64)}
+    check(dnn.take, take, arrays, axis=1)
+
+
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_take_moves_integers_exactly(device, dtype):
     x, indices = data((3, 5, 16), dtype), picks(7, 5)

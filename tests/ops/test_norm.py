@@ -191,6 +191,16 @@ def test_batch_norm_in_one_two_and_three_launches(form, gpu):
     check(dnn.batch_norm, batch_norm, arrays, training=True, on=engines)
 
 
+@pytest.mark.parametrize("form", [row_major, channels_last])
+@pytest.mark.parametrize(
+    ("op", "keywords"),
+    [(dnn.instance_norm, {"activation": "swish"}), (dnn.layer_norm, {"axis": 1})],
+)
+def test_many_groups_share_few_parameters(op, keywords, form):
+    arrays = {"x": form(random((150, 8, 20, 12))), **parameters(8, np.float32)}
+    check(op, REFERENCES[op], arrays, **keywords)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_relu_after_a_residual_takes_gradients_in_any_form(form):
     arrays = {name: channels_last(random((4, 16, 6, 5), np.float16)) for name in ("x", "residual")}
@@ -218,7 +228,7 @@ def test_large_groups(op, shape, small, keywords, form):
 
 
 @pytest.mark.parametrize(
-    "shape", [(5000, 24), (300, 768), (7, 1001), (9, 5120), (40, 20000)], ids=str
+    "shape", [(5000, 24), (300, 768), (700, 1001), (9, 5120), (600, 4267), (40, 20000)], ids=str
 )
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
 def test_rows_of_any_length(shape, dtype):

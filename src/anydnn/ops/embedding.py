@@ -25,8 +25,11 @@ def _embedding(t: Trace, indices: Tensor, w: Tensor) -> Rule:
     t.emit(Embed(indices, w, t.result((*indices.shape, features), w.dtype, None)))
 
     def rule(t: Trace, dy: Tensor) -> None:
-        flat, slopes = t.reading(indices, (indices.size,)), t.reading(dy, (indices.size, features))
-        t.emit(EmbedBackward(flat, slopes, t.gradient("w")))
+        flat, slopes = (
+            t.reading(indices, (indices.size,)),
+            t.reading(dy, (indices.size, 1, features)),
+        )
+        t.emit(EmbedBackward(flat, slopes, t.gradient("w").unsqueeze(1)))
 
     return rule
 

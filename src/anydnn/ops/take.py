@@ -23,6 +23,9 @@ from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
 from anydnn.problems.take import Put, Take, WrapIndices
 
+_LONG_RUN = 16
+"""With so many neighbours after the axis, the gradient is summed where it lies, without a copy."""
+
 
 def _listed(arguments: Arguments) -> Arguments:
     """An array stays an operand, so that a capture reads it again in each replay."""
@@ -63,12 +66,14 @@ def _take(t: Trace, x: Tensor, indices: Tensor, *, axis: Any) -> Rule:
 
     def rule(t: Trace, dy: Tensor) -> None:
         size, features = x.shape[along], math.prod(_shape(x, along))
+        inner = math.prod(x.shape[along + 1 :])
+        row = (features // inner, inner) if inner >= _LONG_RUN else (1, features)
         rows = Tensor.empty((indices.size,), np.dtype(np.int64))
         t.assist(WrapIndices(_flat(t, indices), rows, size))
         picked = range(along, along + indices.ndim)
         dy = dy.permute([*picked, *(a for a in range(dy.ndim) if a not in picked)])
-        dx = t.writing(t.gradient("x").moveaxis(along, 0), (size, features))
-        t.emit(EmbedBackward(rows, t.reading(dy, (indices.size, features)), dx))
+        dx = t.writing(t.gradient("x").moveaxis(along, 0), (size, *row))
+        t.emit(EmbedBackward(rows, t.reading(dy, (indices.size, *row)), dx))
 
     return rule
 

@@ -18,7 +18,10 @@ class Embed(Problem):
 
 @dataclass(frozen=True)
 class EmbedBackward(Problem):
-    """``dw[r]`` is the sum of the rows of `dy` whose index is r. `indices` has one axis."""
+    """``dw[r]`` is the sum of the rows of `dy` whose index is r. `indices` has one axis.
+
+    A row has two axes, so that the middle axis of an array can be the one that is indexed.
+    """
 
     indices: Tensor
     dy: Tensor

@@ -27,15 +27,15 @@ def embed(problem: Embed, target: Target) -> Kernel:
 @solves(EmbedBackward, name="sorted", blends=True)
 def embed_backward(problem: EmbedBackward, target: Target) -> Kernel:
     shape = problem.dw.shape
-    grid = Grid(shape, fit(shape, (0, 1), budget(4)))
+    grid = Grid(shape, fit(shape, (0, 1, 2), budget(4)))
 
     def run(indices: np.ndarray, dy: np.ndarray, dw: Output) -> None:
         keys = indices.astype(np.min_scalar_type(shape[0]))  # small keys get a radix sort
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
-        for rows, columns in grid:
+        for rows, outer, inner in grid:
             starts = keys.searchsorted(np.arange(rows.start, rows.stop + 1, dtype=keys.dtype))
-            dw[rows, columns] = _sum_runs(dy[:, columns], order, starts, grid.tile[0])
+            dw[rows, outer, inner] = _sum_runs(dy[:, outer, inner], order, starts, grid.tile[0])
 
     return kernel(problem, run)
 
@@ -43,12 +43,12 @@ def embed_backward(problem: EmbedBackward, target: Target) -> Kernel:
 def _sum_runs(dy: np.ndarray, order: np.ndarray, starts: np.ndarray, most: int) -> np.ndarray:
     """Row r is the sum of ``dy[order[starts[r] : starts[r + 1]]]``, read `most` rows at a time."""
     counts = np.diff(starts)
-    sums = np.zeros((len(counts), dy.shape[1]), widen(dy[:0]).dtype)
+    sums = np.zeros((len(counts), *dy.shape[1:]), widen(dy[:0]).dtype)
     short = np.where(counts <= _SHORT, counts, 0)
     for term in range(short.max()):
         (rows,) = np.nonzero(short > term)
         sums[rows] += widen(dy[order[starts[rows] + term]])
     for row in np.flatnonzero(counts > _SHORT):
-        pieces = cut(starts[row], starts[row + 1], max(most, budget() // dy.shape[1]))
+        pieces = cut(starts[row], starts[row + 1], max(most, budget() // dy[0].size))
         sums[row] = total(sum_over(widen(dy[order[piece]]), (0,)) for piece in pieces)
     return sums

@@ -7,17 +7,17 @@
 #include "ptx_launch.cuh"
 #include "teams.cuh"
 
-constexpr int kFan = 16, kFanBits = 4, kUnroll = 4;
+constexpr int kFan = 16, kFanBits = 4;
 
-// `walk` is over y, the indices and a row of w. A thread takes `kUnroll` packs, a block apart.
-template <class T, class Key, int V, int Rank, class Index>
+// `walk` is over y, the indices and a row of w. A thread takes `Unroll` packs, a block apart.
+template <class T, class Key, int V, int Unroll, int Rank, class Index>
 __global__ void look_up(const Key* __restrict__ indices, const T* __restrict__ w, T* __restrict__ y,
                         Scale, int64 rows, int64 row_stride, Walk<Rank, 3> walk) {
-  Index first = Index(blockIdx.x) * Index(blockDim.x) * kUnroll + Index(threadIdx.x);
-  Pack<T, V> packs[kUnroll];
-  Index targets[kUnroll];
+  Index first = Index(blockIdx.x) * Index(blockDim.x) * Unroll + Index(threadIdx.x);
+  Pack<T, V> packs[Unroll];
+  Index targets[Unroll];
 #pragma unroll
-  for (int u = 0; u < kUnroll; ++u) {
+  for (int u = 0; u < Unroll; ++u) {
     auto at = walk.offsets(min(first + u * Index(blockDim.x), Index(walk.size) - 1));
     int64 row = indices[at[1]];
     bool is_valid = is_below(row, rows);
@@ -26,7 +26,7 @@ __global__ void look_up(const Key* __restrict__ indices, const T* __restrict__ w
     if (!is_valid) packs[u] = Pack<T, V>::of(Values<float, V>::all(not_a_number<float>()));
   }
 #pragma unroll
-  for (int u = 0; u < kUnroll; ++u) {
+  for (int u = 0; u < Unroll; ++u) {
     if (first + u * Index(blockDim.x) < Index(walk.size)) store_pack(y + targets[u], packs[u]);
   }
 }
@@ -34,7 +34,8 @@ __global__ void look_up(const Key* __restrict__ indices, const T* __restrict__ w
 struct Table {
   int64 count;  // of indices
   Divisor packs;
-  int64 dy_row, dy_pack, dw_row, dw_pack;
+  int64 dy_row, dw_row;
+  Walk<2, 2> places;  // of the packs in a row of dy and of dw
 };
 
 // Level 0 of the tree is dy, in sorted order. The others follow each other in `nodes`.
@@ -64,7 +65,7 @@ struct Tree {
       const A* start = node(level, 0);
       add_each([&](Index i) { return start + i * Index(table.packs.value) * V; });
     } else {
-      const T* start = dy + pack * Index(table.dy_pack);
+      const T* start = dy + table.places.offsets(pack)[0];
       add_each([&](Index i) { return start + Index(order[i]) * Index(table.dy_row); });
     }
   }
@@ -105,7 +106,7 @@ __global__ void sum_runs(const T* dy, const Place* starts, const Place* order, W
   if (row >= Index(rows)) return;
   Tree<T, V, Place, Index> tree{dy, order, nodes, table, pack};
   auto sum = tree.total(starts[row], starts[row + 1], levels);
-  scale.store<blend>(dw + (row * Index(table.dw_row) + pack * Index(table.dw_pack)), sum);
+  scale.store<blend>(dw + (row * Index(table.dw_row) + table.places.offsets(pack)[1]), sum);
 }
 
 // Where most rows have no index, they are cleared first. Then the first place of each run sums it.
@@ -122,29 +123,48 @@ __global__ void sum_few_runs(const T* dy, const Place* keys, const Place* order,
   while (step /= 2) end += extends() ? step : 0;
   Tree<T, V, Place, Index> tree{dy, order, nodes, table, pack};
   auto sum = tree.total(first, end, levels);
-  scale.store<blend>(dw + (row * Index(table.dw_row) + pack * Index(table.dw_pack)), sum);
+  scale.store<blend>(dw + (row * Index(table.dw_row) + table.places.offsets(pack)[1]), sum);
 }
 
 // With no scratch: a warp has 32 packs of one row, and searches all the indices for that row.
 template <class T, int V, class Key, class Index, Blend blend>
 __global__ void search(const T* dy, const Key* indices, T* dw, Scale scale, Table table,
                        int64 index_stride, Divisor warps, int64 rows) {
+  wait_for_turn();
+  constexpr int kBatch = 4;  // of loads that are in flight together
   int lane = threadIdx.x % 32;
   Index row = Index(blockIdx.x) * Index(blockDim.x / 32) + Index(threadIdx.x / 32);
   Index pack = warps.peel(row) * 32 + lane;
   if (row >= Index(rows)) return;
   bool live = pack < Index(table.packs.value);
   Sum<Wide<T>> sums[V];
-  for (Index first = 0; first < Index(table.count); first += 32) {
-    Index i = first + lane;
-    bool is_mine = i < Index(table.count) && int64(indices[i * Index(index_stride)]) == row;
-    for (unsigned found = __ballot_sync(0xffffffff, is_mine); found && live; found &= found - 1) {
-      Index source = first + __ffs(found) - 1;
-      auto term = load<V>(dy + (source * Index(table.dy_row) + pack * Index(table.dy_pack)));
-      for (int v = 0; v < V; ++v) sums[v].add(term[v]);
+  for (Index first = 0; first < Index(table.count); first += 32 * kBatch) {
+    bool is_mine[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      Index i = first + 32 * b + lane;
+      is_mine[b] = i < Index(table.count) && int64(indices[i * Index(index_stride)]) == row;
+    }
+    for (int b = 0; b < kBatch; ++b) {
+      for (unsigned found = __ballot_sync(0xffffffff, is_mine[b]); found && live;) {
+        Pack<T, V> terms[kBatch];
+#pragma unroll
+        for (auto& term : terms) {
+          Index source = first + 32 * b + __ffs(found) - 1;
+          term = load_pack_if<V>(
+              found, dy + (source * Index(table.dy_row) + table.places.offsets(pack)[0]), T());
+          found &= found - 1;
+        }
+        for (int v = 0; v < V; ++v) {
+          Wide<T> batch = 0;
+          for (auto& term : terms) batch += widen(term.at[v]);
+          sums[v].add(batch);
+        }
+      }
     }
   }
   Values<Wide<T>, V> sum;
   for (int v = 0; v < V; ++v) sum[v] = sums[v].total;
-  if (live) scale.store<blend>(dw + (row * Index(table.dw_row) + pack * Index(table.dw_pack)), sum);
+  if (live)
+    scale.store<blend>(dw + (row * Index(table.dw_row) + table.places.offsets(pack)[1]), sum);
 }

@@ -13,8 +13,8 @@ from anydnn.problems.embedding import Embed, EmbedBackward
 from anydnn.problems.problem import Blend, Tensor
 
 _FAN, _UNROLL = 16, 4
-_FEW, _FEW_WARPS = 128, 1 << 14
-"""So many warps search so many indices in less time than the launches of a sort take."""
+_FEW, _SEVERAL, _FEW_STEPS = 128, 768, 1 << 16
+"""A step of a warp's search has `_FEW` indices. So many steps take less than a sort's launches."""
 _SPARSE = 4
 """With so many rows for each index, clearing them all is quicker than looking for each one's."""
 
@@ -31,12 +31,13 @@ def _embed(p: Embed, target: Target) -> Kernel:
     size, (y_stride, index_stride, w_stride) = walk.axes[-1]
     width = 1 if index_stride else pack_width([y, w], size, [y_stride, w_stride])
     walk = walk.in_packs(width)
+    unroll = _UNROLL if walk.size > _UNROLL * BLOCK * target.device.multiprocessors else 1
     launch = Launch(
         "gather/embedding.look_up",
-        (w.dtype, p.indices.dtype, width, walk.rank, index_type(p.indices, w, y)),
+        (w.dtype, p.indices.dtype, width, unroll, walk.rank, index_type(p.indices, w, y)),
         (p.indices, w, y),
         (w.shape[0], w.strides[0], walk.encoded()),
-        (blocks(walk.size, BLOCK * _UNROLL),),
+        (blocks(walk.size, BLOCK * unroll),),
     )
     return assemble(p, target, launch)
 
@@ -44,14 +45,13 @@ def _embed(p: Embed, target: Target) -> Kernel:
 @offers(EmbedBackward, blends=True)
 def _embed_backward(p: EmbedBackward, target: Target) -> Iterator[Candidate]:
     dy, dw, count = p.dy, p.dw, p.indices.size
-    rows, features = dw.shape
-    width = pack_width([dy, dw], features, [dy.strides[1], dw.strides[1]])
-    packs, index = (
-        features // width,
-        index_type(p.indices, dy, dw, reach=rows * blocks(features, 32)),
-    )
-    strides = [(t.strides[0], t.strides[1] * width) for t in (dy, dw)]
-    table = (count, divisor(packs), strides)
+    rows, outer, inner = dw.shape
+    features = outer * inner
+    places = Walk(tuple((dw.shape[a], (dy.strides[a], dw.strides[a])) for a in (1, 2)))
+    width = pack_width([dy, dw], *places.axes[-1])
+    places = places.in_packs(width)
+    packs, index = places.size, index_type(p.indices, dy, dw, reach=rows * blocks(features, 32))
+    table = (count, divisor(packs), dy.strides[0], dw.strides[0], places.encoded())
 
     def search() -> Iterator[Launch]:
         warps = blocks(packs, 32)
@@ -61,6 +61,7 @@ def _embed_backward(p: EmbedBackward, target: Target) -> Iterator[Candidate]:
             (dy, p.indices, dw),
             (table, p.indices.strides[0], divisor(warps), rows),
             (blocks(rows * warps * 32),),
+            starts_early=True,
         )
 
     def sort() -> Iterator[Launch]:
@@ -90,6 +91,9 @@ def _embed_backward(p: EmbedBackward, target: Target) -> Iterator[Candidate]:
             starts_early=True,
         )
 
-    is_small = count <= _FEW and rows * blocks(packs, 32) <= _FEW_WARPS
+    # In a short table many indices are equal, and a warp adds those one after another.
+    is_short = count > max(rows, min(8 * rows, _FEW))
+    steps = rows * blocks(packs, 32) * blocks(count, _FEW)
+    is_small = count <= _SEVERAL and steps <= _FEW_STEPS and not is_short
     for way in (search, sort) if is_small else (sort, search):
         yield Candidate(way.__name__, partial(assemble, p, target, *way()))

@@ -53,7 +53,8 @@ struct Activation {
     if constexpr (kind == Kind::gelu) return normal_cdf(x) * fmax(x, A(-kFlat));
     if constexpr (kind == Kind::gelu_tanh)
       return logistic(x * (A(kLinear) + A(kCubic) * x * x)) * fmax(x, A(-kFlat));
-    if constexpr (kind == Kind::softplus) return (c * x > 0 ? x : 0) + log1p(exp(-fabs(c * x))) / c;
+    if constexpr (kind == Kind::softplus)
+      return (c * x > 0 ? x : 0) + log1p(exp(-fabs(c * x))) * (1 / c);
   }
 
   // `z` is the result for relu, sigmoid and tanh, and the input for the others.

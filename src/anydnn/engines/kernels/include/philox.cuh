@@ -13,10 +13,11 @@ struct Philox {
                            uint32(count >> 32)};
 #pragma unroll
     for (uint32 step = 0; step < Rounds; ++step) {
-      uint64 a = uint64(x[0]) * 0xD2511F53u, c = uint64(x[2]) * 0xCD9E8D57u;
+      // As products of 64 bits, these would each take a needless addition.
+      constexpr uint32 kA = 0xD2511F53u, kC = 0xCD9E8D57u;
       uint32 low = uint32(seed) + step * 0x9E3779B9u;
       uint32 high = uint32(seed >> 32) + step * 0xBB67AE85u;
-      x = {uint32(c >> 32) ^ x[1] ^ low, uint32(c), uint32(a >> 32) ^ x[3] ^ high, uint32(a)};
+      x = {__umulhi(x[2], kC) ^ x[1] ^ low, x[2] * kC, __umulhi(x[0], kA) ^ x[3] ^ high, x[0] * kA};
     }
     return x;
   }

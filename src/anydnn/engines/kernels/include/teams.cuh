@@ -34,8 +34,16 @@ struct Team {
   static T reduce(T value, Combine combine) {
     // The lanes of a team differ in the bits of their thread number from `low` up to `high`.
     int low = Across ? blockDim.x : 1, high = Across ? Threads : blockDim.x;
-    for (int mask = low; mask < high && mask < 32; mask *= 2) {
-      value = combine(value, shuffle_xor(value, mask));
+    if constexpr (!Across && sizeof(T) <= 8) {
+#pragma unroll
+      for (int mask = 1; mask < 32; mask *= 2) {
+        T both = combine(value, shuffle_xor(value, mask));
+        value = mask < high ? both : value;
+      }
+    } else {
+      for (int mask = low; mask < high && mask < 32; mask *= 2) {
+        value = combine(value, shuffle_xor(value, mask));
+      }
     }
     int step = low < 32 ? 32 : low;
     if (step < high) {

@@ -348,6 +348,9 @@ __global__ void __launch_bounds__(kBlock, Blocks) backward(O p, Scale call, Cons
   }
   if constexpr (summed == Summed::here || summed == Summed::in_parts) {
     if (sweep.is_writer() && !blockIdx.y) p.record(own, found, call, k);
+    if (summed == Summed::here && p.partials && sweep.is_writer()) {
+      static_cast<Sums<A>*>(p.partials)[own[of::partials]] = found;
+    }
     if constexpr (varying == Varying::nothing) found = found * fetch(p.scale, own[of::scale], A(1));
   }
   Pull<A> pull(found, k);

@@ -53,6 +53,23 @@ def _backward_whole(p: Operands, stages: Stages) -> Iterator[Launch]:
         yield stages.writing(p, "backward", "Summed::never")
 
 
+def _backward_pooled(p: Operands, stages: Stages) -> Iterator[Launch]:
+    """Whole groups, but many blocks for the gradient of each parameter."""
+    problem, axes = p.problem, p.problem.formula.axes
+    if stages.is_paired or problem.is_fixed or not (p.has("out") and p.has(*GRADIENTS)):
+        raise UnsupportedError("is for parameters that several groups share")
+    ends, p = p.only(*GRADIENTS), p.without(*GRADIENTS)
+    if stages.varying(axes) == "nothing":  # the sums of the groups are those parts
+        partials = p.scratch((*problem.statistics_shape, 1), 2)
+        p = p.having(partials=partials.select(problem.x.ndim, 0))
+    else:
+        inputs = p.without("out", "dresidual")
+        partials, launch = stages.partial(inputs, "partial_sums", stages.parameter_axes)
+        yield launch
+    yield stages.whole(p, "backward", axes, "Summed::here")
+    yield ends.finishing("finish_sums", partials, problem.parameter_shape)
+
+
 def _backward_split(p: Operands, stages: Stages) -> Iterator[Launch]:
     """Where an item has one parameter, the same partial sums serve groups and parameters."""
     problem, inputs = p.problem, p.without("out", "dresidual", *GRADIENTS)
@@ -92,6 +109,10 @@ def _normalize(problem: Normalize | NormalizeBackward, target: Target) -> list[C
     brief = candidate("brief", _forward_brief if is_forward else _backward_brief)
     kernel = "forward" if is_forward else "backward"
     rest = [whole, split] if stages.prefers_whole(kernel) else [split, whole]
+    if not is_forward:
+        rest.insert(
+            rest.index(whole) + (not stages.prefers_pooled()), candidate("pooled", _backward_pooled)
+        )
     return [rows, brief, *rest] if stages.prefers_brief(kernel) else [rows, *rest, brief]
 
 

@@ -41,7 +41,7 @@ __forceinline__ void normalize_row(const O& p, Scale call, const Constants& k, c
   using A = typename O::A;
   auto each = [&](auto visit) { each_pack<V, N>(is_live ? length : 0, visit); };
   // Where there are registers to spare, the parameters come with the row and not after it.
-  constexpr bool kIsEarly = N * V <= 16;
+  constexpr bool kIsEarly = N * V <= 16 && N <= 4;
   Pack<typename O::P, V> scale[N], bias[N];
   auto fetch_parameters = [&](int n, int column) {
     scale[n] = load_pack_if<V>(p.scale, p.scale + column, narrow<typename O::P>(1.0f));

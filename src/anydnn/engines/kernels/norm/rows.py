@@ -27,6 +27,9 @@ class _Load(NamedTuple):
 
 _FORWARD = _Load(32, 128, 512, 1024)
 _BACKWARD = _Load(16, 128, 512, 512, 512)
+_WARP = 32
+_TIGHT = 12
+"""So many elements of a row always fit the registers of a thread."""
 _FEW_ROUNDS = 8
 """Up to these, the blocks' partial sums are much of the work, and so blocks are few and large."""
 
@@ -60,6 +63,8 @@ def by_rows(p: Operands, target: Target) -> Kernel:
     packs = min(elements // width, load.elements // 2)
     lanes = power_of_two(max(blocks(length // width, packs), min(length // width, 8)))
     if lanes > load.most_threads:
+        lanes, packs = load.most_threads, blocks(length // width, load.most_threads)
+    if packs * width > max(elements, _TIGHT * (x.dtype.itemsize <= 4)):
         raise UnsupportedError("the rows do not fit in registers")
     rows = Walk.of(walked(x, p.columns), (a for a in x.order if a not in problem.formula.axes))
     # Few rows take as long as one thread does, so more lanes share each.
@@ -67,6 +72,8 @@ def by_rows(p: Operands, target: Target) -> Kernel:
     wanted = min(power_of_two(length // width), power_of_two(room + 1) // 2, load.most_threads)
     if wanted > lanes:
         lanes, packs = wanted, power_of_two(blocks(length // width, wanted))
+    if lanes > _WARP:  # only within a warp need they be a power of two
+        lanes = _WARP * blocks(length // width, _WARP * packs)
     block = lanes, max(load.threads // lanes, 1)
     share = blocks(rows.size, target.device.multiprocessors)
     if p.has(*GRADIENTS) and share * lanes <= _FEW_ROUNDS * load.resident:

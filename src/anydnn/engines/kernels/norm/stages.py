@@ -27,6 +27,9 @@ _SMALL_SHARE = 64 << 10
 """The bytes that one block goes over twice in the time that two more launches take."""
 _FEW_ROUNDS = 4
 """Likewise, for packs of any width."""
+_WARP = 32
+_DOUBLED_ROUNDS = 2
+"""The most rounds that are doubled to have fewer blocks."""
 _BRIEF_RUN, _BRIEF_ROUNDS = 64, 2
 """Where a pass is two launches: the bytes side by side in a block, and its most rounds."""
 _BRIEF_PARTS = 8
@@ -87,6 +90,13 @@ class Stages:
         least_run = min(split.run, _RUN // x.dtype.itemsize) // 2
         return whole.width >= split.width and whole.run >= least_run
 
+    def prefers_pooled(self) -> bool:
+        """Whether a block for each parameter's gradient would be slow, or need a second read."""
+        p, axes = self.operands, self.parameter_axes
+        if self.varying(p.problem.formula.axes) == "nothing":
+            return True
+        return self._narrowed(p, "partial_sums", axes).rounds > _FEW_ROUNDS
+
     def prefers_brief(self, kernel: str) -> bool:
         """Whether a small tensor has groups side by side, too few to keep the GPU busy if whole."""
         p = self.operands
@@ -114,7 +124,16 @@ class Stages:
 
     def whole(self, p: Operands, kernel: str, axes: Collection[int], *template: object) -> Launch:
         """With all the terms of an item in one block."""
-        return self._launch(p, kernel, self._narrowed(p, kernel, axes), axes, *template)
+        sweep = self._narrowed(p, kernel, axes)
+        # Waves of blocks each wait for memory several times, where more rounds wait once each.
+        while (
+            not sweep.across
+            and sweep.lanes > _WARP
+            and sweep.rounds <= _DOUBLED_ROUNDS
+            and sweep.tiles > self._resident(kernel)
+        ):
+            sweep = replace(sweep, block=(sweep.block[0] // 2, sweep.block[1] * 2))
+        return self._launch(p, kernel, sweep, axes, *template)
 
     def partial(self, p: Operands, kernel: str, axes: Collection[int]) -> tuple[Tensor, Launch]:
         """Partial results for each item, with their parts along a new last axis."""

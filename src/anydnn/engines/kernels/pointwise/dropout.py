@@ -1,19 +1,28 @@
 """Dropout, on dropout.cu."""
 
 import ctypes
+import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from anydnn.arrays.operands import ALIGNMENT
+from anydnn.arrays.view import channels_last
+from anydnn.cuda.device import Device
 from anydnn.engines.engine import Call, Kernel, Target, solves
-from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
+from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.inputs import sources
 from anydnn.engines.kernels.launches import Launch, assemble, blocks
+from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.dropout import Dropout, Rate
 from anydnn.problems.problem import Problem, Tensor
 
 _WIDEST = 8
-_IN_FLIGHT = 32
-"""The bytes that a thread must ask for at once, to keep a GPU's memory busy."""
+_MOST_THREADS, _STRIP = 1024, 128
+"""The channels of a tile, which has a thread for each, and the most if it need not have all."""
+_FEW = 1 << 22
+_BUSY = 1024
+"""The threads for each multiprocessor below which the time is that of one thread."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +41,36 @@ def encoded(rate: Rate) -> tuple[int, float]:
     return rate.threshold, rate.gain
 
 
-def _length(size: int, pack_bytes: int) -> int:
-    """Of a thread's run along an axis of `size`, if it has a pack at each place of the run."""
-    # A run that starts between two Philox calls takes one call more, so such runs are longer.
-    length = 8 if size % 4 else 4
-    while 0 < length * pack_bytes < _IN_FLIGHT and 2 * length <= size:
-        length *= 2
-    return length
+def _in_tiles(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch | None:
+    """For 16-bit images, which are bound by arithmetic. Small ones would leave the GPU idle."""
+    is_packed = all(t.ndim > 2 and t.is_packed(channels_last(t.ndim)) for t in (x, y))
+    if not is_packed or y.dtype.itemsize > 2 or min(x.alignment, y.alignment) < ALIGNMENT:
+        return None
+    channels, plane = y.shape[1], math.prod(y.shape[2:])
+    has_packs, lead = channels % _WIDEST == 0, 3 if plane % 4 else 0
+    strips = blocks(channels, _STRIP) if has_packs else 1
+    width = blocks(channels, strips * _WIDEST) * _WIDEST if has_packs else channels
+    is_small = y.size < _FEW or plane < _WIDEST or index_type(y) != "int"
+    is_idle = width < 0.85 * 32 * blocks(width, 32)
+    if is_small or is_idle or width > _MOST_THREADS or (has_packs and not lead):
+        return None
+    down = blocks(plane, 32 - lead)
+    cells = blocks(plane, down) if lead else 32
+    sizes = struct.pack("4i", channels, plane, cells, lead)
+    return Launch(
+        "pointwise/dropout.dropout_tiles",
+        (y.dtype, sources(key, (0, 0)), y.blend),
+        (x, key, y),
+        (encoded(rate), (*map(divisor, (width, strips, down)), sizes)),
+        (y.shape[0] * strips * down,),
+        (32 * blocks(width, 32),),
+        starts_early=True,
+    )
 
 
-def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch:
+def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate, device: Device) -> Launch:
+    if launch := _in_tiles(x, key, y, rate):
+        return launch
     positions = Tensor.empty(y.shape, y.dtype)
     *outer, (size, strides) = Walk.of([x, y, positions], range(y.ndim)).axes
     fastest = min([(size, strides), *outer], key=lambda axis: abs(axis[1][1]))
@@ -49,7 +78,10 @@ def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch:
     whole = fastest[0] if outer or size < _WIDEST else size - size % _WIDEST
     width = pack_width([x, y], whole, fastest[1][:2])
     along = fastest not in outer
-    length = max(width, _length(size, 0)) if along else _length(size, width * y.dtype.itemsize)
+    # A run that starts between two Philox calls takes one call more, so such runs are longer.
+    length = 8 if size % 4 or (along and width == 8) else 4
+    if not along:
+        width = min(width, power_of_two(y.size // (length * _BUSY * device.multiprocessors)))
     ragged = along and size % width > 0
     axes = [(blocks(size, length), (*(stride * length for stride in strides), length))]
     for n, steps in outer:
@@ -64,15 +96,18 @@ def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch:
         (x, key, y),
         (encoded(rate), (size, *strides[:2], fastest[1][2]), walk.encoded()),
         (blocks(walk.size),),
+        starts_early=True,
     )
 
 
 @solves(Dropout, name="philox", blends=True)
 def _dropout(p: Dropout, target: Target) -> Kernel:
     if not p.key.on_host:
-        return assemble(p, target, _dropping(p.x, [p.key] * 2, p.y, p.rate))
+        return assemble(p, target, _dropping(p.x, [p.key] * 2, p.y, p.rate, target.device))
     inline = _Inline(p.x, (p.key, p.key), p.y).detached()
-    kernel = assemble(inline, target, _dropping(inline.x, list(inline.words), inline.y, p.rate))
+    kernel = assemble(
+        inline, target, _dropping(inline.x, list(inline.words), inline.y, p.rate, target.device)
+    )
     words = ctypes.c_uint64 * 2
 
     def launch(pointers: Sequence[int], call: Call) -> None:

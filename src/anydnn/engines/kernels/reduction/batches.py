@@ -10,6 +10,7 @@ from anydnn.engines.kernels.teams import Teams, power_of_two
 _BYTES = 32
 """What a thread must have in flight for a GPU's memory to be kept busy."""
 _USUAL = 4
+_MANY_THREADS = 1 << 20
 _BLOCKS_PER_MULTIPROCESSOR = 4
 _LAUNCH = 4
 """The batches that a lane gets through in the time of a second launch."""
@@ -27,7 +28,9 @@ class Batches(NamedTuple):
         wanted = min(_BYTES // (teams.width * itemsize * min(inputs, 2)), 4 * usual)
         if wanted > usual and not teams.across:
             lanes = max(power_of_two(blocks(packs, wanted)), 8)
-            teams = replace(teams, lanes=min(lanes, teams.lanes))
+            # With items to spare, a warp for each waits for no other warp.
+            spare = max(power_of_two(_MANY_THREADS // teams.kept.size), 32)
+            teams = replace(teams, lanes=min(lanes, spare, teams.lanes))
         unroll = max(min(wanted, power_of_two(blocks(packs, teams.lanes))), usual)
         return cls(teams, min(unroll, most // teams.width))
 

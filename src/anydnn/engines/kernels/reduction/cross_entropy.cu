@@ -3,6 +3,7 @@
 // Teams as in teams.cuh: an item is a label, and the lanes divide its classes. The logits are read
 // once in each pass, as every lane rescales its sum of exponentials whenever its peak rises.
 #include "integers.cuh"
+#include "ptx_launch.cuh"
 #include "teams.cuh"
 
 struct Weighting {
@@ -54,6 +55,7 @@ __global__ void __launch_bounds__(kBlock)
     forward(const T* logits, const Label* labels, const Wide<T>* count, Out* losses, Wide<T>* peaks,
             Wide<T>* log_sums, Scale, Weighting weighting, Walk<KeptRank, 4> kept,
             Walk<1, 1> reduced) {
+  wait_for_turn();
   using A = Wide<T>;
   using Mine = Team<Across>;
   constexpr int kItems = Across ? V : 1, kUnroll = V > 2 ? 4 : 8;
@@ -110,6 +112,7 @@ __global__ void __launch_bounds__(kBlock)
     backward(const T* dy, const T* logits, const Label* labels, const Wide<T>* count,
              const Wide<T>* peaks, const Wide<T>* log_sums, T* dx, Scale scale, Weighting weighting,
              Walk<KeptRank, 5> kept, Walk<1, 2> reduced) {
+  wait_for_turn();
   using A = Wide<T>;
   constexpr int kItems = Across ? V : 1, kUnroll = V > 2 ? 4 : 8;
   Index item = Team<Across>::template item<Index>(), packs_of_item = reduced.size;
@@ -149,6 +152,7 @@ __global__ void __launch_bounds__(kBlock)
 template <class Label, class A, int Rank, class Index>
 __global__ void __launch_bounds__(kBlock)
     count(const Label* labels, A* counts, Scale, int64 ignored, Walk<Rank, 1> walk) {
+  wait_for_turn();
   Index found = 0, step = gridDim.x * kBlock;
 #pragma unroll 8
   for (Index i = thread_number<Index>(); i < Index(walk.size); i += step) {

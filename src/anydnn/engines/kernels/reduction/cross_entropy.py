@@ -28,6 +28,7 @@ def _launch(
         (weighting, *teams.walks),
         (teams.blocks,),
         teams.block,
+        starts_early=True,
     )
 
 
@@ -53,6 +54,11 @@ def _count(p: CountLabels, target: Target) -> Kernel:
     template = (p.labels.dtype, p.counts.dtype, walk.rank, index_type(p.labels))
     constants = (p.ignored, walk.encoded())
     launch = Launch(
-        "reduction/cross_entropy.count", template, (p.labels, p.counts), constants, p.counts.shape
+        "reduction/cross_entropy.count",
+        template,
+        (p.labels, p.counts),
+        constants,
+        p.counts.shape,
+        starts_early=True,
     )
     return assemble(p, target, launch)

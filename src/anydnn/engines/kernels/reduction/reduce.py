@@ -89,8 +89,9 @@ def _apply_and_sum(problem: ApplyAndSum, target: Target) -> Kernel:
     most = copies([problem.expression], len(inputs))
     first = _partials(problem.y, 1, wide).select(0, 0)
     teams = Teams.of([*inputs, terms], total.axes, device, [first], True, most, terms.order)
-    unroll = min(2, most // teams.width)
-    parts = Batches(teams, unroll).parts(device)
+    # It writes each pack too, so it takes as few at a time as for two inputs.
+    teams, unroll = batches = Batches.of(teams, terms.dtype.itemsize, 2, most)
+    parts = batches.parts(device)
     partials = _partials(problem.y, parts, wide)
     term, constants = functor(problem.expression)
     strides = (teams.kept if teams.across else teams.reduced).inner_strides

@@ -10,9 +10,9 @@
 #include "teams.cuh"
 
 // The quick exponential is good to far more digits than 16 bits hold.
-template <class T, class A>
+template <class T, bool IsSummed = false, class A>
 inline A exponential(A x) {
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (sizeof(T) == 2 || (IsSummed && sizeof(T) == 4)) {
     return quick_exp(x);
   } else {
     return exp(x);
@@ -73,6 +73,8 @@ struct Forward {
   template <class T, int V, class Mine, class Index, class Read, class Write>
   static Wide<T> run(Index count, Read read, Write write, Stray<T, inputs> stray = {}) {
     using A = Wide<T>;
+    // A logarithm has its exponentials only in a sum, for which the quick ones are good enough.
+    auto exponential = [](A x) { return ::exponential<T, Log>(x); };
     constexpr int I = Mine::across ? V : 1;
     Chunk<T, V, Held, Long, Index> chunk{count};
     auto fetch = [&] { return chunk.fetch(read, 0, narrow<T>(-infinity<float>())); };
@@ -92,14 +94,14 @@ struct Forward {
         if (own[i] > old[i]) sums[i].add(ones[i]), ones[i] = 0;
       }
       chunk.each([&](int h, int v) {
-        A value = widen(x[h].at[v]), power = exponential<T>(value - own[v % I]);
+        A value = widen(x[h].at[v]), power = exponential(value - own[v % I]);
         bool is_one = kOnesApart && power == 1;
         ones[v % I] += is_one, terms[v % I] += is_one ? 0 : power;
         kept[h][v] = Log ? value : power;
       });
       for (int i = 0; i < I; ++i) {
         if (Long) {
-          A shrink = exponential<T>(old[i] - own[i]);
+          A shrink = exponential(old[i] - own[i]);
           sums[i].total *= shrink, sums[i].lost *= shrink;
           sums[i].add(terms[i]);
         } else {
@@ -114,10 +116,10 @@ struct Forward {
     Values<A, I> shrink, norm;
     for (int i = 0; i < I; ++i) {
       if (kOnesApart && own[i] < peak[i]) sums[i].total += ones[i], ones[i] = 0;
-      shrink[i] = exponential<T>(own[i] - peak[i]), norm[i] = sums[i].total * shrink[i];
+      shrink[i] = exponential(own[i] - peak[i]), norm[i] = sums[i].total * shrink[i];
     }
     if (stray.exists) {
-      A power = exponential<T>(loose - peak[0]);
+      A power = exponential(loose - peak[0]);
       bool is_one = kOnesApart && power == 1;
       ones[0] += is_one, norm[0] += is_one ? 0 : power;
     }
@@ -132,7 +134,7 @@ struct Forward {
       return Log ? kept[h][v] - peak[i] - norm[i] : kept[h][v] * (shrink[i] * norm[i]);
     });
     auto result = [&](A value, int i) {
-      return Log ? value - peak[i] - norm[i] : exponential<T>(value - peak[i]) * norm[i];
+      return Log ? value - peak[i] - norm[i] : exponential(value - peak[i]) * norm[i];
     };
     while (chunk.retreat()) {
       auto x = fetch();
