@@ -184,6 +184,25 @@ def test_a_gradient_is_added_to_another_by_the_product_that_makes_it(device):
     assert [bool(p.dx.blend) for p in adjoints] == [False, True]
 
 
+@pytest.mark.parametrize("pool", [dnn.max_pool, dnn.avg_pool])
+@pytest.mark.parametrize("use", ["whole", "part", "sum"])
+def test_pooling_adds_its_gradient_to_that_of_a_skip_connection(use, pool, device):
+    def loss(x):
+        skip = dnn.softmax(x, axis=1)
+        low = dnn.log_softmax(pool(skip, 2), axis=1)
+        joined = {
+            "whole": skip,
+            "part": dnn.concat([skip, dnn.stop_gradient(x)], 1),
+            "sum": skip.sum((2, 3)),
+        }[use]
+        return (dnn.log_softmax(joined, axis=1) ** 2).sum() + (low * low).sum()
+
+    x = on(device, random((2, 6, 10, 8)).transpose(0, 3, 1, 2))
+    step = _same_when_captured(dnn.grad(loss), x)
+    (adjoint,) = (p for p in problems(step) if type(p).__name__.endswith("PoolBackward"))
+    assert bool(adjoint.dx.blend) == (device != "cpu" and use != "sum")
+
+
 def test_a_gradient_that_its_product_reads_is_not_added_to_in_place(device):
     def loss(x, w):
         x = dnn.softmax(x, axis=-1)

@@ -72,7 +72,7 @@ def compiled(
     simplify.prune(tasks)
     simplify.drop_copies(tasks)
     fuse(tasks, numbers)
-    placement.accumulate(tasks)
+    placement.accumulate(tasks, device.is_gpu)
     simplify.drop_copies(tasks)
     placement.write_parts(tasks, is_read_in_place=device.is_gpu)
     simplify.prune(tasks)

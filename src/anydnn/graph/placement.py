@@ -9,6 +9,7 @@ from anydnn.graph.tasks import Tasks
 from anydnn.problems.conv import ConvBackwardData
 from anydnn.problems.elementwise import Apply, Copy
 from anydnn.problems.expression import Input, X
+from anydnn.problems.pool import AvgPoolBackward, MaxPoolBackward
 from anydnn.problems.problem import Blend, Problem, Tensor
 from anydnn.runtime.footprints import overlap
 from anydnn.runtime.work import Task
@@ -18,36 +19,50 @@ _MOST_COMPARED = 16
 """Of the other parts. So the pass takes a time linear in the tasks."""
 
 
-def accumulate(tasks: Tasks) -> None:
-    """Where a matrix product's gradient is added to another, the product adds it."""
+def accumulate(tasks: Tasks, is_gpu: bool) -> None:
+    """Where a gradient is added to another, the pass that makes it adds it, if it does so well.
+
+    A matrix product does, and pooling on a GPU, which also takes the other with gaps.
+    """
     for index in tasks.indices():
         work = tasks[index].problem
         if not (isinstance(work, Apply) and work.expressions in _SUMS and len(work.inputs) == 2):
             continue
         total, term = sorted(work.inputs, key=lambda x: max(tasks.writers(x), default=-1))
-        if not _adds_itself(tasks, index, term, total):
+        if not _can_add(tasks, index, term, total):
             continue
         (first,), (y,) = tasks.writers(term), work.ys
-        product = tasks[first].problem.moved({term.storage: total})
-        product = product.replacing({"dx": replace(product.tensors["dx"], blend=Blend.ADD)})
-        tasks.put(first, tasks[first]._replace(problem=product, scalars=(1.0, 1.0)))
-        copy = tasks[index]._replace(problem=Copy(total, y), is_main=False)
-        tasks.put(index, None if y.storage is total.storage else copy)
+        problem = tasks[first].problem
+        pools = is_gpu and isinstance(problem, MaxPoolBackward | AvgPoolBackward)
+        is_bare = (
+            isinstance(problem, ConvBackwardData)
+            and problem.is_product
+            and not problem.has_epilogue
+        )
+        if not (pools or is_bare):
+            continue
+        adding = _moved(problem, term, total)
+        if adding is None or problem.tensors["dx"].blend:
+            continue
+        if total == term and tasks.is_whole(total):
+            copy = tasks[index]._replace(problem=Copy(total, y), is_main=False)
+            tasks.put(index, None if y.storage is total.storage else copy)
+        elif not (pools and _has_aligned_rows(y, total) and _move_users(tasks, index, y, total)):
+            continue
+        adding = adding.replacing({"dx": replace(adding.tensors["dx"], blend=Blend.ADD)})
+        tasks.put(first, tasks[first]._replace(problem=adding, scalars=(1.0, 1.0)))
 
 
-def _adds_itself(tasks: Tasks, index: int, term: Tensor, total: Tensor) -> bool:
+def _can_add(tasks: Tasks, index: int, term: Tensor, total: Tensor) -> bool:
+    """Whether nothing else reads `term`, nor `total` once that is written."""
     (y,) = tasks[index].problem.written.values()
-    if not (term == total == y and tasks.is_private(term) and tasks.is_whole(total)):
+    is_alike = (total.shape, total.dtype, total.widens) == (y.shape, y.dtype, y.widens)
+    if not (term == y and is_alike and tasks.is_private(term) and tasks.is_temporary(total)):
         return False
     first, *readers = tasks.users(term)
-    product = tasks[first].problem
-    if not isinstance(product, ConvBackwardData) or product.has_epilogue or product.dx.blend:
-        return False
-    if _names_its_route(tasks[first]):
-        return False
     is_spent = tasks.users(total)[-1] == index and tasks.are_unused([total], first - 1, index)
-    is_all = product.dx.nbytes == term.nbytes
-    return product.is_product and readers == [index] and is_spent and is_all
+    is_free = not (total.overlaps_itself or _names_its_route(tasks[first]))
+    return readers == [index] and is_spent and is_free
 
 
 def write_parts(tasks: Tasks, is_read_in_place: bool) -> None:
@@ -62,18 +77,24 @@ def write_parts(tasks: Tasks, is_read_in_place: bool) -> None:
         x, y = copy.x, copy.y
         if not (tasks.is_private(x) and tasks.is_temporary(y) and _is_free(tasks, index, x, y)):
             continue
-        users = {user: tasks[user] for user in tasks.users(x) if user != index}
-        _, *readers = users.values()
-        if any(task.problem.products or not is_read_in_place for task in readers):
-            continue
-        if any(map(_names_its_route, users.values())):
-            continue
-        moved = {user: _moved(task.problem, x, y) for user, task in users.items()}
-        if all(moved.values()):
-            tasks.put(index, None)
-            for user, problem in moved.items():
-                assert problem
-                tasks.put(user, users[user]._replace(problem=problem))
+        if is_read_in_place or len(tasks.users(x)) == 2:
+            _move_users(tasks, index, x, y)
+
+
+def _move_users(tasks: Tasks, index: int, x: Tensor, y: Tensor) -> bool:
+    """Drop the task at `index`, and give the others `y` for `x`, if they can all take its gaps."""
+    users = {user: tasks[user] for user in tasks.users(x) if user != index}
+    readers = (task.problem for user, task in users.items() if user not in tasks.writers(x))
+    if not tasks.is_private(x) or any(problem.products for problem in readers):
+        return False
+    moved = {user: _moved(task.problem, x, y) for user, task in users.items()}
+    if not all(moved.values()) or any(map(_names_its_route, users.values())):
+        return False
+    tasks.put(index, None)
+    for user, problem in moved.items():
+        assert problem
+        tasks.put(user, users[user]._replace(problem=problem))
+    return True
 
 
 def _names_its_route(task: Task) -> bool:

@@ -39,10 +39,10 @@ def _conv(
 
     def rule(t: Trace, dy: Tensor) -> None:
         dz = epilogue.backward(t, dy, passes.as_bias)
-        if t.wants("x"):
-            t.emit(passes.backward_data(dz, conjugated(t, w), t.gradient("x")))
         if t.wants("w"):
             t.emit(passes.backward_filter(dz, conjugated(t, x), t.gradient("w")))
+        if t.wants("x"):  # last, so that a capture can run the other beside it
+            t.emit(passes.backward_data(dz, conjugated(t, w), t.gradient("x")))
 
     return rule
 

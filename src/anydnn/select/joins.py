@@ -9,6 +9,7 @@ from anydnn.problems.conv import Conv, ConvBackwardData
 from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.dropout import Dropout
 from anydnn.problems.elementwise import Apply, Copies, Copy, Upload
+from anydnn.problems.expression import X
 from anydnn.problems.norm import Normalize
 from anydnn.problems.norm_product import NormProduct
 from anydnn.problems.problem import Tensor
@@ -156,6 +157,8 @@ def _norm_product(first: Task, second: Task) -> NormProduct | None:
 
 def _apply_and_sum(first: Task, second: Task) -> ApplyAndSum | None:
     work, total = first.problem, second.problem
+    if isinstance(work, Copy) and _moves_bytes(work):
+        work = Apply.of(X, (work.x,), work.y)
     if not (isinstance(work, Apply) and isinstance(total, Reduce)) or len(work.ys) > 1:
         return None
     (terms,) = work.ys
