@@ -1,23 +1,37 @@
 """Layer norm, over the axes on which memory runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from anydnn.arrays import dtypes
-from anydnn.engines.engine import Call, Kernel, Target, solves
+from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.numpy import norm as numpy_norm
 from anydnn.engines.onednn.api import Arg, Prop, Use
 from anydnn.engines.onednn.pipeline import Pipeline, kernel, reshaped
 from anydnn.engines.onednn.primitives import Layout, Primitive
 from anydnn.engines.onednn.rows import as_rows
 from anydnn.engines.onednn.sums import is_well_conditioned, runs
-from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import Norm, Normalize, NormalizeBackward
 from anydnn.problems.problem import Tensor
 
 _BOTH = Use.SCALE | Use.SHIFT
+
+
+@offers(Normalize, NormalizeBackward)
+def _layer_norm(problem: Normalize | NormalizeBackward, target: Target) -> Iterator[Candidate]:
+    """Other norms get no reason here, which would hide that of the engine for channels."""
+    formula = problem.formula
+    shape = tuple(n if axis in formula.axes else 1 for axis, n in enumerate(problem.x.shape))
+    is_per_column = all(t.shape == shape for t in (problem.scale, problem.bias) if t)
+    # A batch norm, with its residual and its running statistics, always takes in the first axis.
+    if 0 in formula.axes or formula.activation or not (formula.centered and is_per_column):
+        return
+    if isinstance(problem, Normalize):
+        yield Candidate("rows", partial(_normalize, problem, target), Rank.USUAL)
+    else:
+        yield Candidate("rows", partial(_backward, problem, target), Rank.USUAL)
 
 
 def _operands(
@@ -25,11 +39,6 @@ def _operands(
 ) -> tuple[Tensor, dict[Arg, Tensor], dict[Arg, Tensor]]:
     """x as a matrix, the statistics of its rows, and the parameters of its columns."""
     x, formula = problem.x, problem.formula
-    shape = tuple(n if axis in formula.axes else 1 for axis, n in enumerate(x.shape))
-    is_per_column = all(t.shape == shape for t in (problem.scale, problem.bias) if t)
-    # A batch norm, with its residual and its running statistics, always takes in the first axis.
-    if 0 in formula.axes or formula.activation or not (formula.centered and is_per_column):
-        raise UnsupportedError("takes only layer norm")
 
     def vector(tensor: Tensor) -> Tensor:
         return reshaped(as_rows(formula.axes, x, tensor)[1], tensor.size)
@@ -53,8 +62,7 @@ def forward(x: Tensor, eps: float, flags: int = _BOTH) -> Primitive:
     return Primitive(kind, Prop.FORWARD_TRAINING, *layouts, eps, flags)
 
 
-@solves(Normalize, name="rows")
-def normalize(problem: Normalize, target: Target) -> Kernel:
+def _normalize(problem: Normalize, target: Target) -> Kernel:
     def fill(steps: Pipeline) -> None:
         x, statistics, parameters = _operands(steps, problem)
         _, y = as_rows(problem.formula.axes, problem.x, problem.y)
@@ -75,8 +83,7 @@ def normalize(problem: Normalize, target: Target) -> Kernel:
     return Kernel(launch, built.workspace_size)
 
 
-@solves(NormalizeBackward, name="rows")
-def backward(problem: NormalizeBackward, target: Target) -> Kernel:
+def _backward(problem: NormalizeBackward, target: Target) -> Kernel:
     axes, eps = problem.formula.axes, problem.formula.eps
 
     def fill(steps: Pipeline) -> None:
