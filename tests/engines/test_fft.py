@@ -233,6 +233,7 @@ def test_threads_on_their_own_streams_and_a_capture_get_the_same_bits(gpu):
         ((1, 1, 1_000_000), (1, 1, 5000), True),
         ((1, 1, 2000, 2000), (1, 1, 9, 9), False),
         ((32, 64, 56, 56), (64, 64, 7, 7), False),
+        ((64, 1, 16000), (80, 1, 251), False),
     ],
 )
 def test_untuned_it_takes_large_filters_on_every_card(x, w, is_taken, card, monkeypatch):

@@ -12,7 +12,7 @@ from anydnn.engines.engine import Target
 from anydnn.engines.kernels.fft.blocking import RUN, TAPS, Blocking, blockings, runs
 from anydnn.engines.kernels.launches import blocks
 from anydnn.errors import UnsupportedError
-from anydnn.problems.conv import ConvBackwardFilter, ConvPass
+from anydnn.problems.conv import ConvBackwardData, ConvBackwardFilter, ConvPass
 
 _CLOCK = 1.6e9
 _BYTES_PER_CYCLE = {80: 8, 90: 15, 100: 24, 103: 24}
@@ -30,7 +30,7 @@ _COLUMNS: _Passes = {
 }
 """cuFFT's time along an axis of up to so many bytes, in passes through memory. The key says whether
 its length is a power of two."""
-_FEW_CHANNELS, _FULL_TILE, _CYCLES_PER_TERM = 8, 64, 22
+_FEW_CHANNELS, _MANY_FILTERS, _FULL_TILE, _CYCLES_PER_TERM = 8, 32, 64, 22
 _MOST = 1 << 30
 """Of positions along an axis, warps in a launch, and frequencies in a transform."""
 
@@ -94,6 +94,9 @@ def direct_time(problem: ConvPass, target: Target) -> float:
     # However few the results are, a thread takes the terms of its own one after another.
     one_sum = 0 if isinstance(problem, ConvBackwardFilter) else problem.products / y.size
     share = 0.55 if x.ndim == 3 or isinstance(problem, ConvBackwardFilter) else 0.75
+    is_bank = w.shape[0] // problem.geometry.groups >= _MANY_FILTERS
+    if is_bank and not isinstance(problem, ConvBackwardData):  # a product of taps by filters
+        share = 1.75 if x.dtype.itemsize == 2 else 1
     return _LAUNCH + problem.products / (share * rate) + one_sum * _CYCLES_PER_TERM / _CLOCK
 
 
