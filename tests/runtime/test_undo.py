@@ -23,14 +23,14 @@ def no_memory(request, monkeypatch):
     def start():
         run = Program.run
 
-        def starved(program, *args):
+        def starved(program, *args, **keywords):
             with pytest.MonkeyPatch.context() as patch:
                 if request.param == "results":
                     patch.setattr(program, "allocators", [(_fail, 1)])
                     patch.setattr(program.library, "memory_errors", (MemoryError,))
                 else:
                     patch.setattr(program.schedule, "launch", _fail)
-                return run(program, *args)
+                return run(program, *args, **keywords)
 
         monkeypatch.setattr(Program, "run", starved)
         return pytest.raises(MemoryError)

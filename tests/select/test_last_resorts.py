@@ -32,7 +32,8 @@ class LastResortError(AssertionError):
 def known_cause(card, name):
     """Why this call is known to land on a last resort, or None."""
     case, is_old = CALLS[name], CARDS[card].capability < 80
-    has_no_cores = is_old and case.op == "attention" and case.dtype != "float16"
+    has_many_queries = case.op == "attention" and case.operands["q"].shape[2] > 1
+    has_no_cores = is_old and has_many_queries and case.dtype != "float16"
     return "attention in a dtype that the card's tensor cores lack" if has_no_cores else None
 
 
