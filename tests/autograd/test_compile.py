@@ -3,6 +3,8 @@
 Most tests stop after the compiler's tracing stages, as generating code takes seconds.
 """
 
+import json
+
 import pytest
 
 import anydnn as dnn
@@ -187,8 +189,10 @@ def test_the_compilers_cache_on_disk_tells_engines_that_save_otherwise_apart(mon
     arguments = op.bind((x, weights.with_flat(torch.from_numpy(weights.flat))), {})
     planned, texts = _calls.planned.__wrapped__, set()
     for engine in "numpy", "onednn":
-        chosen = f'"{engine}"]]'
-        monkeypatch.setattr(_calls, "planned", lambda t, c=chosen: planned(t.replace("null]]", c)))
+        given, chosen = json.dumps(Options()), json.dumps(Options(engine=engine))
+        monkeypatch.setattr(
+            _calls, "planned", lambda t, c=chosen, g=given: planned(t.replace(g, c))
+        )
         texts.add(_calls.encode(op, arguments, ("x",), Options(), ""))
     assert len(texts) == 2
 

@@ -175,8 +175,7 @@ def test_a_warm_call_reads_no_tensor_but_refuses_what_the_first_would(monkeypatc
     hollow.untyped_storage().resize_(0)
     with pytest.raises(dnn.DTypeError, match="has no memory"):
         ours.softmax(hollow, axis=0)
-    with pytest.raises(dnn.ArgumentError, match="lazily negated"):
-        ours.softmax(x._neg_view(), axis=0)
+    torch.testing.assert_close(ours.softmax(x._neg_view(), axis=0), (-x).softmax(0))
     with pytest.raises((dnn.ArgumentError, dnn.DTypeError), match="axis"):
         ours.softmax(x, axis=0.0)
     forward_ad = torch.autograd.forward_ad

@@ -10,9 +10,10 @@ from anydnn.errors import CudnnError
 def log(caplog):
     def log(level):
         cudnn.set_log_level(level)
-        caplog.clear()
-        with pytest.raises(CudnnError, match="padA"):
-            cudnn.ConvolutionDescriptor(padding=(-7, 0))
+        for _ in range(2):  # the first also brings out what earlier tests have left unreported
+            caplog.clear()
+            with pytest.raises(CudnnError, match="padA"):
+                cudnn.ConvolutionDescriptor(padding=(-7, 0))
         return [(r.levelno, r.getMessage()) for r in caplog.records if r.name == "anydnn.cudnn"]
 
     yield log

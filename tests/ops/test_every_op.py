@@ -86,6 +86,8 @@ def test_lists_and_numpy_scalars_mean_the_same(name):
 
 
 NONSENSE = (object(), "nonsense", {1: 1}, 1j, [[None]], np.array(["text"]))
+TAKE_COMPLEX = ("add", "subtract", "multiply", "divide", "where")
+"""For these a complex number is a valid operand."""
 DOUBTFUL = (None, -1, 0, 1.5, True, np.nan, 2**40, 2**70, (), (1,) * 9, np.arange(99))
 """Some parameter or other takes each of these."""
 
@@ -132,7 +134,8 @@ def test_an_invalid_argument_is_named_and_nothing_is_written(name, device):
         for index, value in enumerate((*NONSENSE, *DOUBTFUL, *others)):
             error = _refusal(op, good | {key: value}, "cpu")
             message, case = str(error), f"{key}={value!r:.60} among {list(arrays(good))}"
-            if index < len(NONSENSE):
+            is_operand = type(value) is complex and key in ("a", "b") and name in TAKE_COMPLEX
+            if index < len(NONSENSE) and not is_operand:
                 assert re.match(rf"{name}: .*\b{key}\b", message), case
             elif error and not isinstance(error, dnn.OutOfMemoryError):
                 # Of two arguments that do not agree, either may be named.

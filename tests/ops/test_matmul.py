@@ -135,10 +135,10 @@ def test_a_batch_longer_than_one_launch_takes(device):
 def test_batches_run_on_cublas(dtype, gpu):
     a, b = operands((2, 3, 40, 72), (2, 3, 72, 24), dtype).values()
     for left, right, route in [
-        (a, by_columns(b), "cudnn:cublas"),
-        (a, b[:, :1], "cudnn:cublas"),
-        (heads_last(a), b, "cudnn:cublas+packed"),
-        (a[..., ::-1], b, "cudnn:cublas+packed"),
+        (a, by_columns(b), "cudnn:cublas_bare"),
+        (a, b[:, :1], "cudnn:cublas_bare"),
+        (heads_last(a), b, "cudnn:cublas_bare+packed"),
+        (a[..., ::-1], b, "cudnn:cublas_bare+packed"),
     ]:
         assert dnn.plan(dnn.matmul, *on(gpu, left, right)).engine == route
         check(dnn.matmul, reference, {"a": left, "b": right}, on=[(gpu, "cudnn")])

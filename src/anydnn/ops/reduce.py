@@ -30,8 +30,8 @@ _KINDS: dict[str, tuple[Fold, Expression]] = {
 
 @op(linear=("x",), is_linear=lambda arguments: arguments["kind"] in ("sum", "mean"))
 def _reduce(t: Trace, x: Tensor, *, kind: Any, axis: Any, keepdims: Any) -> Rule:
-    (checks.floats_or_complex if kind in ("sum", "mean") else checks.floats)(x=x)
     fold, term = _KINDS[checks.choice("kind", kind, _KINDS)]
+    (checks.floats_or_complex if kind in ("sum", "mean") else checks.floats)(x=x)
     axes = tuple(range(x.ndim)) if axis is None else checks.axes("axis", axis, x.ndim)
     dropped = () if checks.flag("keepdims", keepdims) else axes
     count = math.prod(x.shape[a] for a in axes)

@@ -129,6 +129,16 @@ __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
       }
     }
     P::template await<0>(sums);
+    if constexpr (kIsFirst && sizeof(typename F::T) == 2) {
+      // Over so few keys the weights' roundings do not average out, so their remainders count too.
+      if (g.keys < 16) {
+        weights.set([&](int n) {
+          return kept.only(n, scores[n] - widen(narrow<typename F::T>(scores[n])));
+        });
+        P::weigh(sums, weights, memory.v[tile & 1]);
+        P::template await<0>(sums);
+      }
+    }
     weights.set([&](int n) { return kept.only(n, scores[n]); });
   };
   P::arrive();

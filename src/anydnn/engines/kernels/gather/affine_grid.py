@@ -2,9 +2,11 @@
 
 import math
 
+from anydnn.arrays.view import row_major
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import divisor, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.errors import UnsupportedError
 from anydnn.problems.sampling import AffineGrid, AffineGridBackward, span
 
 _WARPS = BLOCK // 32
@@ -16,6 +18,8 @@ def _affine_grid(p: AffineGrid | AffineGridBackward, target: Target) -> Kernel:
         name, grid, more = "forward", p.grid, [p.theta.strides]
     else:
         name, grid, more = "backward", p.dgrid, []
+        if not p.shares.is_packed(row_major(p.shares.ndim)):
+            raise UnsupportedError("needs the shares in row-major order")
     rows, dims = math.prod(grid.shape[:-2]), grid.shape[-1]
     axes = zip(grid.shape[-2:0:-1], grid.strides[-2:0:-1], strict=True)
     sides = [(divisor(n), stride, 1 / max(span(n, p.align_corners), 1)) for n, stride in axes]
