@@ -53,6 +53,10 @@ def run(dtype: str, c: int, channels_last: bool) -> None:
     floats = Odd(dtype, c, channels_last, "cuda").floats
     normalized = dnn.capture(lambda x, w: dnn.dense(dnn.layer_norm(x, w[0]), w))
     normalized(floats(2, 45 * c), floats(163, 45 * c))
+    with dnn.options(engine=None):  # only cuDNN needs a long stride unfolded
+        w = dnn.to_device(np.ones((30, c, 13, 7), dtype), "cuda")
+        y, backward = dnn.vjp(dnn.conv, x, w, stride=(9, 1), padding=(12, 3))
+        backward(y)
     model = nn.Dense(c, 4099).to("cuda", dtype=dtype)
     nn.Adam(model, clip_norm=1.0).step(
         {n: dnn.multiply(p, 0.5) for n, p in model.parameters().items()}

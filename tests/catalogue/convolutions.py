@@ -151,6 +151,7 @@ def conv_backward_data(d):
     sample=lambda a: call(a.x, a.x, a.filters, padding=1),
     scaled=lambda a: {"dy": a.x, "x": a.x, "w_shape": a.w.shape, "padding": 1},
     peer=Peer([_SMALLER, IMAGE], _correlation, lambda op, dy, x: op(dy, x, _FILTERS)),
+    odd=lambda a: [call(*[a.floats(3, a.c, 20, 24)] * 2, (a.c, a.c, 3, 3), padding=1)],
     allocates=False,
 )
 def conv_backward_filter(d):

@@ -37,7 +37,7 @@ def _odd_rnns(a):
     for cell in "lstm", "gru":
         weights = dnn.RNNWeights(cell, a.c, 13, layers=2, **keywords)
         yield call(a.floats(9, 3, a.c), weights, lengths=[9, 0, 4])
-    for hidden, projection in (296, 0), (13, 5):  # for the cluster kernel and the general one
+    for hidden, projection in (296, 0), (72, 0), (13, 5):  # the last is for the general kernel
         weights = dnn.RNNWeights("lstm", a.c, hidden, projection=projection, **keywords)
         yield call(a.floats(4, 5, a.c), weights, lengths=[4, 0, 2, 1, 3])
 
@@ -155,7 +155,10 @@ def attention(d):
         lambda op, w: op(_labels(w, 2, 0, 2), w),
     ),
     kernels=lambda a: [call(a.integers(5000), a.rows), call(a.integers(200), a.array(1000, 8))],
-    odd=lambda a: [call(a.integers(35, count), a.rows) for count in (7, 4099)],
+    odd=lambda a: [
+        *(call(a.integers(35, count), a.rows) for count in (7, 4099)),
+        call(a.integers(9001, 1031), a.floats(9001, a.c)),
+    ],
 )
 def embedding(d):
     rows = d.between(1, 500 if d.is_large else 9)

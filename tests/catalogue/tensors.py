@@ -30,6 +30,10 @@ log_softmax = Record(
 )
 
 
+def _large_odd_images(a):
+    return a.floats(35, 45, 43, 63).transpose(0, 3, 1, 2)
+
+
 @record(
     sample=lambda a: call(a.x, 0.5, rng=0),
     scaled=lambda a: {"x": a.x, "p": 0.5},
@@ -39,7 +43,7 @@ log_softmax = Record(
         lambda op, x: op(x, 0.5, rng=3),
     ),
     kernels=lambda a: [call(a.channels_last(32, 63, 64, 64), 0.3)],
-    odd=lambda a: [call(a.x, 0.3, rng=1)],
+    odd=lambda a: [call(x, 0.3, rng=1) for x in (a.x, _large_odd_images(a))],
 )
 def dropout(d):
     return {"x": d.floats(*d.shape(0)), "p": d.one_of(0, 0.1, 0.5, 1), "rng": d.between(0, 99)}
