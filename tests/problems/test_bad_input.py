@@ -183,3 +183,10 @@ def test_arrays_on_different_devices(name, gpu):
         dnn.conv(**arguments | {name: host})
     assert all(p.is_unchanged for p in placed)
     assert (host == 7).all()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("op", [dnn.conv, dnn.max_pool, dnn.avg_pool])
+def test_a_plain_image_is_pointed_to_ndimage(op, dtype):
+    with pytest.raises(dnn.ArgumentError, match=r"use anydnn\.ndimage"):
+        op(np.ones((8, 8), dtype), np.ones((3, 3)) if op is dnn.conv else 3)

@@ -44,8 +44,8 @@ class Torch(Library):
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
-                "requires a gradient, which this call would cut off. Use anydnn.torch for ops "
-                "under autograd, or detach() the tensor, or work under torch.no_grad()"
+                "requires a gradient, which this call would cut off. Use anydnn.torch, if it has "
+                "this op, or detach() the tensor, or work under torch.no_grad()"
             )
         if has_tangents() and forward_ad.unpack_dual(array).tangent is not None:
             raise ArgumentError("has a tangent, which this call would cut off; pass its primal")

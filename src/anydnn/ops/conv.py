@@ -28,8 +28,8 @@ def _conv(
     coef: Any,
     **geometry: Any,
 ) -> Rule:
-    checks.floats_or_complex(x=x, w=w, bias=bias, residual=residual)
     passes, shape = Convolution.plain(x.shape, w.shape, **geometry)
+    checks.floats_or_complex(x=x, w=w, bias=bias, residual=residual)
     checks.shaped("bias", bias, w.shape[:1], "one value for each filter")
     checks.shaped("residual", residual, shape, "the result's")
     fused = Activation.parse("activation", activation, coef)

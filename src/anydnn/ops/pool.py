@@ -13,9 +13,9 @@ from anydnn.problems.problem import Tensor
 
 @op()
 def _max_pool(t: Trace, x: Tensor, *, layout: Any, **geometry: Any) -> Rule | None:
-    checks.floats(x=x)
     inner = Layout.parse(layout)
     window, shape = pool.parse(inner.inner("x", x.shape), **geometry)
+    checks.floats(x=x)
     y = t.result(inner.outer(shape), x.dtype, x.order)
     if not t.wants():
         t.emit(MaxPool(inner(x), inner(y), None, window))
@@ -65,9 +65,9 @@ def max_pool(
 
 @op(linear=("x",))
 def _avg_pool(t: Trace, x: Tensor, *, count_padding: Any, layout: Any, **geometry: Any) -> Rule:
-    checks.floats(x=x)
     inner = Layout.parse(layout)
     window, shape = pool.parse(inner.inner("x", x.shape), dilation=1, **geometry)
+    checks.floats(x=x)
     counted = checks.flag("count_padding", count_padding)
     t.emit(
         AvgPool(inner(x), inner(t.result(inner.outer(shape), x.dtype, x.order)), window, counted)
