@@ -86,6 +86,12 @@ def test_the_gradient_of_a_mask_alone(shape, flashing):
     check(dnn.attention, formula, arrays, wrt=("mask",), on=flashing)
 
 
+def test_a_mask_of_one_column_has_no_gradient(flashing):
+    q, k, v, mask = on(flashing[0][0], *operands(FLOAT16).values(), random((40, 1), FLOAT16))
+    _, backward = dnn.vjp(dnn.attention, q, k, v, mask=mask)
+    assert not values(backward(q)["mask"]).any()
+
+
 @pytest.mark.parametrize(("queries", "widths"), [(150, (512, 512)), (1, (576, 328))], ids=str)
 def test_wider_heads_without_gradients(queries, widths, flashing):
     arrays = operands(FLOAT16, heads=(4, 1), lengths=(queries, 1100), widths=widths)

@@ -104,7 +104,7 @@ class _Result:
         launch = Launch(
             "attention/flash_merge.merge",
             (whole.dtype, bool(of_parts)),
-            (self.parts, of_parts, whole, statistics),
+            (self.parts if self.count else None, of_parts, whole, statistics),
             (self.extent, whole.strides[3], self.pitch, self.count, float(sharpness)),
             (blocks(quads, BLOCK // lanes),),
             (BLOCK // lanes, lanes),
