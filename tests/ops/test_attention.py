@@ -198,6 +198,16 @@ def test_a_query_that_sees_nothing_gives_zeros(kind, anywhere):
     assert not values(dnn.attention(q, k, v, mask=mask))[1].any()
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_boolean_mask_hides_even_a_score_of_nan(queries, dtype, device):
+    q, k, v = operands(dtype, lengths=(queries, 72)).values()
+    mask = masking((2, 1, queries, 72), bool)
+    mask[0, :, 0] = mask[..., 9] = False
+    expected = values(dnn.attention(*on(device, q, k, v), mask=on(device, mask)))
+    q[0, :, 0] = k[:, :, 9] = np.nan
+    assert_equal(dnn.attention(*on(device, q, k, v), mask=on(device, mask)), expected)
+
+
 def unrounded(q, k, v, mask, **hiding):
     """PyTorch would lose the scores in the rounding of a huge mask, even in float64."""
     mask = torch.where(sight(q, k, **hiding), mask, -math.inf)

@@ -112,11 +112,12 @@ class _Scores:
         scores *= self.problem.scale
         if self.mask is not None:
             mask = part(self.mask, box)
-            if mask.dtype == np.bool_:
-                mask = np.where(mask, np.float32(0), np.float32(-np.inf))
+            if mask.dtype == np.bool_:  # fmin ignores a NaN, so this hides even a score of NaN
+                np.fmin(scores, np.where(mask, np.float32(np.nan), np.float32(-np.inf)), out=scores)
             elif self.peaks is not None and (peaks := part(self.peaks, box)).any():
-                mask = widen(mask) - peaks
-            scores += widen(mask)
+                scores += widen(mask) - peaks
+            else:
+                scores += widen(mask)
         sight.hide(scores, box, -np.inf)
         return scores
 

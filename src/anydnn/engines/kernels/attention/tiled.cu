@@ -154,7 +154,10 @@ struct Scores {
     for (int r = 0; r < Block::kRows; ++r) {
       for (int c = 0; c < 4; ++c) scores[r][c] *= g.scale.as<A>();
     }
-    read_mask([&](int r, int c, A value) { scores[r][c] += value - peak(r); });
+    read_mask([&](int r, int c, A value) {
+      const bool is_hidden = g.mask_type == MaskType::boolean && value < 0;  // even a NaN
+      scores[r][c] = is_hidden ? value : scores[r][c] + (value - peak(r));
+    });
     hide(scores, -infinity<A>());
     return scores;
   }
