@@ -86,7 +86,7 @@ def _attention(
     y = t.result((*q.shape[:3], v.shape[3]), q.dtype, q.order)
     statistics = t.keep(per_query(q)) if t.wants() else None
     operands = q, k, v, mask, *_for_engines(t, lengths, rng), y, statistics
-    forward, family = t.emit_forward(Attention(*operands, *parameters, t.wants("mask")))
+    forward, family = t.emit_forward(Attention(*operands, *parameters))
 
     def rule(t: Trace, dy: Tensor) -> None:
         gradients = {name: t.gradient(name) for name in ("q", "k", "v", "mask") if t.wants(name)}

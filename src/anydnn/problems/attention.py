@@ -91,9 +91,6 @@ class AttentionPass(Problem):
 class Attention(AttentionPass):
     """``y = dropout(softmax(scale * q @ k.T + mask)) @ v``, and 0 for a query that sees no key."""
 
-    learns_mask: bool
-    """Whether the backward pass will have a `dmask`."""
-
     outputs = ("y", "statistics")
     growing = MappingProxyType({"k": -2, "v": -2, "mask": -1})
 
@@ -124,7 +121,7 @@ class AttentionBackward(AttentionPass):
     def forward(self, y: Tensor) -> Attention:
         """The pass that writes these `statistics`."""
         given = (self.q, self.k, self.v, self.mask, self.lengths, self.key, y, self.statistics)
-        return Attention(*given, self.scale, self.causal, self.window, self.rate, bool(self.dmask))
+        return Attention(*given, self.scale, self.causal, self.window, self.rate)
 
 
 def per_query(q: Tensor) -> Tensor:

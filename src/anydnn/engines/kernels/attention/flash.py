@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
-from anydnn.engines.engine import Call, Candidate, Kernel, Rank, Target, offers
+from anydnn.engines.engine import ANY_LENGTH, Call, Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.attention import rivals
 from anydnn.engines.kernels.attention.flash_launches import (
     WIDEST,
@@ -26,11 +26,10 @@ from anydnn.problems.problem import Tensor
 
 P = TypeVar("P", bound=AttentionPass)
 
-_LONGEST = 1 << 28
 _WIDEST_KEYS = 576
 """Of 16-bit keys in a forward pass alone. The least tiles then fit every card from 8.0 on."""
 _FEW_QUERIES = 16
-_LENGTHS = (128, 1024, 8192, _LONGEST)
+_LENGTHS = (128, 1024, 8192, ANY_LENGTH.stop)
 """The keys of a few queries are divided into the parts that would suit the next of these."""
 _BY_QUERY = ("q", "y", "dy", "dq")
 
@@ -45,7 +44,7 @@ def suits(problem: AttentionPass, target: Target) -> bool:
     else:  # with one key the result is its value, of which a split would drop the last bit
         fits = is_narrow and dtype == dtypes.FLOAT32 and problem.k.shape[2] > 1
     oldest = 75 if dtype == dtypes.FLOAT16 else 80
-    return fits and capability >= oldest and max(problem.scores_shape) < _LONGEST
+    return fits and capability >= oldest and max(problem.scores_shape) < ANY_LENGTH.stop
 
 
 @offers(Attention, AttentionBackward, rank=Rank.FIRST)
