@@ -11,17 +11,15 @@ import numpy as np
 
 from anydnn.arrays.host import HostData
 from anydnn.arrays.view import Shape
-from anydnn.dask._graph import assembled
+from anydnn.dask._graph import as_dask, assembled
 from anydnn.dask._spans import Span, divided, unchanged, whole
-from anydnn.errors import ArgumentError
 from anydnn.ops import filter
 from anydnn.problems.window import Padding, Window
 
 
 def lazily(x: da.Array, recipe: filter.Recipe, w: Any) -> da.Array:
     """As the op. Each term is an array of its own, since their modes may differ."""
-    if np.isnan(x.shape).any():
-        raise ArgumentError("input has chunks of unknown size; call its compute_chunk_sizes()")
+    x = as_dask("input", x)
     results, start, is_known = [], 0, isinstance(w, HostData)
     for stages in recipe.terms:
         stop = start + sum(math.prod(size) for _, size, _, _ in stages)
