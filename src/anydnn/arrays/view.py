@@ -123,6 +123,9 @@ class View:
         strides = (*self.strides[:axis], *[0] * count, *self.strides[axis:])
         return replace(self, shape=shape, strides=strides)
 
+    def at_least_1d(self) -> Self:
+        return self if self.ndim else self.unsqueeze(0)
+
     def select(self, axis: int, index: int) -> Self:
         """The elements at `index` along `axis`, without that axis."""
         kept = [other for other in range(self.ndim) if other != axis]

@@ -59,18 +59,18 @@ def _is_linear(arguments: Arguments) -> bool:
 
 @op(tangent=_tangent, is_linear=_is_linear)
 def _ndimage(t: Trace, x: Tensor, w: Tensor | None, *, recipe: Recipe) -> Rule | None:
-    y = _ranked(t.result(x.shape, dtypes.parse(recipe.dtype), x.order))
-    x, weights = _ranked(x), conjugated(t, w) if w and recipe.conjugates else w
+    y = t.result(x.shape, dtypes.parse(recipe.dtype), x.order).at_least_1d()
+    x, weights = x.at_least_1d(), conjugated(t, w) if w and recipe.conjugates else w
     _add_up(t, y, [partial(chain.forward, t, x) for chain in _chains(x, weights, recipe)])
 
     def rule(t: Trace, dy: Tensor) -> None:
-        dy = _ranked(dy)
+        dy = dy.at_least_1d()
         if t.wants("x"):
             adjoint = w
             if w and w.dtype.kind == "c" and not recipe.conjugates:
                 adjoint = conjugated(t, uploaded(t, w))
-            chains = _chains(x, adjoint, recipe)
-            _add_up(t, _ranked(t.gradient("x")), [partial(c.backward, t, x, dy) for c in chains])
+            dx, chains = t.gradient("x").at_least_1d(), _chains(x, adjoint, recipe)
+            _add_up(t, dx, [partial(c.backward, t, x, dy) for c in chains])
         if t.wants("w"):
             dw = _window(t.gradient("w"), _stage(recipe.terms[0][0], x).size, recipe.flip)
             passes = [chain.backward_weights for chain in _chains(x, w, recipe)]
@@ -111,10 +111,6 @@ def _window(w: Tensor, size: Shape, flip: bool) -> Tensor:
     view = w.reshape(size)
     assert view
     return view.flip(range(view.ndim)) if flip else view
-
-
-def _ranked(x: Tensor) -> Tensor:
-    return x if x.ndim else x.unsqueeze(0)
 
 
 def _add_up(t: Trace, y: Tensor, writers: Sequence[Callable[[Tensor], None]]) -> None:

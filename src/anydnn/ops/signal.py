@@ -87,12 +87,12 @@ def _sliding(correlates: bool) -> Op:
         def oriented(name: str, tensor: Tensor) -> Tensor:
             """A kernel is reversed to convolve, and so is `in2` to correlate."""
             is_reversed = (name == names[1]) != (correlates and name == "in2")
-            return _ranked(tensor).flip(range(tensor.ndim) if is_reversed else ())
+            return tensor.at_least_1d().flip(range(tensor.ndim) if is_reversed else ())
 
         signal, kernel = (oriented(name, given[name]) for name in names)
         sizes = zip(signal.shape, kernel.shape, padding, strict=False)
         shape = tuple(n - k + 1 + sum(pair) for n, k, pair in sizes)
-        y = _ranked(t.result(shape, dtype, given[names[0]].order))
+        y = t.result(shape, dtype, given[names[0]].order).at_least_1d()
         arithmetic = dtype if dtypes.has_gradient(dtype) else dtypes.FLOAT64
         passes = _Passes(signal, kernel, padding or ((0, 0),), arithmetic)
         if arithmetic != dtype:
@@ -101,7 +101,7 @@ def _sliding(correlates: bool) -> Op:
         passes.forward(t, signal, kernel, y)
 
         def rule(t: Trace, dy: Tensor) -> None:
-            slope, given = passes.read(t, _ranked(dy)), {"in1": in1, "in2": in2}
+            slope, given = passes.read(t, dy.at_least_1d()), {"in1": in1, "in2": in2}
             adjoints: list[Callable[..., Problem]]
             adjoints = [passes.conv.backward_data, passes.conv.backward_filter]
             for name, other, adjoint in zip(names, names[::-1], adjoints, strict=True):
@@ -120,10 +120,6 @@ def _sliding(correlates: bool) -> Op:
         return rule
 
     return define
-
-
-def _ranked(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim else tensor.unsqueeze(0)
 
 
 def _common_dtype(in1: Tensor, in2: Tensor) -> DType:

@@ -13,15 +13,11 @@ from anydnn.problems.softmax import Softmax, SoftmaxBackward
 def _define(t: Trace, x: Tensor, axis: Any, log: bool) -> Rule:
     checks.floats(x=x)
     axes = checks.axes("axis", axis, max(x.ndim, 1))
-    y = _lifted(t.result(x.shape, x.dtype, x.order))
-    t.emit(Softmax(_lifted(x), y, axes, log))
+    y = t.result(x.shape, x.dtype, x.order).at_least_1d()
+    t.emit(Softmax(x.at_least_1d(), y, axes, log))
     return lambda t, dy: t.emit(
-        SoftmaxBackward(_lifted(dy), y, _lifted(t.gradient("x")), axes, log)
+        SoftmaxBackward(dy.at_least_1d(), y, t.gradient("x").at_least_1d(), axes, log)
     )
-
-
-def _lifted(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim else tensor.unsqueeze(0)
 
 
 @op(in_place=("x",))

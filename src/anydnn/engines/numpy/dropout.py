@@ -14,7 +14,7 @@ _RUN = 64
 
 @solves(Dropout, name="tiled", blends=True)
 def dropout(problem: Dropout, target: Target) -> Kernel:
-    rate, view = problem.rate, problem.y if problem.y.ndim else problem.y.unsqueeze(0)
+    rate, view = problem.rate, problem.y.at_least_1d()
     least = (*[1] * (view.ndim - 1), _RUN)
     grid = Grid(view.shape, fit(view.shape, view.order, budget(), least=least))
 

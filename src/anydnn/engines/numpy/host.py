@@ -67,8 +67,7 @@ def kernel(problem: Problem, run: Callable[..., None], by_name: bool = True) -> 
     written, tensors = problem.written, problem.tensors
     growing = {n: (tensors[n], axis) for n, axis in problem.growing.items() if n in tensors}
     operands = [
-        (name, _viewer(t if t.ndim else t.unsqueeze(0)), name in written, t.blend)
-        for name, t in tensors.items()
+        (name, _viewer(t.at_least_1d()), name in written, t.blend) for name, t in tensors.items()
     ]
 
     @np.errstate(all="ignore")  # NaN and infinity pass in silence, as on a GPU
