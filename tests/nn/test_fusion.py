@@ -55,6 +55,7 @@ _ROWS = {
         2,
     ),
     "dense": (lambda: [nn.Dense(4, 4), nn.BatchNorm(4), nn.Activation("elu", coef=2)], 2),
+    "instance": (lambda: [nn.InstanceNorm(4), nn.DropPath(0.5), nn.Activation("elu")], 1),
     "shared": (_shared, 3),
 }
 

@@ -61,6 +61,16 @@ _CASES = [
     _case("batch-last", nn.BatchNorm(5, **_LAST), t.BatchNorm2d(5), call=_channels_last),
     _case("layer", nn.LayerNorm((6, 5)), t.LayerNorm((6, 5))),
     _case("group", nn.GroupNorm(4, groups=2), t.GroupNorm(2, 4)),
+    _case("rms", nn.RMSNorm((6, 5), eps=0.1), t.RMSNorm((6, 5), 0.1)),
+    _case("rms-bare", nn.RMSNorm(5, affine=False), t.RMSNorm(5, elementwise_affine=False)),
+    _case("instance", nn.InstanceNorm(4), t.InstanceNorm2d(4)),
+    _case(
+        "instance-last",
+        nn.InstanceNorm(4, eps=0.1, affine=True, activation="tanh", **_LAST),
+        t.InstanceNorm1d(4, 0.1, affine=True),
+        _STEPS,
+        lambda module, x: _channels_last(module, x).tanh(),
+    ),
     _case("max", nn.MaxPool(3, stride=2, ceil_mode=True), t.MaxPool2d(3, 2, ceil_mode=True)),
     _case(
         "average",
@@ -157,6 +167,37 @@ def test_dropout_is_for_training_and_has_a_new_mask_each_time(device):
     assert_near(backward(x)["x"], first, 0)
 
 
+@pytest.mark.parametrize("shape", [(64,), (64, 3, 5, 2)], ids=str)
+def test_drop_path_drops_whole_samples_and_scales_the_rest(device, run, shape):
+    layer, twin = nn.DropPath(0.25, rng=3), dnn.Generator(3)
+    x, dy = (dnn.to_device(samples.fortran(random(shape)), device) for _ in range(2))
+    assert layer(x) is x
+
+    @run
+    def both(x, dy):
+        y, backward = dnn.vjp(layer, x, training=True)
+        return y, backward(dy)["x"]
+
+    for _ in range(3):
+        kept = dnn.dropout(np.ones(64), 0.25, rng=twin) > 0
+        for found, given in zip(both(x, dy), (x, dy), strict=True):
+            assert_near(found, (dnn.to_numpy(given).T * kept / 0.75).T, 1e-6)
+
+
+def test_drop_path_does_not_round_its_factor_to_16_bits(device):
+    x = random((32, 50), ml_dtypes.bfloat16)
+    y = nn.DropPath(0.1, rng=0)(dnn.to_device(x, device), training=True)
+    factors = dnn.dropout(np.ones((32, 1), np.float32), 0.1, rng=0)
+    assert_near(y, (x * factors).astype(x.dtype), 0)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float32", "float64"])
+def test_rms_norm_has_pytorchs_eps_for_each_dtype(kind):
+    x = torch.from_numpy(random((3, 5), scale=1e-8 if kind == "float64" else 1e-4))
+    x = x.to(getattr(torch, kind))
+    assert_near(nn.RMSNorm(5).to(dtype=kind)(x), t.RMSNorm(5, dtype=x.dtype)(x), 0.01)
+
+
 def test_recurrent_dropout_is_for_training():
     layer, x = nn.GRU(4, 3, layers=2, dropout=0.5, rng=0), random(_STEPS)
     assert np.array_equal(layer(x), nn.GRU(4, 3, layers=2, rng=0)(x))
@@ -233,6 +274,11 @@ def test_a_copy_has_parameters_of_its_own(duplicate):
         (lambda: nn.GroupNorm(6, groups=4), "groups must divide 6"),
         (lambda: nn.Activation("ReLU"), "Activation: kind must be one of"),
         (lambda: nn.Dropout(1.5), "Dropout: p"),
+        (lambda: nn.DropPath(-0.1), "DropPath: p must be a probability"),
+        (lambda: nn.DropPath(0.5)(np.ones(()), training=True), "an axis of samples"),
+        (lambda: nn.RMSNorm(4, affine=False)(random(_IMAGE)), r"RMSNorm: x must end in \(4,\)"),
+        (lambda: nn.InstanceNorm(4)(random(_IMAGE)[0]), r"must have shape \(N, 4, \*spatial\)"),
+        (lambda: nn.InstanceNorm(4)(random((3, 4))), r"InstanceNorm: .* got \(3, 4\)"),
         (lambda: nn.LSTM(2, 2, output="first"), "LSTM: output must be one of"),
         (lambda: nn.Permute((0, 2, 2)), "each once"),
         (lambda: nn.Unflatten((2, 3))(random((2, 5))), "must have size 6"),

@@ -20,10 +20,10 @@ from anydnn.nn.containers import Concat, Residual, Sequential
 from anydnn.nn.fusion import fuse
 from anydnn.nn.layer import Layer
 from anydnn.nn.linear import Conv, ConvTranspose, Dense, Embedding
-from anydnn.nn.norm import BatchNorm, GroupNorm, LayerNorm
+from anydnn.nn.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from anydnn.nn.optimizers import SGD, Adam, AdamW
 from anydnn.nn.parallel import DataParallel
-from anydnn.nn.pointwise import Activation, Dropout, Identity
+from anydnn.nn.pointwise import Activation, Dropout, DropPath, Identity
 from anydnn.nn.recurrent import GRU, LSTM, RNN
 from anydnn.nn.shapes import Flatten, Permute, Unflatten
 from anydnn.nn.spatial import AvgPool, GlobalAvgPool, MaxPool, Upsample
@@ -43,17 +43,20 @@ __all__ = [
     "ConvTranspose",
     "DataParallel",
     "Dense",
+    "DropPath",
     "Dropout",
     "Embedding",
     "Flatten",
     "GlobalAvgPool",
     "GroupNorm",
     "Identity",
+    "InstanceNorm",
     "Layer",
     "LayerNorm",
     "MaxPool",
     "MultiHeadAttention",
     "Permute",
+    "RMSNorm",
     "Residual",
     "Sequential",
     "Unflatten",

@@ -10,8 +10,8 @@ from anydnn.errors import DTypeError
 from anydnn.nn.containers import Residual, Sequential
 from anydnn.nn.layer import Layer
 from anydnn.nn.linear import Conv, ConvTranspose, Dense
-from anydnn.nn.norm import BatchNorm, GroupNorm
-from anydnn.nn.pointwise import Activation, Dropout, Identity
+from anydnn.nn.norm import BatchNorm, GroupNorm, InstanceNorm
+from anydnn.nn.pointwise import Activation, Dropout, DropPath, Identity
 from anydnn.nn.storage import describe, placed
 
 L = TypeVar("L", bound=Layer)
@@ -61,13 +61,13 @@ def _shortened(layers: dict[str, Layer]) -> dict[str, Layer]:
             kept[last] = twin = copy.copy(kept[last])  # the model may use that layer elsewhere too
             ending = {"activation": layer._keywords["kind"], "coef": layer._keywords["coef"]}
             twin._keywords = {**twin._keywords, **ending}
-        elif not _behaves_as(layer, Dropout, Identity):
+        elif not _behaves_as(layer, Dropout, DropPath, Identity):
             kept[name] = layer
     return kept
 
 
 def _can_activate(layer: Layer) -> bool:
-    kinds = Conv, ConvTranspose, Dense, BatchNorm, GroupNorm, Residual
+    kinds = Conv, ConvTranspose, Dense, BatchNorm, GroupNorm, InstanceNorm, Residual
     return _behaves_as(layer, *kinds) and not layer._keywords["activation"]
 
 

@@ -1,6 +1,6 @@
-"""Normalisation layers. With `affine`, each has a `weight` of ones and a `bias` of zeros."""
+"""Normalisation layers. With `affine`, each has a `weight` of ones, and most a `bias` of zeros."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from anydnn.nn.layer import Layer
 from anydnn.nn.state import Form
 from anydnn.ops.arguments import ActivationName, Ints, LayoutName
 from anydnn.problems import checks
+from anydnn.problems.layout import Layout
 from anydnn.runtime.undo import on_failure
 
 
@@ -95,21 +96,53 @@ class BatchNorm(_Norm):
         return y
 
 
-class LayerNorm(_Norm):
-    """`anydnn.layer_norm` over the last axes, whose sizes are `shape`: an int for one axis."""
-
-    def __init__(self, shape: Ints, *, eps: float = 1e-5, affine: bool = True) -> None:
+class _OverLastAxes(_Norm):
+    def __init__(self, shape: Ints, eps: float | None, affine: bool) -> None:
         sizes = plain(shape)
         rank = len(sizes) if isinstance(sizes, tuple) else 1
         self._keywords = {"eps": eps}
-        self._shape = checks.integers("LayerNorm: shape", sizes, rank, 1)
+        self._shape = checks.integers(f"{type(self).__name__}: shape", sizes, rank, 1)
         self._initialize(self._shape, affine)
 
+    def _axes(self, x: Any) -> Shape:
+        shape = self._shape
+        if tuple(x.shape)[-len(shape) :] != shape:
+            kind = type(self).__name__
+            raise ArgumentError(f"{kind}: x must end in {shape}; got {tuple(x.shape)}")
+        return tuple(range(-len(shape), 0))
+
+
+class LayerNorm(_OverLastAxes):
+    """`anydnn.layer_norm` over the last axes, whose sizes are `shape`: an int for one axis."""
+
+    def __init__(self, shape: Ints, *, eps: float = 1e-5, affine: bool = True) -> None:
+        super().__init__(shape, eps, affine)
+
     def forward(self, x: Any) -> Any:
-        rank = len(self._shape)
-        if tuple(x.shape[-rank:]) != self._shape:
-            raise ArgumentError(f"LayerNorm: x must end in {self._shape}; got {tuple(x.shape)}")
-        return self._normalize(dnn.layer_norm, x, axis=tuple(range(-rank, 0)))
+        return self._normalize(dnn.layer_norm, x, axis=self._axes(x))
+
+
+class RMSNorm(_OverLastAxes):
+    """`anydnn.rms_norm` over the last axes, whose sizes are `shape`. It has no bias.
+
+    As in PyTorch's module, `eps` is by default the machine epsilon of float32, or that of float64
+    for float64 data. The function's default is 1e-5.
+
+    Examples
+    --------
+    >>> from anydnn import nn
+    >>> nn.RMSNorm(2)(np.float32([1, 7]))
+    array([0.2, 1.4], dtype=float32)
+    """
+
+    def __init__(self, shape: Ints, *, eps: float | None = None, affine: bool = True) -> None:
+        super().__init__(shape, eps, affine)
+        self.bias = None
+
+    def forward(self, x: Any) -> Any:
+        if (eps := self._keywords["eps"]) is None:
+            eps = _machine_epsilon(x.dtype)
+        return dnn.rms_norm(x, self.weight, axis=self._axes(x), eps=eps)
 
 
 class GroupNorm(_Norm):
@@ -139,6 +172,52 @@ class GroupNorm(_Norm):
 
     def forward(self, x: Any) -> Any:
         return self._normalize(dnn.group_norm, x)
+
+
+class InstanceNorm(_Norm):
+    """`anydnn.instance_norm`, on (N, channels, *spatial) with one to three spatial axes.
+
+    As in PyTorch, it has a `weight` and a `bias` only with ``affine=True``. It keeps no running
+    statistics, so it does the same in training and outside it.
+
+    Examples
+    --------
+    >>> from anydnn import nn
+    >>> nn.InstanceNorm(2, eps=0)(np.float32([[[1, 3], [20, 10]]]))
+    array([[[-1.,  1.],
+            [ 1., -1.]]], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        eps: float = 1e-5,
+        affine: bool = False,
+        activation: ActivationName | None = None,
+        coef: float | None = None,
+        layout: LayoutName = "channels_first",
+    ) -> None:
+        self._keywords = {"eps": eps, "activation": activation, "coef": coef, "layout": layout}
+        self._channels = checks.integer("InstanceNorm: channels", channels, 1)
+        self._axis = -1 if Layout.parse(layout).channels_last else 1
+        self._initialize((self._channels,), affine)
+
+    def forward(self, x: Any) -> Any:
+        # With no weight, the op could not tell that an image lacks its batch axis.
+        if len(shape := x.shape) < 3 or shape[self._axis] != self._channels:
+            axes = "N, {}, *spatial" if self._axis == 1 else "N, *spatial, {}"
+            raise ArgumentError(
+                f"InstanceNorm: x must have shape ({axes.format(self._channels)}); "
+                f"got {tuple(shape)}"
+            )
+        return self._normalize(dnn.instance_norm, x)
+
+
+@cache
+def _machine_epsilon(dtype: object) -> float:
+    """That of the arithmetic on any library's `dtype`."""
+    return float(np.finfo(np.float64 if dtypes.parse(dtype) == dtypes.FLOAT64 else np.float32).eps)
 
 
 def _count(batches: np.ndarray) -> float:
