@@ -22,12 +22,26 @@ KINDS = {
     "gelu": None,
     "gelu_tanh": None,
     "softplus": 2.0,
+    "hardsigmoid": None,
+    "hardswish": None,
+    "mish": None,
+    "silu": None,
+    "relu6": None,
 }
 """Each activation, with a coefficient that is not its default."""
 MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 BLENDS = ((0.5, 0), (1, 1), (-1.5, 0.75))
 IS_BRIEF = len(dnn.devices()) > 1 and not os.environ.get("ANYDNN_FULL_TESTS")
 """On a GPU nearly every new case compiles a kernel, so the soak is left to try many."""
+
+
+def kinks(kind, coef=None):
+    """The inputs at which an activation's slope jumps."""
+    if kind in ("clipped_relu", "relu6"):
+        return 0, coef or 6
+    if kind in ("hardsigmoid", "hardswish"):
+        return -3, 3
+    return (0,) if kind in ("relu", "leaky_relu", "elu") else ()
 
 
 def examples(count):

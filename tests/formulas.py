@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from tests.cases import kinks
 from tests.reference import Kinked, torch
 
 F = torch.nn.functional
@@ -20,6 +21,12 @@ ACTIVATIONS = {
     "gelu": lambda z, coef=None: F.gelu(z),
     "gelu_tanh": lambda z, coef=None: F.gelu(z, approximate="tanh"),
     "softplus": lambda z, coef=1.0: F.softplus(z, coef, threshold=100),
+    # PyTorch's own has a slope of float32's 1/6, in float64 too.
+    "hardsigmoid": lambda z, coef=None: F.relu6(z + 3) / 6,
+    "hardswish": lambda z, coef=None: F.hardswish(z),
+    "mish": lambda z, coef=None: F.mish(z),
+    "silu": lambda z, coef=None: F.silu(z),
+    "relu6": lambda z, coef=None: F.relu6(z),
 }
 _NUMPY_MODES = {"replicate": "edge", "circular": "wrap"}
 
@@ -32,9 +39,9 @@ def _epilogue(z, bias, residual, kind, coef):
     z = z if bias is None else z + bias
     z = z if residual is None else z + residual
     y = activation(z, kind, coef)
-    if kind not in ("relu", "clipped_relu", "leaky_relu", "elu") or not z.numel():
+    if not (kinks(kind, coef) and z.numel()):
         return y
-    distance = torch.minimum(z.abs(), (z - (coef or 6)).abs()) if "clipped" in kind else z.abs()
+    distance = functools.reduce(torch.minimum, [(z - kink).abs() for kink in kinks(kind, coef)])
     return Kinked(y, distance / z.abs().max().clamp(min=1))
 
 

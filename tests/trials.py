@@ -9,14 +9,13 @@ import numpy as np
 import anydnn as dnn
 from anydnn.graph import op as definitions
 from tests import catalogue, samples
-from tests.cases import BLENDS
+from tests.cases import BLENDS, kinks
 from tests.catalogue import extremes
 from tests.catalogue.draw import arrays, mapped
 from tests.samples import DTYPES, TOLERANCES, Placed, values
 
 MANNERS = ("vjp", "call", "plan", "capture")
 _WRITTEN = ("out", "running_mean", "running_var")
-_KINKED = ("relu", "leaky_relu", "elu", "clipped_relu")
 _REPEATS = 20
 """Calls on the same memory after which a plan runs as a graph."""
 _NUDGE, _JUMP, _FEW = 2.0**-50, 1e7, 16
@@ -195,10 +194,10 @@ class Trial:
                 dy = dys[name] = self._viewed(
                     "dy", self.draw.floats(*z.shape, dtype=self._result_dtype)
                 )
-                if kind in _KINKED:
-                    top = self.arguments["coef"] or 6 if kind == "clipped_relu" else 0
+                if jumps := kinks(kind, self.arguments.get("coef")):
                     reach = 2 * TOLERANCES[np.dtype(np.float16)] + TOLERANCES[self.dtype]
-                    is_near = np.minimum(abs(z), abs(z - top)) <= reach * abs(z).max(initial=1)
+                    distance = np.min([abs(z - jump) for jump in jumps], 0)
+                    is_near = distance <= reach * abs(z).max(initial=1)
                     dys[name] = self._viewed("y", np.where(is_near, np.zeros_like(dy), dy))
         return dys
 

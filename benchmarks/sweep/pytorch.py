@@ -27,6 +27,9 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "softplus": functional.softplus,
+    "hardsigmoid": functional.hardsigmoid,
+    "hardswish": functional.hardswish,
+    "mish": functional.mish,
 }
 _REDUCTIONS = {
     "sum": torch.sum,

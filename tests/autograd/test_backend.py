@@ -92,7 +92,7 @@ def test_training_gives_eagers_outputs_gradients_and_buffers(place, graphs, log)
 def test_a_batch_norm_with_fixed_statistics_is_folded(place, graphs, log, needs_gradients):
     with torch.set_grad_enabled(needs_gradients):
         check_model(models.MobileNet().to(place, torch.float64).eval(), images(place))
-    steps = ["batch_norm + clipped_relu", "batch_norm + swish", "batch_norm"]
+    steps = ["batch_norm + clipped_relu", "batch_norm + swish", "batch_norm + hardswish"]
     assert log() == [f"conv + {s}" for s in [*steps, "batch_norm + residual"]] + ["conv"]
 
 
@@ -235,6 +235,7 @@ PROGRAMS = {
         "conv_transpose + leaky_relu"
     ],
     lambda x, w, v: F.silu(F.group_norm(conv(x, w), 2, v)): ["conv", "group_norm + swish"],
+    lambda x, w, v: F.mish(conv(x, w), inplace=True): ["conv + mish"],
     lambda x, w, v: F.elu(F.instance_norm(x, None, None, v, v), 0.5): ["instance_norm + elu"],
     lambda x, w, v: F.layer_norm(x.mT, (4,), v).relu(): ["layer_norm"],
     lambda x, w, v: F.avg_pool2d(x, 3, 2, 1, True, False): ["avg_pool"],
@@ -379,7 +380,7 @@ _FOLDED = "conv + batch_norm"
             models.MobileNet,
             False,
             "reduce-overhead",
-            [f"{_FOLDED} + {step}" for step in ("clipped_relu", "swish", "residual")],
+            [f"{_FOLDED} + {step}" for step in ("clipped_relu", "swish", "hardswish", "residual")],
         ),
         (models.Transformer, True, "reduce-overhead", []),
         (models.ResNet, False, "default", []),

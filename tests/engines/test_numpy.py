@@ -239,6 +239,9 @@ TORCH_ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "softplus": lambda x: F.softplus(x, 1.5, threshold=100),
+    "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
+    "hardswish": F.hardswish,
+    "mish": F.mish,
 }
 
 

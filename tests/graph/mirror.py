@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import anydnn
+from tests.cases import kinks
 from tests.reference import sight
 from tests.samples import TOLERANCES
 
@@ -204,8 +205,7 @@ def _kinked(function, *kinks):
 
 
 def _activated(x, kind, coef=None):
-    if kind in ("relu", "clipped_relu", "leaky_relu", "elu"):
-        _kink(x, x - (coef or 6) * (kind == "clipped_relu"))
+    _kink(*(x - jump for jump in kinks(kind, coef)))
     return {
         None: lambda: x,
         "identity": lambda: x,
@@ -219,6 +219,9 @@ def _activated(x, kind, coef=None):
         "gelu": lambda: F.gelu(x),
         "gelu_tanh": lambda: F.gelu(x, approximate="tanh"),
         "softplus": lambda: F.softplus(x, coef or 1, threshold=500),
+        "hardsigmoid": lambda: F.relu6(x + 3) / 6,
+        "hardswish": lambda: F.hardswish(x),
+        "mish": lambda: F.mish(x),
     }[kind]()
 
 

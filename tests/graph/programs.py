@@ -15,8 +15,8 @@ from tests import samples
 from tests.graph import mirror
 from tests.samples import TOLERANCES
 
-_SMOOTH = ("sigmoid", "tanh", "swish", "gelu", "gelu_tanh", "softplus", "identity")
-_KINKED = ("relu", "relu", "clipped_relu", "leaky_relu", "elu")
+_SMOOTH = ("sigmoid", "tanh", "swish", "gelu", "gelu_tanh", "softplus", "mish", "identity")
+_KINKED = ("relu", "relu", "clipped_relu", "leaky_relu", "elu", "hardsigmoid", "hardswish")
 _COEFS = {"clipped_relu": 0.75, "leaky_relu": 0.25, "elu": 0.5, "swish": 1.5, "softplus": 2.0}
 _NUMBERS = (0.5, -0.25, 2, 1, 1.5, -1)
 _SHAPES = (

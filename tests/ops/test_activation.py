@@ -16,7 +16,7 @@ def _expected(x, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_with_its_default_and_another_coefficient(kind, dtype):
     x = random((3, 347), dtype, 3)
-    x[0, :3] = 0, 6, 0.75  # on a kink, the slope is PyTorch's
+    x[0, :5] = 0, 6, 0.75, -3, 3  # on a kink, the slope is PyTorch's
     for coef in {None, KINDS[kind]}:
         check(dnn.activation, formulas.activation, {"x": x}, kind=kind, coef=coef)
 
@@ -39,11 +39,25 @@ def test_large_inputs_do_not_overflow_and_nan_stays(kind, device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kind", "x"), [("elu", -1e-6), ("tanh", 1e-6), ("softplus", -30), ("sigmoid", -30)]
+    ("kind", "x"),
+    [("elu", -1e-6), ("tanh", 1e-6), ("softplus", -30), ("sigmoid", -30), ("mish", -30)],
 )
 def test_small_results_keep_their_digits(kind, x, device):
     x = np.array([x], np.float32)
     assert_close(dnn.activation(on(device, x), kind), _expected(x, kind))
+
+
+@pytest.mark.parametrize("kind", ["hardsigmoid", "hardswish"])
+def test_the_numbers_next_to_a_kink_get_the_slope_of_their_side(kind):
+    kinks = np.repeat(np.float32([-3, 3]), 16)
+    x = np.r_[np.nextafter(kinks, 0 * kinks), kinks, np.nextafter(kinks, 2 * kinks)]
+    check(dnn.activation, formulas.activation, {"x": x}, kind=kind)
+
+
+@pytest.mark.parametrize("kind", ["silu", "relu6", "hardswish"])
+def test_a_name_that_fixes_its_coefficient_refuses_another(kind):
+    with pytest.raises(dnn.ArgumentError, match=f"coef is for .* with '{kind}'"):
+        dnn.activation(np.ones(2), kind, coef=2)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -11,7 +11,7 @@ from tests.cases import KINDS, filters
 from tests.reference import torch
 from tests.samples import TOLERANCES, channels_last, on, random, values
 
-GATED = ["swish", "gelu", "gelu_tanh"]
+GATED = ["swish", "gelu", "gelu_tanh", "hardswish", "mish"]
 
 
 def far_out(kind, coef, dtype):

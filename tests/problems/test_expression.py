@@ -121,6 +121,9 @@ _TORCH = {
     "gelu": F.gelu,
     "gelu_tanh": _gelu_tanh,
     "softplus": lambda x: F.softplus(x, 1.5, threshold=100),
+    "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
+    "hardswish": F.hardswish,
+    "mish": F.mish,
 }
 
 

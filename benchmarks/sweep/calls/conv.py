@@ -48,7 +48,7 @@ _POINTWISE = [
     Layer("ResNet", 512, 1024, (28, 28), 1, stride=2),
     Layer("MobileNetV2", 16, 96, (112, 112), 1, activation="clipped_relu"),
     Layer("MobileNetV2", 144, 24, (56, 56), 1),
-    Layer("MobileNetV3", 112, 672, (14, 14), 1, activation="relu"),
+    Layer("MobileNetV3", 112, 672, (14, 14), 1, activation="hardswish"),
     Layer("EfficientNet", 40, 240, (28, 28), 1, activation="swish"),
     Layer("EfficientNet", 672, 28, (1, 1), 1, activation="swish"),
     Layer("U-Net", 64, 2, (256, 256), 1),

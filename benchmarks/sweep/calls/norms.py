@@ -28,7 +28,7 @@ def _batch_norm(draw: Draw) -> Case:
     operands = {"x": x, "scale": vector, "bias": vector}
     if not training:
         operands |= {"running_mean": vector, "running_var": replace(vector, values="positive")}
-    activation = draw.deal((None, "relu", "relu", "swish"))
+    activation = draw.deal((None, "relu", "relu", "swish", "hardswish"))
     if activation == "relu" and draw.chance(0.4):
         operands["residual"] = x
     keywords = {"training": training, "activation": activation}

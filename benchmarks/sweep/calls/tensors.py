@@ -10,7 +10,7 @@ from benchmarks.sweep.case import Case, Operand, integers
 from benchmarks.sweep.draw import Draw
 
 _ACTIVATIONS = ("relu", "clipped_relu", "leaky_relu", "elu", "sigmoid", "tanh", "swish", "gelu")
-_ACTIVATIONS += ("gelu_tanh", "softplus")
+_ACTIVATIONS += ("gelu_tanh", "softplus", "hardsigmoid", "hardswish", "mish")
 _POINTWISE = ("add", "add a bias", "multiply", "gate", "divide", "maximum", "where", "clip")
 _POINTWISE += ("exp", "log", "sqrt", "sin")
 _REDUCTIONS = ("pool", "bias", "rows", "maximum", "norm", "whole", "argmax")

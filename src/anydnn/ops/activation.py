@@ -51,6 +51,11 @@ def activation(
     gelu          ``x * (1 + erf(x / sqrt(2))) / 2``
     gelu_tanh     ``x * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3)))/2``
     softplus      ``log(1 + exp(coef * x)) / coef``                      1
+    hardsigmoid   ``min(max(x + 3, 0), 6) / 6``
+    hardswish     ``x * hardsigmoid(x)``
+    mish          ``x * tanh(softplus(x))``
+    silu          ``x * sigmoid(x)``
+    relu6         ``min(max(x, 0), 6)``
     ============  =====================================================  ==============
 
     Parameters

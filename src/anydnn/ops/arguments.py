@@ -24,4 +24,9 @@ ActivationName = Literal[
     "gelu",
     "gelu_tanh",
     "softplus",
+    "hardsigmoid",
+    "hardswish",
+    "mish",
+    "silu",
+    "relu6",
 ]

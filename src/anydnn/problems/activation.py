@@ -17,8 +17,14 @@ KINDS: dict[str, float | None] = {
     "gelu": None,
     "gelu_tanh": None,
     "softplus": 1.0,
+    "hardsigmoid": None,
+    "hardswish": None,
+    "mish": None,
 }
 """Each activation, with the default of its coefficient if it has one."""
+
+_ALIASES = {"silu": "swish", "relu6": "clipped_relu"}
+"""Other names for an activation with its default coefficient."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,11 @@ class Activation:
 
     @classmethod
     def parse(cls, name: str, kind: object, coef: object) -> "Activation":
-        kind = checks.choice(name, "identity" if kind is None else kind, KINDS)
-        default = KINDS[kind]
+        kind = checks.choice(name, "identity" if kind is None else kind, [*KINDS, *_ALIASES])
         if coef is None:
-            return cls(kind, default or 0.0)
-        if default is None:
+            kind = _ALIASES.get(kind, kind)
+            return cls(kind, KINDS[kind] or 0.0)
+        if KINDS.get(kind) is None:
             takers = ", ".join(other for other, value in KINDS.items() if value is not None)
             raise ArgumentError(f"coef is for {takers}; got coef={coef!r} with {kind!r}")
         value = checks.number("coef", coef)

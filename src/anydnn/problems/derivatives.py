@@ -21,6 +21,7 @@ from anydnn.problems.expression import (
     sign,
     sin,
     sloped,
+    square,
     steps,
     where,
 )
@@ -141,6 +142,14 @@ def _through_slope(activation: Activation, weight: Expression, z: Expression) ->
             cubic = _CUBIC * x * x
             u, du = x * (_LINEAR + cubic), _LINEAR + 3 * cubic
             return weight * (_bell(u) * (2 * du + 6 * cubic + x * du * du * _skew(u)))
+        case "hardswish":
+            return where(abs(z) < 3, weight / 3, 0)
+        case "mish":
+            x = clip(z, -_FLAT, _FLAT)
+            up, down = activated(_SIGMOID, x), activated(_SIGMOID, -x)
+            share = 1 / (1 + down * down)
+            gate, gate_slope = up * (1 + down) * share, up * square(2 * down * share)
+            return weight * (gate_slope * (2 + x * (down - 2 * gate * up)))
     return None
 
 

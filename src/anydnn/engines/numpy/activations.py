@@ -18,6 +18,8 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 _FLAT = 1000
 """Beyond this, every gate is exactly 0 or 1."""
+_MISH_OPEN = 21
+"""Beyond this, mish is x even in float64. Up to it, ``exp(2 * x)`` fits in float32."""
 
 Out = np.ndarray | None
 
@@ -97,6 +99,35 @@ def _gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
     return _gated_slope(x * (_LINEAR + _CUBIC * x * x), x * (_LINEAR + 3 * _CUBIC * x * x))
 
 
+def _hardsigmoid(x: np.ndarray, out: Out = None) -> np.ndarray:
+    gate: np.ndarray = x.clip(-3, 3)
+    gate += 3
+    out = gate if out is None else out
+    np.multiply(gate, 1 / 6, out)
+    return out
+
+
+def _hardswish_backward(dy: np.ndarray, x: np.ndarray, out: Out) -> np.ndarray:
+    slope = (x.clip(-3, 3) + 1.5) / 3
+    slope -= (x >= 3) * slope.dtype.type(0.5)
+    return keep(slope * dy, ~(x <= -3), out)
+
+
+def _mish(x: np.ndarray, coef: float, out: Out) -> np.ndarray:
+    """``tanh(softplus(x))`` is ``n / (n + 2)``, where ``n = exp(x) * (exp(x) + 2)``."""
+    n = np.exp(x.clip(-np.inf, _MISH_OPEN))
+    n *= n + 2
+    return _gated(x, n / (n + 2), out)
+
+
+def _mish_slope(x: np.ndarray) -> np.ndarray:
+    x = x.clip(-_FLAT, _MISH_OPEN)
+    power = np.exp(x)
+    total = power * (power + 2) + 2
+    slope: np.ndarray = power * (power + 2 + 4 * x * (power + 1) / total) / total
+    return slope
+
+
 def _above_zero(x: np.ndarray, above: np.ndarray, otherwise: np.ndarray, out: Out) -> np.ndarray:
     positive = x > 0
     chosen: np.ndarray = np.add(keep(above, positive), keep(otherwise, ~positive), out)
@@ -115,6 +146,9 @@ _FORWARD: dict[str, Callable[[np.ndarray, float, Out], np.ndarray]] = {
     "gelu": lambda x, coef, out: _gated(x, normal_cdf(x), out),
     "gelu_tanh": lambda x, coef, out: _gated(x, sigmoid(x * (_LINEAR + _CUBIC * x * x)), out),
     "softplus": _softplus,
+    "hardsigmoid": lambda x, coef, out: _hardsigmoid(x, out),
+    "hardswish": lambda x, coef, out: _gated(x, _hardsigmoid(x), out),
+    "mish": _mish,
 }
 
 _BACKWARD: dict[str, Callable[[np.ndarray, np.ndarray, float, Out], np.ndarray]] = {
@@ -129,6 +163,9 @@ _BACKWARD: dict[str, Callable[[np.ndarray, np.ndarray, float, Out], np.ndarray]]
     "gelu": lambda dy, x, coef, out: _gelu_slope(x) * dy,
     "gelu_tanh": lambda dy, x, coef, out: _gelu_tanh_slope(x) * dy,
     "softplus": lambda dy, x, coef, out: sigmoid(coef * x) * dy,
+    "hardsigmoid": lambda dy, x, coef, out: keep(dy * (1 / 6), np.abs(x) < 3, out),
+    "hardswish": lambda dy, x, coef, out: _hardswish_backward(dy, x, out),
+    "mish": lambda dy, x, coef, out: _mish_slope(x) * dy,
 }
 
 

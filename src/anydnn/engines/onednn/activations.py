@@ -32,9 +32,10 @@ _ALGORITHMS = {
     "swish": Alg.ELTWISE_SWISH,
     "gelu": Alg.ELTWISE_GELU_ERF,
     "gelu_tanh": Alg.ELTWISE_GELU_TANH,
+    "hardswish": Alg.ELTWISE_HARDSWISH,
 }
-"""Its clip loses NaN, and its elu and softplus lose the digits of small results."""
-_GATED = ("swish", "gelu", "gelu_tanh")
+"""Its clip and hardsigmoid lose NaN, and its elu, softplus and mish the digits of small results."""
+_GATED = ("swish", "gelu", "gelu_tanh", "hardswish")
 """These multiply x by a gate that falls to 0, so -inf is first raised to a finite number."""
 _MAX, _HUGE = float(np.finfo(np.float32).max), 1e37
 _EXTREMES = (np.nan, -np.inf, -_MAX, -_HUGE, -1e20, 1e20, _HUGE)
@@ -67,8 +68,9 @@ def slope(steps: Pipeline, activation: Activation, dy: Tensor, z: Tensor, dz: Te
     if activation.kind not in (*_GATED, "leaky_relu"):
         raise UnsupportedError(f"has no slope of {activation.kind}")
     dy, z, dz = _flat(dy, z, dz)
-    operands = *[Layout.of(z)] * 3, activation.coef, 0, _eltwise(activation, z)
-    primitive = Primitive("eltwise_backward", _ALGORITHMS[activation.kind], *operands)
+    algorithm, *constants = _step(activation)
+    operands = *[Layout.of(z)] * 3, *constants, _eltwise(activation, z)
+    primitive = Primitive("eltwise_backward", algorithm, *operands)
     steps.run(primitive.optimized(), {Arg.SRC: z, Arg.DIFF_DST: dy}, {Arg.DIFF_SRC: dz})
 
 
@@ -110,15 +112,21 @@ def _activate(steps: Pipeline, activation: Activation, x: Tensor, y: Tensor) -> 
     # Of two operands, a maximum keeps only a NaN in the second: max(max(x, floor), x) keeps it.
     then: list[Binary | Eltwise] = [Binary(Alg.BINARY_MAX, x)]
     if kind in _GATED:
-        then.append(Eltwise(_ALGORITHMS[kind], activation.coef))
+        then.append(_step(activation))
     floor = steps.filled((1,), -_MAX if kind in _GATED else 0)
     primitive = Primitive("binary", Alg.BINARY_MAX, *map(Layout.of, (x, floor, y)), then=then)
     steps.run(primitive.optimized(), {Arg.SRC: x, Arg.SRC_1: floor}, {Arg.DST: y})
 
 
+def _step(activation: Activation) -> Eltwise:
+    """Its hardswish is ``x * clip(alpha * x + beta, 0, 1)``."""
+    constants = (1 / 6, 0.5) if activation.kind == "hardswish" else (activation.coef, 0)
+    return Eltwise(_ALGORITHMS[activation.kind], *constants)
+
+
 def _eltwise(activation: Activation, x: Tensor) -> Primitive:
-    algorithm, layout = _ALGORITHMS[activation.kind], Layout.of(x)
-    arguments = Prop.FORWARD_TRAINING, algorithm, layout, layout, activation.coef, 0
+    (algorithm, *constants), layout = _step(activation), Layout.of(x)
+    arguments = Prop.FORWARD_TRAINING, algorithm, layout, layout, *constants
     return Primitive("eltwise_forward", *arguments)
 
 
@@ -164,6 +172,8 @@ def _forward(problem: Apply, target: Target, activation: Activation) -> Kernel:
 def _backward(problem: Apply, target: Target, activation: Activation) -> Kernel:
     if activation.kind not in _GATED:
         raise UnsupportedError("leaves the slopes that are cheap to NumPy")
+    if activation.kind == "hardswish":
+        raise UnsupportedError("gives the number just below 3 the slope of those above it")
     exact = numpy_elementwise.apply(problem, target)
 
     def fill(steps: Pipeline) -> None:

@@ -78,7 +78,8 @@ class Eltwise(NamedTuple):
     """A step that applies a function to each element."""
 
     algorithm: Alg
-    coef: float
+    alpha: float
+    beta: float
 
 
 class Primitive(_Handle):
@@ -95,7 +96,7 @@ class Primitive(_Handle):
         post_ops = _Handle("post_ops", "post_ops_create")
         for number, step in enumerate(then, 1):
             if isinstance(step, Eltwise):
-                dnnl.post_ops_append_eltwise(post_ops, *step, 0)
+                dnnl.post_ops_append_eltwise(post_ops, *step)
             else:
                 dnnl.post_ops_append_binary(post_ops, step.algorithm, Layout.of(step.tensor))
                 role = number * api.ARG_ATTR_MULTIPLE_POST_OP_BASE | Arg.SRC_1

@@ -13,8 +13,14 @@ enum class Kind {
   swish,
   gelu,
   gelu_tanh,
-  softplus
+  softplus,
+  hardsigmoid,
+  hardswish,
+  mish
 };
+
+inline double reciprocal(double x) { return 1 / x; }
+inline float reciprocal(float x) { return quick_reciprocal(x); }
 
 inline double logistic(double x) { return 1 / (1 + exp(-x)); }
 inline float logistic(float x) { return quick_reciprocal(1 + expf(-x)); }
@@ -55,6 +61,14 @@ struct Activation {
       return logistic(x * (A(kLinear) + A(kCubic) * x * x)) * fmax(x, A(-kFlat));
     if constexpr (kind == Kind::softplus)
       return (c * x > 0 ? x : 0) + log1p(exp(-fabs(c * x))) * (1 / c);
+    if constexpr (kind == Kind::hardsigmoid) return x <= -3 ? 0 : x >= 3 ? 1 : (x + 3) * A(kSixth);
+    if constexpr (kind == Kind::hardswish)
+      return x <= -3 ? 0 : x >= 3 ? x : (x + 3) * A(kSixth) * x;
+    if constexpr (kind == Kind::mish) {
+      // tanh(softplus(x)) is n / (n + 2).
+      A power = exp(x), n = power * (power + 2);
+      return x > A(kMishOpen) ? x : n * reciprocal(n + 2) * fmax(x, A(-kFlat));
+    }
   }
 
   // `z` is the result for relu, sigmoid and tanh, and the input for the others.
@@ -75,6 +89,14 @@ struct Activation {
       return dy * gated_slope(linear + cubic, linear + 3 * cubic);
     }
     if constexpr (kind == Kind::softplus) return dy * logistic(c * z);
+    if constexpr (kind == Kind::hardsigmoid) return fabs(z) < 3 ? dy * A(kSixth) : 0;
+    if constexpr (kind == Kind::hardswish)
+      return z <= -3 ? 0 : z >= 3 ? dy : dy * (z * A(2 * kSixth) + A(0.5));
+    if constexpr (kind == Kind::mish) {
+      A power = exp(z), share = reciprocal(power * (power + 2) + 2);
+      A slope = power * share * (power + 2 + 4 * fmax(z, A(-kFlat)) * (power + 1) * share);
+      return z > A(kMishOpen) ? dy : dy * slope;
+    }
   }
 
  private:
@@ -82,6 +104,9 @@ struct Activation {
   static constexpr double kLinear = 1.5957691216057308, kCubic = kLinear * 0.044715;
   // Beyond this every gate is exactly 0 or 1.
   static constexpr double kFlat = 1e4;
+  // Beyond this mish is x even in double. Up to it, exp(2 x) fits in a float.
+  static constexpr double kMishOpen = 21;
+  static constexpr double kSixth = 1.0 / 6;
 
   // A factor of 0 gives 0, even with an infinite x.
   template <class A>
