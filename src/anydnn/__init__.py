@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from anydnn.ops.pool import avg_pool, max_pool
     from anydnn.ops.random import Generator
     from anydnn.ops.reduce import reduce
-    from anydnn.ops.resize import resize
+    from anydnn.ops.resize import adaptive_avg_pool, resize
     from anydnn.ops.rnn import rnn
     from anydnn.ops.rnn_weights import RNNWeights
     from anydnn.ops.sampling import affine_grid, grid_sample
@@ -107,7 +107,7 @@ else:
         "ops.pool": "avg_pool max_pool",
         "ops.random": "Generator",
         "ops.reduce": "reduce",
-        "ops.resize": "resize",
+        "ops.resize": "adaptive_avg_pool resize",
         "ops.rnn": "rnn",
         "ops.rnn_weights": "RNNWeights",
         "ops.sampling": "affine_grid grid_sample",
@@ -143,6 +143,7 @@ __all__ = [
     "UnsupportedError",
     "abs",
     "activation",
+    "adaptive_avg_pool",
     "add",
     "affine_grid",
     "argmax",

@@ -87,10 +87,29 @@ def pad(d):
     ],
 )
 def resize(d):
-    x, mode = d.image(), d.one_of("nearest", "linear")
+    x, mode = d.image(), d.one_of("nearest", "nearest_exact", "linear", "linear", "cubic", "area")
     size = tuple(d.one_of(2 * n, d.between(1, 2 * n)) for n in x.shape[2:])
-    aligned = mode == "linear" and d.flag()
-    return d.laid_out({"x": x, "size": size, "mode": mode, "align_corners": aligned}, "x")
+    scale = tuple((m + 0.3) / n for n, m in zip(x.shape[2:], size, strict=True))
+    arguments = {"x": x, "mode": mode} | d.one_of({"size": size}, {"size": size}, {"scale": scale})
+    if mode in ("linear", "cubic"):
+        arguments |= {"align_corners": d.flag(), "antialias": d.flag()}
+    return d.laid_out(arguments, "x")
+
+
+@record(
+    sample=lambda a: call(a.x, 3),
+    scaled=lambda a: {"x": a.x, "size": (a.length // 2 + 1, 7)},
+    peer=Peer(
+        [IMAGE],
+        lambda torch, x: torch.nn.functional.adaptive_avg_pool2d(x, (4, None)),
+        lambda op, x: op(x, (4, None)),
+    ),
+    odd=lambda a: [call(a.x, (2, 3)), call(a.x, (11, None))],
+)
+def adaptive_avg_pool(d):
+    x = d.image()
+    size = tuple(d.one_of(None, 1, max(n // 2, 1), d.between(1, n + 2)) for n in x.shape[2:])
+    return d.laid_out({"x": x, "size": d.one_of(size, size, 1)}, "x")
 
 
 @record(

@@ -86,6 +86,9 @@ _CASES = [
         "permute", nn.Permute((0, -1, 1, 2)), t.Identity(), call=lambda _, x: x.permute(0, 3, 1, 2)
     ),
     _case("identity", nn.Identity(), t.Identity()),
+    _case("adaptive", nn.AdaptiveAvgPool((4, None)), t.AdaptiveAvgPool2d((4, None))),
+    _case("cubic", nn.Upsample(1.7, mode="cubic"), t.Upsample(scale_factor=1.7, mode="bicubic")),
+    _case("sized", nn.Upsample(size=(3, 4), mode="area"), t.Upsample((3, 4), mode="area")),
     _case("nearest", nn.Upsample((2, 3)), t.Upsample(scale_factor=(2, 3))),
     _case("linear", nn.Upsample(2, mode="linear"), t.Upsample(scale_factor=2, mode="bilinear")),
     _case("rnn", nn.RNN(4, 3, cell="relu"), t.RNN(4, 3, nonlinearity="relu"), _STEPS, _sequence),
@@ -282,7 +285,7 @@ def test_a_copy_has_parameters_of_its_own(duplicate):
         (lambda: nn.LSTM(2, 2, output="first"), "LSTM: output must be one of"),
         (lambda: nn.Permute((0, 2, 2)), "each once"),
         (lambda: nn.Unflatten((2, 3))(random((2, 5))), "must have size 6"),
-        (lambda: nn.Upsample(1.5)(random(_IMAGE)), "Upsample: factor must be an integer"),
+        (lambda: nn.Upsample(2, size=8), "Upsample: pass either factor or size"),
         (lambda: nn.Flatten()([[1.0]]), "Flatten: x must be an array; got list"),
         (lambda: nn.Dense(2, 2).to(dtype="int8"), "dtype must be float16"),
     ],

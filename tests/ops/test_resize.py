@@ -141,7 +141,7 @@ def test_plans_graphs_and_blended_gradients(device):
         ({"size": 0}, "size must be at least 1"),
         ({"size": 2.0}, "size must be an integer"),
         ({"size": (1, 2, 8, 8)}, "size must be an integer, or one for each of the 2 spatial"),
-        ({"mode": "bilinear"}, "mode must be one of 'nearest', 'linear'"),
+        ({"mode": "bilinear"}, "mode must be one of 'nearest', 'nearest_exact', 'linear'"),
         ({"align_corners": True}, "align_corners is for mode='linear'"),
         ({"x": random((4, 4))}, r"x must have shape \(N, C, \*spatial\)"),
         ({"x": random((1, 2, 0, 4))}, "x has spatial size"),

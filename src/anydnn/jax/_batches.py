@@ -173,6 +173,7 @@ _ANY_RANK = (
     "zeros_like",
 )
 _ON_IMAGES = (
+    "adaptive_avg_pool",
     "affine_grid",
     "avg_pool",
     "conv",

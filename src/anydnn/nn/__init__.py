@@ -26,7 +26,7 @@ from anydnn.nn.parallel import DataParallel
 from anydnn.nn.pointwise import Activation, Dropout, DropPath, Identity
 from anydnn.nn.recurrent import GRU, LSTM, RNN
 from anydnn.nn.shapes import Flatten, Permute, Unflatten
-from anydnn.nn.spatial import AvgPool, GlobalAvgPool, MaxPool, Upsample
+from anydnn.nn.spatial import AdaptiveAvgPool, AvgPool, GlobalAvgPool, MaxPool, Upsample
 
 __all__ = [
     "GRU",
@@ -36,6 +36,7 @@ __all__ = [
     "Activation",
     "Adam",
     "AdamW",
+    "AdaptiveAvgPool",
     "AvgPool",
     "BatchNorm",
     "Concat",

@@ -1,12 +1,14 @@
 """Layers that change an image's size, and have no parameters."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import anydnn as dnn
+from anydnn.errors import ArgumentError
 from anydnn.graph.op import plain
 from anydnn.nn.layer import Layer
 from anydnn.ops.arguments import Ints, LayoutName, Padding
-from anydnn.problems import checks
+from anydnn.ops.resize import AdaptiveSize, ResizeMode
 from anydnn.problems.layout import Layout
 
 
@@ -75,27 +77,42 @@ class GlobalAvgPool(Layer):
         return dnn.reduce(x, "mean", axis=axes, keepdims=self._keywords["keepdims"])
 
 
+class AdaptiveAvgPool(Layer):
+    """`anydnn.adaptive_avg_pool`."""
+
+    def __init__(self, size: AdaptiveSize, *, layout: LayoutName = "channels_first") -> None:
+        self._keywords = {"size": plain(size), "layout": layout}
+
+    def forward(self, x: Any) -> Any:
+        return dnn.adaptive_avg_pool(x, **self._keywords)
+
+
 class Upsample(Layer):
-    """`anydnn.resize` to `factor` times the size: an int, or one per spatial axis."""
+    """`anydnn.resize`, with `factor` as its ``scale``, or else to `size`."""
 
     def __init__(
         self,
-        factor: Ints,
+        factor: float | Sequence[float] | None = None,
         *,
-        mode: Literal["nearest", "linear"] = "nearest",
+        size: Ints | None = None,
+        mode: ResizeMode = "nearest",
         align_corners: bool = False,
+        antialias: bool = False,
         layout: LayoutName = "channels_first",
     ) -> None:
+        if (factor is None) == (size is None):
+            raise ArgumentError(
+                f"Upsample: pass either factor or size; got factor={factor!r} and size={size!r}"
+            )
         self._keywords = {
             "factor": plain(factor),
+            "size": plain(size),
             "mode": mode,
             "align_corners": align_corners,
+            "antialias": antialias,
             "layout": layout,
         }
 
     def forward(self, x: Any) -> Any:
         keywords = dict(self._keywords)
-        _, _, *sizes = Layout.parse(keywords["layout"]).inner("Upsample: x", tuple(x.shape))
-        factors = checks.integers("Upsample: factor", keywords.pop("factor"), len(sizes), 1)
-        size = tuple(n * factor for n, factor in zip(sizes, factors, strict=True))
-        return dnn.resize(x, size, **keywords)
+        return dnn.resize(x, scale=keywords.pop("factor"), **keywords)

@@ -25,6 +25,7 @@ from anydnn.torch._recurrent import swap_rnns as swap_rnns
 __all__ = [
     "abs",
     "activation",
+    "adaptive_avg_pool",
     "add",
     "affine_grid",
     "attention",
@@ -86,6 +87,7 @@ _AFFINE = ("scale", "bias")
 
 abs = _twin(_dnn.abs, _widest)
 activation = _twin(_dnn.activation, _float32_on("cuda", kind=["softplus"]))
+adaptive_avg_pool = _twin(_dnn.adaptive_avg_pool, _widest)
 add = _twin(_dnn.add, _widest)
 affine_grid = _twin(_dnn.affine_grid, _widest)
 attention = _twin(_dnn.attention, _lower)

@@ -100,9 +100,21 @@ def _conv_transpose(a: Any, y: Shape) -> Sizes:
     return _outer(a, a.x.shape[0], filters * int(a.groups), *_grown(a, y, a.stride))
 
 
+def _adaptive(a: Any, y: Shape) -> Sizes:
+    batch, channels, *spatial = _inner(a, a.x.shape)
+    size = a.size if isinstance(a.size, list | tuple) else [_fixed(a.size)] * len(spatial)
+    axes = zip(spatial, size, strict=True)
+    return _outer(a, batch, channels, *(n if m is None else m for n, m in axes))
+
+
 def _resize(a: Any, y: Shape) -> Sizes:
-    size = a.size if isinstance(a.size, list | tuple) else _inner(a, y)[2:]
-    return _outer(a, *_inner(a, a.x.shape)[:2], *size)
+    if a.scale is None:
+        return _adaptive(a, y)
+    batch, channels, *spatial = _inner(a, a.x.shape)
+    scale = _fixed(a.scale)
+    axes = zip(spatial, scale if isinstance(scale, tuple) else [scale] * len(spatial), strict=True)
+    size = (torch.sym_int(n * factor) if factor % 1 else n * int(factor) for n, factor in axes)
+    return _outer(a, batch, channels, *size)
 
 
 def _matmul(a: Any, y: Shape) -> Sizes:
@@ -131,6 +143,7 @@ def _like_x(a: Any, y: Shape) -> Sizes:
 
 
 _RULES: dict[str, Rule] = {
+    "adaptive_avg_pool": _adaptive,
     "affine_grid": lambda a, y: (a.theta.shape[0], *_inner(a, a.shape)[2:], y[-1]),
     "attention": lambda a, y: (*a.q.shape[:3], a.v.shape[3]),
     "avg_pool": _pool,

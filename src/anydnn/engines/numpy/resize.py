@@ -1,7 +1,6 @@
 """Resizing, one axis after another. In both passes each cell is a weighted sum of a few others."""
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.host import Output, tiled, widen
 from anydnn.engines.numpy.sums import sum_over
 from anydnn.engines.numpy.tiles import Box, Grid, budget, fit
-from anydnn.problems.resize import Resize, ResizeBackward, Stretch
+from anydnn.problems.resize import Resize, ResizeBackward, Stretch, Weighting
 
 _KEPT_TAPS = 8
 _FEW_TAPS = 16
@@ -27,32 +26,49 @@ class _Taps(NamedTuple):
     weights: np.ndarray | None
 
 
-def _numerator(s: Stretch, outputs: np.ndarray) -> np.ndarray:
-    return np.asarray(np.clip(outputs * s.step + s.start, 0, (s.inputs - 1) * s.unit))
+def _curve(s: Stretch, weighting: Weighting, gaps: np.ndarray) -> np.ndarray:
+    """The weights at these distances, before the edges are seen to."""
+    if weighting in (Weighting.ONE, Weighting.MEAN):
+        return (abs(gaps) < s.radius).astype(np.float64)
+    t, u = abs(gaps) / s.width, (s.width - abs(gaps)) / s.width
+    if weighting in (Weighting.TENT, Weighting.WIDE_TENT):
+        return np.asarray(np.maximum(u, 0))
+    a = -0.75 if weighting is Weighting.CUBIC else -0.5
+    return np.where(u >= 0, u * (1 + t - (a + 2) * t * t), -a * u * np.maximum(2 - t, 0) ** 2)
 
 
-def _sources(s: Stretch, linear: bool, outputs: np.ndarray) -> _Taps:
-    if not linear:
-        return _Taps((outputs * s.step // s.unit)[None], None)
-    low, rest = np.divmod(_numerator(s, outputs), s.unit)
-    return _Taps(np.stack([low, low + (rest > 0)]), np.stack([s.unit - rest, rest]) / s.unit)
+def _runs(s: Stretch, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each cell, in a column, the places that it reads, and which of them are not padding."""
+    first, end = s.span(cells)
+    places = first + np.arange(max((end - first).max(), 1))[:, None]
+    return np.minimum(places, s.inputs - 1), places < end
 
 
-def _readers(s: Stretch, linear: bool, inputs: np.ndarray) -> _Taps:
-    def first(places: np.ndarray) -> np.ndarray:
-        """The first output that lies at or past each of `places`."""
-        found: np.ndarray = np.clip(-((s.start - places * s.unit) // s.step), 0, s.outputs)
-        return found
+def _weights(
+    s: Stretch, weighting: Weighting, outputs: np.ndarray, inputs: np.ndarray
+) -> np.ndarray:
+    """Of each of `inputs` in the matching one of `outputs`."""
 
-    if s.step:
-        low, high = first(inputs - linear), first(inputs + 1)
-    else:
-        low, high = np.zeros_like(inputs), np.full_like(inputs, s.outputs)
-    places = low + np.arange(max((high - low).max(), 1))[:, None]
-    weights = (places < high).astype(np.float64)
-    places = np.minimum(places, s.outputs - 1)
-    if linear:
-        weights *= (s.unit - abs(_numerator(s, places) - inputs * s.unit)) / s.unit
+    def gaps(outputs: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        return np.asarray(outputs * s.step + s.start - inputs * s.unit)
+
+    weights = _curve(s, weighting, gaps(outputs, inputs))
+    if weighting is Weighting.CUBIC:
+        for edge, beyond in (0, -1), (0, -2), (s.inputs - 1, 1), (s.inputs - 1, 2):
+            weights += (inputs == edge) * _curve(s, weighting, gaps(outputs, inputs + beyond))
+    elif weighting is not Weighting.ONE:
+        # A tent that is one cell wide gives the same by this rule as by repeating the edge.
+        every = np.arange(outputs.min(), outputs.max() + 1)
+        places, is_real = _runs(s, every)
+        totals = (is_real * _curve(s, weighting, gaps(every, places))).sum(0)
+        weights /= totals[outputs - every[0]]
+    return weights
+
+
+def _taps(s: Stretch, weighting: Weighting, is_gradient: bool, cells: np.ndarray) -> _Taps:
+    places, is_real = _runs(s.transposed() if is_gradient else s, cells)
+    outputs, inputs = (places, cells) if is_gradient else (cells, places)
+    weights = is_real * _weights(s, weighting, outputs, inputs)
     return _Taps(places, None if (weights == 1).all() else weights)
 
 
@@ -74,11 +90,11 @@ def _mixed(values: np.ndarray, axis: int, taps: _Taps, out: np.ndarray | None) -
 @solves(Resize, ResizeBackward, name="separable", blends=True)
 def resize(problem: Resize | ResizeBackward, target: Target) -> Kernel:
     read, written = problem.tensors.values()
-    taps_of: Callable[..., _Taps] = _sources if isinstance(problem, Resize) else _readers
+    weighting, is_gradient = problem.weighting, isinstance(problem, ResizeBackward)
     order = written.order
     # Axes that shrink go first, and leave the others less to do.
     axes = sorted(range(2, read.ndim), key=lambda a: (written.shape[a] / read.shape[a], -a))
-    axes = [axis for axis in axes if written.shape[axis] != read.shape[axis]]
+    axes = [axis for axis in axes if not problem.stretches[axis - 2].is_kept]
 
     def cost(tile: Shape) -> int:
         sizes = zip(tile, read.shape, written.shape, strict=True)
@@ -90,7 +106,7 @@ def resize(problem: Resize | ResizeBackward, target: Target) -> Kernel:
     def reach(axis: int, start: int, stop: int) -> tuple[slice, _Taps]:
         """The cells that these read, and their taps within those."""
         cells = np.arange(start, stop)
-        places, weights = taps_of(problem.stretches[axis - 2], problem.linear, cells)
+        places, weights = _taps(problem.stretches[axis - 2], weighting, is_gradient, cells)
         return slice(places.min(), places.max() + 1), _Taps(places - places.min(), weights)
 
     def run(box: Box, source: np.ndarray, result: Output) -> None:
@@ -98,7 +114,7 @@ def resize(problem: Resize | ResizeBackward, target: Target) -> Kernel:
         for axis in axes:
             window[axis], taps[axis] = reach(axis, box[axis].start, box[axis].stop)
         values, direct = source[tuple(window)].transpose(order), result.direct(box)
-        if problem.linear or written.blend:
+        if weighting is not Weighting.ONE or written.blend:
             values = values.astype(dtypes.accumulator(values.dtype), copy=False)
         for axis in axes:
             out = direct.transpose(order) if direct is not None and axis == axes[-1] else None

@@ -12,8 +12,9 @@ from anydnn.engines.kernels.images import Cells
 from anydnn.engines.kernels.indexing import divisor, index_type, width_along
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
 from anydnn.engines.kernels.teams import power_of_two
+from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Tensor
-from anydnn.problems.resize import Resize, ResizeBackward, Stretch
+from anydnn.problems.resize import Resize, ResizeBackward, Stretch, Weighting
 
 _SHORT = 128
 """The most terms that are added one after another in float32."""
@@ -34,6 +35,19 @@ def _long_divisor(value: int) -> bytes:
     return divisor(value) + struct.pack("QQ", multiplier, shift)
 
 
+def _is_linear(p: Resize | ResizeBackward) -> bool:
+    return p.weighting is Weighting.TENT
+
+
+def _stretches(p: Resize | ResizeBackward) -> Sequence[Stretch]:
+    """As the kernels take them: the nearest cell is the floor of a place."""
+    if _is_linear(p):
+        return p.stretches
+    if p.weighting is not Weighting.ONE or any(s.start + s.radius != 1 for s in p.stretches):
+        raise UnsupportedError("has only the modes 'nearest' and 'linear'")
+    return [s._replace(start=0) for s in p.stretches]
+
+
 def _launch(
     p: Resize | ResizeBackward,
     name: str,
@@ -44,7 +58,7 @@ def _launch(
     """With the arguments that all the kernels have, and a thread for each of `cells`."""
     source, result = tensors = list(p.tensors.values())
     axes = []
-    for axis, s in enumerate(p.stretches):
+    for axis, s in enumerate(_stretches(p)):
         divisors = _long_divisor(s.step or 1), _long_divisor(s.unit), not s.step, 1 / s.unit
         axes.append(
             (s.inputs, s.outputs, s.start, divisors, lanes[axis], math.prod(lanes[axis + 1 :]))
@@ -52,7 +66,7 @@ def _launch(
     long = index_type(*tensors, reach=max(s.reach for s in p.stretches))
     return Launch(
         f"gather/resize.{name}",
-        (result.dtype, p.linear, result.blend, planes, cells.type, long),
+        (result.dtype, _is_linear(p), result.blend, planes, cells.type, long),
         tensors,
         (cells.encoded, result.shape[1], axes, source.strides, result.strides),
         cells.grid,
@@ -66,7 +80,7 @@ def _forward(p: Resize, target: Target) -> Kernel:
 
 @solves(ResizeBackward, name="gather", blends=True)
 def _backward(p: ResizeBackward, target: Target) -> Kernel:
-    terms = [_most_terms(s, p.linear) for s in p.stretches]
+    terms = [_most_terms(s, _is_linear(p)) for s in _stretches(p)]
     filled = _BLOCKS_PER_MULTIPROCESSOR * BLOCK * target.device.multiprocessors
     launch = _unrolled(p, max(terms), p.dx.size < filled) or _by_teams(p, terms, filled)
     return assemble(p, target, launch)
