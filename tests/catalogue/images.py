@@ -97,7 +97,7 @@ def resize(d):
 
 
 @record(
-    sample=lambda a: call(a.x, 3),
+    sample=lambda a: call(a.x, 2),
     scaled=lambda a: {"x": a.x, "size": (a.length // 2 + 1, 7)},
     peer=Peer(
         [IMAGE],
