@@ -22,6 +22,11 @@ class Mode(NamedTuple):
     training: bool = False
     lengths: Any = None
 
+    def seen_by(self, layer: Any) -> "Mode":
+        """A frozen layer never trains. It hands the mode down as it came, for those that do."""
+        is_held = self.training and layer is not None and layer._is_frozen
+        return self._replace(training=False) if is_held else self
+
 
 class Default(Enum):
     INHERITED = "the caller's"
@@ -43,7 +48,7 @@ class FromMode:
         self._name = name
 
     def __get__(self, layer: object, owner: type | None = None) -> Any:
-        return getattr(mode.get() or _AT_FIRST, self._name)
+        return getattr((mode.get() or _AT_FIRST).seen_by(layer), self._name)
 
 
 class Caller:
@@ -116,8 +121,10 @@ class Caller:
     ) -> Any:
         kind, outer = type(layer), mode.get()
         if self._asked:
-            asked = [name for name, position in self._asked.items() if position >= len(args)]
-            kwargs = kwargs | {name: getattr(now, name) for name in asked}
+            own, asked = now.seen_by(layer), self._asked
+            kwargs = kwargs | {n: getattr(own, n) for n in asked if asked[n] >= len(args)}
+            if own is not now:
+                args = tuple(False if i == asked.get("training") else a for i, a in enumerate(args))
         # A traced call also takes back its writes to running statistics, if the model then fails.
         if current.get() is None and (not self._is_built_in or (now.training and kind.constants)):
             forward, args, kwargs = scope.run, (forward, kind.__name__, args, kwargs), {}

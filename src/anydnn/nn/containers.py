@@ -1,7 +1,7 @@
 """Layers made of layers."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, overload
 
 import anydnn as dnn
 from anydnn.errors import ArgumentError, DTypeError
@@ -12,13 +12,15 @@ from anydnn.problems import checks
 
 class _Container(Layer):
     def _adopt(self, *layers: Layer, **named: Layer) -> None:
-        kind = type(self).__name__
         for name, layer in (*((str(i), layer) for i, layer in enumerate(layers)), *named.items()):
-            if not isinstance(layer, Layer):
-                raise DTypeError(f"{kind}: {name} must be a layer; got {layer!r}")
             if not name or "." in name or hasattr(self, name):
-                raise ArgumentError(f"{kind}: a layer cannot be called {name!r}")
-            setattr(self, name, layer)
+                raise ArgumentError(f"{type(self).__name__}: a layer cannot be called {name!r}")
+            self._put(name, layer)
+
+    def _put(self, name: str, layer: Layer) -> None:
+        if not isinstance(layer, Layer):
+            raise DTypeError(f"{type(self).__name__}: {name} must be a layer; got {layer!r}")
+        setattr(self, name, layer)
 
 
 class _Row(_Container):
@@ -34,9 +36,24 @@ class _Row(_Container):
         """A layer by position or by name. One that has a name is also an attribute."""
         return self._children()[key] if isinstance(key, str) else list(self)[key]
 
+    def __setitem__(self, key: int | str, layer: Layer) -> None:
+        """Replace a layer, by position or by name. The new one takes over its name."""
+        kind, names = type(self).__name__, list(self._children())
+        if not isinstance(key, str):
+            position = checks.integer(f"{kind}: the position to assign to", key)
+            if not -len(names) <= position < len(names):
+                raise IndexError(f"{kind}: there is no position {key} among {len(names)} layers")
+            key = names[position]
+        if key not in names or key not in vars(self):
+            raise KeyError(f"{kind}: {key!r} is none of its own layers, {names}")
+        self._put(key, layer)
+
 
 class Sequential(_Row):
     """Layers one after another. Each is named by its position or by its keyword.
+
+    ``model[-1] = layer`` replaces one. A slice is a `Sequential` of the same layers, not of copies,
+    under the same names, so ``model[:-1].freeze()`` freezes all of `model` but its last layer.
 
     Examples
     --------
@@ -49,6 +66,17 @@ class Sequential(_Row):
 
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
         self._adopt(*layers, **named)
+
+    @overload
+    def __getitem__(self, key: int | str) -> Layer: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Sequential": ...
+    def __getitem__(self, key: int | str | slice) -> Layer:
+        if not isinstance(key, slice):
+            return super().__getitem__(key)
+        part = Sequential()
+        vars(part).update(list(self._children().items())[key])
+        return part
 
     def forward(self, x: Any) -> Any:
         for layer in self:

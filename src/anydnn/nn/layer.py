@@ -19,7 +19,7 @@ class Layer(Stateful):
     ----------
     training : bool
     lengths : array or None
-        Those of the call that is in progress.
+        Those of the call that is in progress. In a frozen layer `training` is always False.
 
     Examples
     --------

@@ -20,6 +20,7 @@ from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph import trees
 from anydnn.graph.lines import users_line
 from anydnn.graph.op import current
+from anydnn.graph.scope import refuse_in_capture
 from anydnn.graph.traced import Traced, view_of
 from anydnn.nn.storage import conflicts, describe, mismatches, overwrite, placed, refuse
 from anydnn.nn.watch import Watch, fields_of, is_record, is_state
@@ -47,6 +48,7 @@ class Stateful(trees.Leaf):
     """The floating-point array attributes that are moved and saved, but have no gradient."""
     _keywords: Mapping[str, Any] = {}
     """What a built-in layer passes to its op."""
+    _is_frozen = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -54,8 +56,35 @@ class Stateful(trees.Leaf):
             raise DTypeError(f"{cls.__name__}: a layer cannot have slots, which hide its state")
 
     def parameters(self) -> dict[str, Any]:
-        """The arrays that have gradients, by name. A shared one comes under its first name."""
+        """The arrays that have gradients, by name. A shared one comes under its first name.
+
+        Those of frozen layers are left out.
+        """
         return {name: _present(name, *place) for name, place in self._variables().items()}
+
+    def freeze(self) -> Self:
+        """Stop this layer and all below it from learning, and return it.
+
+        Their parameters leave `parameters`, get no gradient and are not updated. They run as in
+        inference whatever ``training`` is, so batch norms keep their statistics and dropout is
+        off. Gradients still pass through them to earlier layers. Optimizers and captured
+        functions that exist already follow the change.
+
+        A tied parameter is frozen while any layer that holds it is. A layer that is put in
+        later, such as a new head, is not frozen.
+
+        Examples
+        --------
+        >>> from anydnn import nn
+        >>> model = nn.Sequential(body=nn.Dense(4, 4), head=nn.Dense(4, 2)).freeze()
+        >>> list(model.head.unfreeze().parameters()), list(model.parameters())
+        (['weight', 'bias'], ['head.weight', 'head.bias'])
+        """
+        return self._freeze_all(True)
+
+    def unfreeze(self) -> Self:
+        """Undo `freeze` for this layer and all below it, and return it. Those above may stay so."""
+        return self._freeze_all(False)
 
     def state_dict(self) -> dict[str, Any]:
         """The parameters and running statistics under PyTorch's names. They are not copies."""
@@ -186,8 +215,9 @@ class Stateful(trees.Leaf):
         own = self._own_parameters().items()
         shapes = [f"{name} {shape_after(tuple(a.shape), steps)}" for name, (a, steps) in own]
         line = f"{type(self).__name__}({', '.join(shapes + keywords)})"
-        if count := sum(math.prod(array.shape) for array in self.parameters().values()):
-            line += f"  # {count:,} parameters"
+        if total := _count(place for place, _ in self._uses()):
+            frozen = total - _count(self._variables().values())
+            line += f"  # {total:,} parameters" + f", {frozen:,} frozen" * bool(frozen)
         children = [f"{name or 'body'}: {child!r}" for name, child in self._children().items()]
         return "\n".join([line, *(textwrap.indent(child, "  ") for child in children)])
 
@@ -255,7 +285,7 @@ class Stateful(trees.Leaf):
         }
 
     def _uses(self) -> Iterable[tuple[Place, list[str]]]:
-        """Each parameter, with every name that it has."""
+        """Each parameter, frozen or not, with every name that it has."""
         found: dict[tuple[int, Steps], tuple[Place, list[str]]] = {}
         for prefix, layer in self._layers():
             for name, (array, steps) in layer._own_parameters().items():
@@ -263,8 +293,25 @@ class Stateful(trees.Leaf):
         return found.values()
 
     def _variables(self) -> dict[str, Place]:
-        """Each parameter under its first name."""
-        return {names[0]: place for place, names in self._uses()}
+        """Each parameter that is not frozen, under its first name."""
+        frozen = {
+            id(array)
+            for _, layer in self._layers()
+            if layer._is_frozen
+            for array in layer._stored().values()
+        }
+        return {names[0]: place for place, names in self._uses() if id(place[0]) not in frozen}
+
+    def _freeze_all(self, is_frozen: bool) -> Self:
+        refuse_in_capture(f"whether {type(self).__name__} is frozen")
+        for _, layer in self._layers():
+            layer._set_frozen(is_frozen)
+        return self
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        if is_frozen != self._is_frozen:
+            vars(self)["_is_frozen"] = is_frozen
+            Watch.changes += 1
 
     def _generators(self) -> dict[str, Generator]:
         return {
@@ -296,6 +343,10 @@ def _members(group: Any, prefix: str = "") -> dict[str, Any]:
         elif prefix or key != "_keywords":
             found |= _members(value, f"{prefix}{key}.")
     return found
+
+
+def _count(places: Iterable[Place]) -> int:
+    return sum(math.prod(shape_after(tuple(array.shape), steps)) for array, steps in places)
 
 
 def _present(name: str, array: Any, steps: Steps) -> Any:

@@ -1,4 +1,4 @@
-"""Seeing that a layer's arrays or layers have been replaced, which a capture must know."""
+"""Seeing that a layer has been frozen, or given other arrays or layers, as a capture must."""
 
 from collections.abc import Collection, Iterator, ValuesView
 from itertools import chain
@@ -71,7 +71,8 @@ class Watch:
 
 
 def _state(attributes: dict[str, Any]) -> list[Any]:
-    return [value for name, value in attributes.items() if name != "_keywords" and is_state(value)]
+    held = [value for name, value in attributes.items() if name != "_keywords" and is_state(value)]
+    return [attributes.get("_is_frozen", False), *held]
 
 
 def _held(value: object) -> list[Any]:
