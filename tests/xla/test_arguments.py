@@ -10,7 +10,6 @@ import pytest
 
 import anydnn as dnn
 import anydnn.jax
-from anydnn import nn
 from tests.samples import assert_close, assert_equal, random
 
 pytestmark = pytest.mark.usefixtures("place")
@@ -189,11 +188,6 @@ def second(x):
     return jax.grad(lambda x: jax.grad(lambda x: dnn.softmax(x)[0, 0])(x).sum())(x)
 
 
-class Doubled(nn.Layer):
-    def forward(self, x):
-        return 2 * x
-
-
 _NO_DATA = dnn.DTypeError, "JAX tracer.*use jax.grad and jax.jit"
 REFUSED = [
     (lambda x: dnn.exp(x, out=x), dnn.ArgumentError, "exp: cannot write to out.*use the result"),
@@ -219,8 +213,6 @@ REFUSED = [
     (lambda x: dnn.vjp(dnn.exp, x), *_NO_DATA),
     (lambda x: dnn.plan(dnn.exp, x), *_NO_DATA),
     (lambda x: dnn.capture(dnn.exp)(x), *_NO_DATA),
-    (lambda x: nn.Dense(2, 2, rng=0)(x), dnn.DTypeError, "w belongs to a layer"),
-    (lambda x: Doubled()(x), *_NO_DATA),
     (dnn.to_numpy, *_NO_DATA),
 ]
 

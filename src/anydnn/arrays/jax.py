@@ -20,9 +20,9 @@ class Jax(Protocols):
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if isinstance(array, jax.core.Tracer):
             raise DTypeError(
-                "is a JAX tracer, which has no data. Inside JAX's transformations only the ops "
-                "take it: use jax.grad and jax.jit in the place of anydnn's grad, vjp, capture "
-                "and plan, and call the ops in the place of layers"
+                "is a JAX tracer, which has no data. Inside JAX's transformations only ops and "
+                "layers take it: use jax.grad and jax.jit in the place of anydnn's grad, vjp, "
+                "capture and plan"
             )
         if array.is_deleted():
             raise ArgumentError("is a JAX array that has been deleted or donated")

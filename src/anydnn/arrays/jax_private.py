@@ -49,9 +49,14 @@ __all__ = [
 ]
 
 
+def is_transforming() -> bool:
+    """Whether any of JAX's transformations is running."""
+    return not trace_state_clean()
+
+
 def is_staging() -> bool:
     """Whether the Python that is running now will be replaced by a compiled program."""
-    return not trace_state_clean() and isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
+    return is_transforming() and isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
 
 def varying_alike(arrays: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 from anydnn.arrays.operands import LIBRARIES
 from anydnn.arrays.placeholder import Placeholder
@@ -17,6 +18,8 @@ FROZEN_MASK = (
     "every call would get the same numbers; pass a key of jax.random as rng"
 )
 _trees: set[type] = set()
+_models: WeakSet[type] = WeakSet()
+"""The classes of layers and the like that JAX does not know yet."""
 
 
 def are_among(arguments: Mapping[str, Any]) -> bool:
@@ -24,9 +27,21 @@ def are_among(arguments: Mapping[str, Any]) -> bool:
     return _has_jax() and any(map(_holds_tracer, arguments.values()))
 
 
-def bridge() -> Any:
-    """The module whose ``call(op, arguments)`` takes tracers."""
-    return _module("anydnn.jax._entry")
+def is_jax_array(value: object) -> bool:
+    """Traced or not."""
+    return _has_jax() and isinstance(value, sys.modules["jax"].Array)
+
+
+def takes_calls_of(layer: object) -> bool:
+    """Whether JAX is transforming a function, or has made the layer of its own arrays."""
+    if not (_has_jax() and (private := _private())):
+        return False
+    return bool(private.is_transforming() or object.__getattribute__(layer, "_holds_jax_arrays"))
+
+
+def bridge(part: str = "entry") -> Any:
+    """A module of `anydnn.jax`. By default, that whose ``call(op, arguments)`` takes tracers."""
+    return _module(f"anydnn.jax._{part}")
 
 
 def outlined(arrays: Sequence[Any]) -> Sequence[Any]:
@@ -59,6 +74,19 @@ def register_tree(kind: type) -> None:
     if kind not in _trees and _has_jax():
         _trees.add(kind)
         sys.modules["jax"].tree_util.register_pytree_node_class(kind)
+
+
+def register_models(*kinds: type) -> None:
+    """Make these classes pytrees, and those given earlier, as soon as JAX is in use."""
+    if kinds:
+        _models.update(kinds)
+    while _has_jax() and _models:
+        sys.modules["jax"].tree_util.register_pytree_with_keys(
+            _models.pop(),
+            lambda model: bridge("trees").flatten_with_keys(model),
+            lambda form, leaves: bridge("trees").unflatten(form, leaves),
+            lambda model: bridge("trees").flatten(model),
+        )
 
 
 def _has_jax() -> bool:

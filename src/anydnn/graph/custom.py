@@ -34,9 +34,30 @@ def custom(
     arguments = trees.mapped(_hidden, arguments)
     with _unseen():
         y, backward = forward(frozenset(values), *arguments)
+    check_result(name, y)
+    return _linked(y, values, partial(_pull, name, backward, values, users_line()))
+
+
+def check_result(name: str, y: object) -> None:
     if not is_array(y):
         raise DTypeError(f"the vjp of {name} must give one array; got {type(y).__name__}")
-    return _linked(y, values, partial(_pull, name, backward, values, users_line()))
+
+
+def check_gradients(
+    name: str, found: object, inputs: Mapping[str, Any], describe: Callable[[str, Any], Any]
+) -> None:
+    """The `inputs` have a shape and a dtype, and so has what `describe` gives for a gradient."""
+    if not isinstance(found, Mapping):
+        raise DTypeError(f"the vjp of {name} must give a dict of gradients by name, such as 'x'")
+    if missing := [part for part in inputs if found.get(part) is None]:
+        raise ArgumentError(f"the vjp of {name} gave no gradient for {', '.join(missing)}")
+    for part, like in inputs.items():
+        view = describe(part, found[part])
+        if (view.shape, view.dtype) != (like.shape, like.dtype):
+            raise ArgumentError(
+                f"the vjp of {name} must give {part} a gradient of {like.dtype} {like.shape}; "
+                f"got {view.dtype} {view.shape}"
+            )
 
 
 def _pull(
@@ -51,17 +72,8 @@ def _pull(
     dy = _hidden("dy", dy)
     with _unseen():
         found = backward(dy)
-    if not isinstance(found, Mapping):
-        raise DTypeError(f"the vjp of {name} must give a dict of gradients by name, such as 'x'")
-    if missing := [part for part in wanted if found.get(part) is None]:
-        raise ArgumentError(f"the vjp of {name} gave no gradient for {', '.join(missing)}")
-    for part in wanted:
-        view, like = described(part, found[part])[0], values[part].view
-        if (view.shape, view.dtype) != (like.shape, like.dtype):
-            raise ArgumentError(
-                f"the vjp of {name} must give {part} a gradient of {like.dtype} {like.shape}; "
-                f"got {view.dtype} {view.shape}"
-            )
+    views = {part: values[part].view for part in wanted}
+    check_gradients(name, found, views, lambda part, gradient: described(part, gradient)[0])
 
     def refuse(*_: Any) -> dict[str, Any]:
         raise UnsupportedError(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from anydnn.arrays import tracers
 from anydnn.arrays.indexing import Steps, follow, shape_after
 from anydnn.arrays.library import Library
 from anydnn.arrays.operands import LIBRARIES, Opened, is_array
@@ -293,7 +294,14 @@ def view_of(array: Any, steps: Steps) -> Any:
     """A view of any array, traced or not, or else a copy."""
     scope = current.get()
     traced = scope.lift("x", array) if scope else array
-    return traced._stepped(steps) if isinstance(traced, Traced) else real_view(array, steps)[0]
+    if isinstance(traced, Traced):
+        return traced._stepped(steps)
+    try:
+        return real_view(array, steps)[0]
+    except (ArgumentError, DTypeError):  # a JAX array that is traced or sharded cannot be read
+        if not tracers.is_jax_array(array):
+            raise
+    return tracers.bridge().viewed(array, steps)
 
 
 def described(name: str, array: Any) -> tuple[View, Device]:

@@ -1,9 +1,13 @@
-"""The ops inside JAX's transformations.
+"""Ops, layers and optimizers inside JAX's transformations.
 
-The ordinary functions, such as `anydnn.conv`, load this module when they first get a tracer. Import
-it yourself for `batch_norm`, or before you load an exported program.
+The ordinary functions, such as `anydnn.conv`, and the layers load this module when they first get a
+tracer. Import it yourself before you load an exported program, or for the functions here. They
+return what their counterparts outside JAX would write in place.
 """
 
+from collections.abc import Callable, Mapping
+from inspect import ismethod
+from operator import call
 from typing import Any, TypeVar
 
 import jax
@@ -12,15 +16,87 @@ import anydnn
 from anydnn.arrays import tracers
 from anydnn.errors import ArgumentError
 from anydnn.graph.op import of
-from anydnn.jax import _derivatives, _entry, _handler, _linear, _lowering, _vmap
+from anydnn.jax import (
+    _derivatives,
+    _entry,
+    _handler,
+    _layers,
+    _linear,
+    _lowering,
+    _replacing,
+    _vmap,
+)
+from anydnn.nn.layer import Layer
 
-__all__ = ["batch_norm", "export_checks"]
+__all__ = ["apply", "batch_norm", "export_checks", "replace"]
 
 A = TypeVar("A")
+L = TypeVar("L", bound=Layer)
 
 for _part in (_handler, _lowering, _vmap, _linear, _derivatives):
     _part.register()
 tracers.register_tree(anydnn.RNNWeights)
+tracers.register_models()
+
+
+def apply(model: L | Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, L]:
+    """``model(*args, **kwargs)``, which returns the changed model and does not write it.
+
+    Use it where a call changes the model, as one with ``training=True`` changes running statistics
+    and generators. Any other call can be made on the model itself.
+
+    Parameters
+    ----------
+    model : Layer, or a method of one
+
+    Returns
+    -------
+    result
+    model : Layer
+        A new one, of JAX arrays. Pass it to the next call, or else that has the same masks.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from anydnn import nn
+    >>> from anydnn.jax import apply
+    >>> train = jax.jit(lambda model, x: apply(model, x, training=True))
+    >>> y, model = train(nn.BatchNorm(1, momentum=1), np.float32([[1], [3]]))
+    >>> model.running_mean.tolist()
+    [2.0]
+    """
+    owner, method = (model.__self__, model.__func__) if ismethod(model) else (model, call)
+    layer = _layers.checked("apply", owner)
+    result, new, _ = _layers.applied(layer, lambda copy: method(copy, *args, **kwargs))
+    return result, new
+
+
+def replace(model: L, tensors: Mapping[str, Any] | None = None, *, rng: object = None) -> L:
+    """A model like `model` with other arrays. It is ``load_state_dict``, with a gradient.
+
+    Parameters
+    ----------
+    model : Layer
+    tensors : dict, optional
+        Some or all of the names of ``state_dict``, such as those of ``parameters``. Each array is
+        cast to the dtype of the one that it replaces. Of a tied array's names, the first counts.
+    rng : key of ``jax.random``, optional
+        Seeds the model's generators anew. Under ``vmap`` and ``shard_map``, give each item or
+        device a key of its own, or else all have the same masks.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from anydnn import nn
+    >>> from anydnn.jax import replace
+    >>> model, x = nn.Dense(2, 1), np.float32([3, 4])
+    >>> gradients = jax.grad(lambda p: replace(model, p)(x).sum())(model.parameters())
+    >>> gradients["weight"].tolist()
+    [[3.0, 4.0]]
+    """
+    layer = _layers.checked("replace", model)
+    replaced: L = _replacing.replaced(layer, {} if tensors is None else tensors, rng)
+    return replaced
 
 
 def batch_norm(
@@ -53,8 +129,8 @@ def batch_norm(
         raise ArgumentError("batch_norm: without running statistics, call anydnn.batch_norm")
     op = of("anydnn.jax", anydnn.batch_norm)
     keywords |= {"running_mean": running_mean, "running_var": running_var, "training": training}
-    y, written = _entry.call_purely(op, op.bind((x, scale, bias), keywords), refuses_writes=False)
-    mean, var = written or (running_mean, running_var)
+    y, written, _ = _entry.call_purely(op, op.bind((x, scale, bias), keywords), lambda _: True)
+    mean, var = [new for _, new in written] or (running_mean, running_var)
     return y, mean, var
 
 

@@ -21,6 +21,7 @@ from anydnn.jax import _entry, _linear
 from anydnn.jax._call import Call, Pass, input_of
 from anydnn.jax._linear import Bound, conjugates
 from anydnn.jax._primitive import bind, primitive
+from anydnn.jax._random import RandomState
 
 
 def register() -> None:
@@ -117,7 +118,7 @@ def _tangent(call: Call, constants: list[Any], changes: list[Any]) -> list[Any]:
     arrays = dict.fromkeys(set(call.op.inputs) - call.bundles.keys())
     arrays |= call.complete(dict(zip(call.shapes, constants, strict=False)))
     if "rng" in call.shapes:
-        arrays["rng"] = _entry.RandomState(arrays["rng"])
+        arrays["rng"] = RandomState(arrays["rng"])
     moving = dict(zip(call.wrt, _filled(call, constants, changes), strict=True))
     with settings.under(call.options), _entry.taking_every_call():
         return [tangents.tangent(node, arrays, moving)]

@@ -1,10 +1,9 @@
 """From an op's arguments, some of them tracers, to a call of the primitive."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,40 +12,65 @@ import numpy as np
 from anydnn import settings
 from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.host import HostData, LiveData
-from anydnn.arrays.jax import is_key, seed_words
+from anydnn.arrays.indexing import Steps
+from anydnn.arrays.jax import is_key
 from anydnn.arrays.operands import is_array, prefixed
 from anydnn.errors import ArgumentError, DTypeError, UnsupportedError
 from anydnn.graph.op import NAMED_ERRORS, Arguments, Op, current, plain
+from anydnn.jax import _random
 from anydnn.jax._call import Call, Operand, Pass, run_checks, used
 from anydnn.jax._primitive import bind
-from anydnn.nn import calling
+from anydnn.jax._random import Drawn, RandomState
 
 
-@dataclass(frozen=True)
-class RandomState:
-    """An `rng` that is already the operand of a call, so that a second call has the same mask."""
-
-    words: Any
+class Done(NamedTuple):
+    result: Any
+    written: list[tuple[Any, Any]]
+    """Each array that the op would have written, and its new value."""
+    has_drawn: bool
 
 
 def call(op: Op, arguments: Arguments) -> Any:
     """What the op's public function returns."""
-    return call_purely(op, arguments, refuses_writes=True)[0]
+    return call_purely(op, arguments, may_write=lambda _: False).result
 
 
-def call_purely(op: Op, arguments: Arguments, refuses_writes: bool) -> tuple[Any, list[Any]]:
-    """The op's result, and new values for the operands that it would write."""
+def call_purely(op: Op, arguments: Arguments, may_write: Callable[[Any], bool]) -> Done:
+    """`may_write` says whether the caller will take the new value of an array."""
     try:
-        described, arrays = _described(op, arguments)
-        if refuses_writes and (written := described.outline.written):
+        described, given, arrays = _described(op, arguments)
+        written = [port.key for port in described.ports(described.outline.written)]
+        if refused := [str(name) for name in written if not may_write(given[name])]:
             raise ArgumentError(
-                f"would write {' and '.join(written)} in place, which JAX does not allow; call "
+                f"would write {' and '.join(refused)} in place, which JAX does not allow; call "
                 f"anydnn.jax.{op.name}, which returns the new values"
             )
     except NAMED_ERRORS as error:
         raise prefixed(error, f"{op.name}: ") from None
     outputs, count = bind(Pass(described), arrays), len(described.results)
-    return described.outline.trace.packed(outputs[:count]), outputs[count:]
+    pairs = [(given[name], new) for name, new in zip(written, outputs[count:], strict=True)]
+    return Done(described.outline.trace.packed(outputs[:count]), pairs, "rng" in described.shapes)
+
+
+stop_gradient = jax.lax.stop_gradient
+
+
+def viewed(array: Any, steps: Steps) -> Any:
+    for step in steps:
+        match step:
+            case "reshape", shape:
+                array = array.reshape(shape)
+            case "permute", axes:
+                array = array.transpose(axes)
+            case "unsqueeze", axis:
+                array = jnp.expand_dims(array, axis)
+            case "select", axis, index:
+                array = jax.lax.index_in_dim(array, index, axis, keepdims=False)
+            case "slice", axis, *bounds:
+                array = array[(*[slice(None)] * axis, slice(*bounds))]
+            case _:
+                raise NotImplementedError(step)
+    return array
 
 
 @contextmanager
@@ -59,10 +83,11 @@ def taking_every_call() -> Iterator[None]:
         current.reset(token)
 
 
-def _described(op: Op, arguments: Arguments) -> tuple[Call, list[Any]]:
+def _described(op: Op, arguments: Arguments) -> tuple[Call, dict[Any, Any], list[Any]]:
+    """The call, its operands as they were given, and its arrays as JAX's."""
     _refuse(op, arguments)
     rng = arguments.get("rng")
-    key = rng if is_key(rng) or isinstance(rng, RandomState) else None
+    key = rng if is_key(rng) or isinstance(rng, Drawn | RandomState) else None
     if key is not None:
         arguments = arguments | {"rng": 0}
     bundled = op.traits.get("bundles", ())
@@ -74,7 +99,7 @@ def _described(op: Op, arguments: Arguments) -> tuple[Call, list[Any]]:
     operands, arrays = [], {}
     for name, value in given.items():
         if name == "rng" and value is not None:
-            arrays[name] = _random_state(value, key)
+            arrays[name] = _random_state(op, arguments, value, key)
             operands.append(Operand(name, value.values.shape, value.values.dtype))
         elif _is_number(value):
             operands.append(Operand(name, (), value.values.dtype, value.values.item()))
@@ -90,7 +115,7 @@ def _described(op: Op, arguments: Arguments) -> tuple[Call, list[Any]]:
         settings.current(),
     )
     _check(described, arrays, isinstance(given.get("rng"), LiveData))
-    return described, [jnp.asarray(array) for array in arrays.values()]
+    return described, given, [jnp.asarray(array) for array in arrays.values()]
 
 
 def _refuse(op: Op, arguments: Arguments) -> None:
@@ -123,11 +148,6 @@ def _array(name: str, value: Any, op: Op, others: dict[str, Any]) -> Any:
     """A JAX array, or a NumPy array with the dtype that JAX will give it."""
     value = value.values if isinstance(value, HostData) else value
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind != "i" and calling.mode.get() is not None:
-            raise DTypeError(
-                f"{name} belongs to a layer, which may change it where a compiled function would "
-                "not see that. Inside JAX's transformations, call the ops with JAX arrays"
-            )
         if value.dtype.kind not in "biufc" and value.dtype not in dtypes.FLOATS:
             raise DTypeError(f"{name} must hold numbers; got {value.dtype}")
         narrowed = np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype), order="C")
@@ -156,20 +176,14 @@ def _array(name: str, value: Any, op: Op, others: dict[str, Any]) -> Any:
     return value
 
 
-def _random_state(data: HostData, key: Any) -> Any:
-    """Pairs of a seed and a count, as 32-bit words, which JAX has in every mode.
-
-    With a key, `data` was made for the seed 0, and the key's seed is added to each of its seeds.
-    """
-    if isinstance(key, RandomState):
-        return key.words
-    words = data.values.view(np.uint32).reshape(-1, 4)
-    if key is None:
-        return words.reshape(-1)
-    high, low = seed_words(key)
-    lows = low + words[:, 0]
-    highs = high + words[:, 1] + (lows < low).astype(np.uint32)
-    return jnp.stack([lows, highs, words[:, 2], words[:, 3]], 1).reshape(-1)
+def _random_state(op: Op, arguments: Arguments, data: HostData, source: Any) -> Any:
+    """The words of the pairs of a seed and a count that the op takes."""
+    if isinstance(source, RandomState):
+        return source.words
+    if source is None:
+        return data.values.view(np.uint32)
+    words = source.words if isinstance(source, Drawn) else _random.seeded(source)
+    return _random.operand(words, lambda rng: op.traits["prepare"](arguments | {"rng": rng})["rng"])
 
 
 def _is_number(value: Any) -> bool:

@@ -5,10 +5,13 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum
+from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
+from anydnn.arrays import tracers
 from anydnn.arrays.operands import is_array
 from anydnn.errors import DTypeError
 from anydnn.graph import scope
@@ -90,7 +93,12 @@ class Caller:
         training: object,
         lengths: object,
     ) -> Any:
-        now = mode.get() or _AT_FIRST
+        outer = mode.get()
+        if outer is None and current.get() is None and tracers.takes_calls_of(layer):
+            method = attrgetter("forward") if forward == layer.forward else self.bound
+            rest = args, kwargs, training, lengths
+            return tracers.bridge("layers").call(layer, partial(self._on_copy, method, rest))
+        now = outer or _AT_FIRST
         if self._asked or training is not INHERITED or lengths is not INHERITED:
             now = self._changed(now, layer, args, {"training": training, "lengths": lengths})
         if self._takes_an_array and args and not is_array(args[0]):
@@ -99,6 +107,9 @@ class Caller:
         if self._captured and current.get() is None:
             return self._captured(layer, args, kwargs, now)
         return self._run(layer, forward, args, kwargs, now)
+
+    def _on_copy(self, method: Callable[[Any], Any], rest: tuple[Any, ...], copy: Any) -> Any:
+        return self(copy, method(copy), *rest)
 
     def _changed(self, now: Mode, layer: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Mode:
         kind, changes = type(layer).__name__, {n: v for n, v in given.items() if v is not INHERITED}

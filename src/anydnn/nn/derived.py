@@ -45,7 +45,8 @@ def forward_from(kind: Any) -> Callable[..., Any]:
             return run(frozenset(), x, lengths)[0]
         state = self.state_dict()
         inputs = {"x": x} | {name: state[name] for _, names in self._uses() for name in names}
-        return custom(type(self).__name__, inputs, run, (x, lengths))
+        link = getattr(current.get(), "custom", custom)  # JAX has its own
+        return link(type(self).__name__, inputs, run, (x, lengths))
 
     return forward
 

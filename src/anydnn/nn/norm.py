@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import anydnn as dnn
-from anydnn.arrays import dtypes
+from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.host import LiveData
 from anydnn.arrays.view import Shape, row_major
 from anydnn.cuda.device import CPU, Device
@@ -79,7 +79,11 @@ class BatchNorm(_Norm):
 
     def forward(self, x: Any) -> Any:
         training, momentum = self.training, self._keywords["momentum"]
-        count = partial(_count, vars(self)["num_batches_tracked"])
+        batches = vars(self)["num_batches_tracked"]
+        count, is_counted = partial(_count, batches), momentum is None
+        if training and tracers.is_jax_array(batches):
+            self.num_batches_tracked = batches = batches + 1
+            momentum, is_counted = 1 / batches if momentum is None else momentum, True
         y = self._normalize(
             dnn.batch_norm,
             x,
@@ -88,7 +92,7 @@ class BatchNorm(_Norm):
             training=training,
             momentum=LiveData(count, 1, dtypes.FLOAT64) if momentum is None else momentum,
         )
-        if training and momentum is not None:
+        if training and not is_counted:
             if graph := symbolic_graph():
                 graph.effects.append(count)
             else:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 import anydnn as dnn
-from anydnn.arrays import dtypes
+from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.indexing import Steps, shape_after
 from anydnn.arrays.operands import is_array
 from anydnn.arrays.view import Order, row_major
@@ -48,12 +48,15 @@ class Stateful(trees.Leaf):
     """The floating-point array attributes that are moved and saved, but have no gradient."""
     _keywords: Mapping[str, Any] = {}
     """What a built-in layer passes to its op."""
+    _holds_jax_arrays = False
+    """Whether JAX has put it together of its own arrays. Then its calls are JAX's too."""
     _is_frozen = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if vars(cls).get("__slots__"):
             raise DTypeError(f"{cls.__name__}: a layer cannot have slots, which hide its state")
+        tracers.register_models(cls)
 
     def parameters(self) -> dict[str, Any]:
         """The arrays that have gradients, by name. A shared one comes under its first name.
@@ -169,6 +172,8 @@ class Stateful(trees.Leaf):
         for _, layer, name, array in stored:
             if id(array) in moved:
                 layer._store(name, moved[id(array)])
+        for _, layer in self._layers():
+            vars(layer).pop("_holds_jax_arrays", None)
         return self
 
     if not TYPE_CHECKING:  # a checker would take every name for an attribute
@@ -192,6 +197,9 @@ class Stateful(trees.Leaf):
         old = vars(self).get(name, ())
         if isinstance(value, Traced):
             value = value._stored(f"{type(self).__name__}.{name}", old)
+        tracers.register_models()  # JAX may have been imported after the class was made
+        if old is not value and tracers.is_jax_array(value):
+            tracers.bridge("layers").check_assignment(self, name, old, value)
         if old is not value and (is_state(value) or is_state(old)):
             Watch.changes += 1
         super().__setattr__(name, value)

@@ -5,7 +5,7 @@ from functools import wraps
 from numbers import Number
 from typing import Any, ParamSpec, TypeVar
 
-from anydnn.arrays import dtypes
+from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.operands import is_array
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph import trees, writes
@@ -121,6 +121,8 @@ def stop_gradient(x: R) -> R:
     def stopped(_: str, leaf: Any) -> Any:
         if is_layer(leaf):
             raise DTypeError("stop_gradient: takes arrays, not a layer; give it the layer's result")
+        if tracers.are_among({"": leaf}):
+            return tracers.bridge().stop_gradient(leaf)
         scope = current.get()
         found = scope.lift("x", leaf) if scope and is_array(leaf) else leaf
         return writes.stopped(found) if isinstance(found, Traced) else leaf

@@ -1,0 +1,256 @@
+"""Layers, optimizers and averages as pytrees.
+
+Each is flattened whole, and not layer by layer, so that an array, a layer or a generator that it
+holds in several places is still one afterwards. Its leaves are its arrays and the states of its
+generators. All else is its *form*: nested tuples, which `jax.jit` compares.
+"""
+
+import copy
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+from itertools import combinations
+from types import MethodType
+from typing import Any
+
+import jax
+import numpy as np
+
+from anydnn.arrays.operands import is_array
+from anydnn.arrays.transfer import to_numpy
+from anydnn.errors import ArgumentError
+from anydnn.graph.op import plain
+from anydnn.jax._random import Keyed, words_of
+from anydnn.nn.state import Stateful
+from anydnn.nn.watch import fields_of, is_record
+from anydnn.ops.random import Generator
+from anydnn.ops.rnn_weights import RNNWeights, weights_over
+
+_ATOMS = frozenset([type(None), bool, int, float, str])
+_MARK = "_holds_jax_arrays"
+
+
+class _Is(Enum):
+    """The first item of a form that is no atom."""
+
+    ARRAY = auto()
+    GENERATOR = auto()
+    AGAIN = auto()
+    CONSTANT = auto()
+    KEYWORDS = auto()
+    OBJECT = auto()
+    DICT = auto()
+    LIST = auto()
+    TUPLE = auto()
+    WEIGHTS = auto()
+    METHOD = auto()
+    WEAK = auto()
+
+    __hash__ = object.__hash__
+
+
+@dataclass(eq=False)
+class _Other:
+    """What ``jax.tree.map`` has put in the place of an array, so that it is still a leaf."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class _Unhashable:
+    value: Any
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Unhashable) and self.value is other.value
+
+
+class Parts:
+    """What `root` is made of.
+
+    Attributes
+    ----------
+    held : list
+        Its arrays and generators themselves, each once.
+    places : dict
+        Has the identity of those, and of the layers and containers on the way to them.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self.held: list[Any] = []
+        self.places: dict[int, int] = {}
+        self.form = self._formed(root)
+
+    @property
+    def leaves(self) -> list[Any]:
+        self._refuse_overlap()
+        return list(map(leaf_of, self.held))
+
+    def _formed(self, value: Any) -> Any:
+        kind, places = type(value), self.places
+        if id(value) in places:
+            return _Is.AGAIN, places[id(value)]
+        if isinstance(value, tuple):
+            return _Is.TUPLE, kind, None, self._each(value)
+        if kind is MethodType and isinstance(value.__self__, Stateful):
+            return _Is.METHOD, value.__func__, None, self._each([value.__self__])
+        if kind is weakref.ref and id(value()) in places:
+            return _Is.WEAK, None, None, self._each([value()])
+        if kind is RNNWeights:
+            (flat,), network = value.tree_flatten()
+            return _Is.WEIGHTS, network, None, self._each([flat])
+        places[id(value)] = len(places)
+        if isinstance(value, Stateful):
+            return self._object(kind, vars(value).copy())
+        if kind is _Other or _is_array(value):
+            self.held.append(value)
+            return (_Is.ARRAY,)
+        if isinstance(value, Generator):
+            self.held.append(value)
+            return (_Is.GENERATOR,)
+        if isinstance(value, dict):
+            maker = (kind, value.default_factory) if isinstance(value, defaultdict) else (kind,)
+            return _Is.DICT, maker, tuple(value), self._each(value.values())
+        if kind is list:
+            return _Is.LIST, kind, None, self._each(value)
+        if is_record(value):
+            return self._object(kind, dict(fields_of(value)))
+        del places[id(value)]
+        return _Is.CONSTANT, value if isinstance(value, Hashable) else _Unhashable(value)
+
+    def _object(self, kind: type, attributes: dict[str, Any]) -> Any:
+        attributes.pop(_MARK, None)
+        keywords = attributes.pop("_keywords", None)
+        names, forms = tuple(attributes), self._each(attributes.values())
+        if keywords is None:
+            return _Is.OBJECT, kind, names, forms
+        # They are an op's parameters, so even an array among them is not to be traced.
+        values = [value if type(value) in _ATOMS else plain(value) for value in keywords.values()]
+        known = _Is.KEYWORDS, tuple(keywords), tuple(values)
+        return _Is.OBJECT, kind, (*names, "_keywords"), (*forms, known)
+
+    def _each(self, values: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple([value if type(value) in _ATOMS else self._formed(value) for value in values])
+
+    def _refuse_overlap(self) -> None:
+        by_base: dict[int, list[int]] = {}
+        for place, array in enumerate(self.held):
+            if isinstance(array, np.ndarray):
+                base = array if array.base is None else array.base
+                by_base.setdefault(id(base), []).append(place)
+        for one, other in (pair for group in by_base.values() for pair in combinations(group, 2)):
+            if np.shares_memory(self.held[one], self.held[other]):
+                found = names(self.form)
+                raise ArgumentError(
+                    f"{found[one]} and {found[other]} overlap, and JAX would part them; tie them "
+                    "as the same array"
+                )
+
+
+def flatten(root: Any) -> tuple[list[Any], Any]:
+    parts = Parts(root)
+    return parts.leaves, parts.form
+
+
+def flatten_with_keys(root: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    leaves, form = flatten(root)
+    return list(zip(map(jax.tree_util.GetAttrKey, names(form)), leaves, strict=True)), form
+
+
+def unflatten(form: Any, leaves: Sequence[Any]) -> Any:
+    made: list[Any] = []
+    rest = iter(_distinct(leaves))
+    mark = {_MARK: True} if any(isinstance(leaf, jax.Array) for leaf in leaves) else {}
+
+    def each(forms: Iterable[Any]) -> list[Any]:
+        return [built(form) if type(form) is tuple else form for form in forms]
+
+    def kept(value: Any) -> Any:
+        made.append(value)
+        return value
+
+    def built(form: tuple[Any, ...]) -> Any:
+        match form:
+            case (_Is.ARRAY,):
+                return kept(next(rest))
+            case _Is.OBJECT, kind, keys, forms:
+                found = kept(kind.__new__(kind))
+                for key, value in zip(keys, each(forms), strict=True):
+                    object.__setattr__(found, key, value)
+                if isinstance(found, Stateful):
+                    vars(found).update(mark)
+                return found
+            case _Is.KEYWORDS, keys, values:
+                return dict(zip(keys, values, strict=True))
+            case _Is.TUPLE, kind, _, forms:
+                return getattr(kind, "_make", kind)(each(forms))
+            case _Is.DICT, (kind, *given), keys, forms:
+                (found := kept(kind(*given))).update(zip(keys, each(forms), strict=True))
+                return found
+            case _Is.LIST, _, _, forms:
+                (found := kept([])).extend(each(forms))
+                return found
+            case (_Is.GENERATOR,):
+                return kept(Keyed.over(next(rest)))
+            case _Is.AGAIN, place:
+                return made[place]
+            case _Is.WEIGHTS, network, _, forms:
+                return weights_over(network, *each(forms))
+            case _Is.METHOD, function, _, forms:
+                return MethodType(function, *each(forms))
+            case _Is.WEAK, _, _, forms:
+                return weakref.ref(*each(forms))
+        return form[1].value if type(form[1]) is _Unhashable else form[1]
+
+    return built(form)
+
+
+@lru_cache(maxsize=16)
+def names(form: Any) -> list[str]:
+    """For each leaf, the attributes and indices that lead to it."""
+
+    def below(form: Any, path: tuple[Any, ...]) -> Iterator[str]:
+        match form:
+            case (_Is.ARRAY | _Is.GENERATOR,):
+                yield ".".join(map(str, path))
+            case _Is.WEIGHTS, _, _, (flat,):
+                yield from below(flat, path)
+            case _, _, keys, forms:
+                for key, part in zip(keys or range(len(forms)), forms, strict=True):
+                    yield from below(part, (*path, key))
+
+    return list(below(form, ()))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) or is_array(value)
+
+
+def leaf_of(held: Any) -> Any:
+    """An array that can be written is copied, since JAX may go on using its memory."""
+    if isinstance(held, jax.Array):
+        return held
+    if isinstance(held, Generator):
+        held = words_of(held)
+    if type(held) is _Other:
+        return held.value
+    if isinstance(held, jax.Array) or not is_array(held):
+        return held
+    return np.array(held if isinstance(held, np.ndarray) else to_numpy(held))
+
+
+def _distinct(leaves: Sequence[Any]) -> list[Any]:
+    """One object in two places would tie them. And JAX's NumPy arrays are read-only."""
+    found: dict[int, Any] = {}
+    for leaf in leaves:
+        if not _is_array(leaf):
+            leaf = _Other(leaf)
+        elif id(leaf) in found or (isinstance(leaf, np.ndarray) and not leaf.flags.writeable):
+            leaf = copy.copy(leaf)
+        found[id(leaf)] = leaf
+    return list(found.values())
