@@ -13,37 +13,43 @@ validation:
 
 nav:
   - Home: index.md
-  - Installation: install.md
-  - Quick start:
-      - quickstart/numpy.md
-      - quickstart/cupy.md
-      - quickstart/pytorch.md
-      - quickstart/jax.md
-      - quickstart/numba.md
-  - Guide:
-      - arrays.md
-      - ops.md
-      - functions.md
-      - decoding.md
-      - calls.md
-      - options.md
-      - cpu.md
-      - rnn.md
-      - layers.md
-  - Ecosystem:
-      - scipy.md
-      - torch.md
-      - jax.md
+  - Start:
+      - install.md
+      - first-steps.md
+      - examples.md
+  - Filters:
+      - filters.md
       - dask.md
-      - Training over MPI: parallel.md
-      - Migration: migration.md
+  - Models:
+      - train.md
+      - finetune.md
+      - inference.md
+      - generate.md
+      - attention.md
+      - rnn.md
+      - parallel.md
+  - Gradients and speed:
+      - gradients.md
+      - capture.md
+      - tuning.md
+      - cpu.md
+  - Other libraries:
+      - torch.md
+      - torch-ops.md
+      - jax.md
+      - cupy.md
+      - migration.md
       - cudnn.md
-  - Measurements:
-      - performance.md
+  - Reference:
+      - ops.md
+      - arrays.md
+      - errors.md
+      - accuracy.md
       - reliability.md
+      - performance.md
       - op-table.md
       - conformance.md
-  - Reference:
+  - API:
       - Ops: reference/ops.md
       - Gradients, plans, arrays and errors: reference/core.md
       - reference/nn.md
@@ -53,9 +59,11 @@ nav:
       - reference/dask.md
       - reference/cudnn.md
       - reference/compat.md
-  - Inside:
+  - Contributing:
       - architecture.md
+      - kernels.md
       - new-op.md
+      - testing.md
 
 theme:
   name: material

@@ -3,6 +3,7 @@
 import re
 import shutil
 import textwrap
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -67,6 +68,9 @@ def test_the_examples_of_a_page_run(page, python, tmp_path, monkeypatch, request
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
     code = f"exec(compile({script!r}, {str(page)!r}, 'exec')); print('done')"
+    is_installed = entry_points(group="torch_dynamo_backends", name="anydnn")
+    if 'backend="anydnn"' in script and not is_installed:
+        code = f"import anydnn.torch; {code}"  # as the manual says for a source tree
     if "mpi4py" in imported:
         assert on_two_ranks("-c", code).count("done") == 2
     else:

@@ -1,6 +1,6 @@
 """Import, fork, spawn and exit, each in a new interpreter.
 
-``ANYDNN_FULL_TESTS=1`` raises the counts of the slow tests to those in docs/reliability.md.
+``ANYDNN_FULL_TESTS=1`` raises the counts of the slow tests to those in docs/testing.md.
 """
 
 import copy
