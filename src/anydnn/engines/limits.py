@@ -1,8 +1,9 @@
 """The geometry of the convolutions that a vendor's library is trusted with.
 
-cuDNN and oneDNN accept more than they get right, and a list of their faults would hold only those
-already met. So each is shown only geometry on which the soak has checked every one of its engines.
-Any other convolution is restated, or runs on an engine of ours. Soak a limit before widening it.
+cuDNN and oneDNN accept more than they get right: cuDNN 9.19 can take a stride of 16 for one of 8. A
+list of their faults would hold only those already met, so each is shown only geometry on which the
+soak has checked every one of its engines. Any other convolution is padded first, or unfolded into a
+matrix product, or runs on an engine of ours. Soak a limit before widening it.
 """
 
 from dataclasses import dataclass, replace

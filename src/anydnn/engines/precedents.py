@@ -4,6 +4,10 @@ Asking them takes longer than all the rest of planning, and a program whose imag
 would ask in every call. An answer for another size is now and then much slower, so a layer gets
 one only after it has met many sizes. Only the heuristics' own answers are kept, so choices do not
 drift, and the earliest that fits is taken, so a problem gets the same one each time.
+
+Over 2,000 random pairs of like sizes on an H200, that changed the GPU's time by under 1% in the
+geometric mean. One pair in 25 was over a tenth slower, the worst ten times slower, and as many were
+faster.
 """
 
 import math

@@ -160,7 +160,10 @@ def _tuned(search: Search) -> Choice | None:
 
 
 def _plainest(search: Search) -> Choice | None:
-    """The most general route of our own, where there is one that can stand as a reference."""
+    """The most general route of our own, where there is one that can stand as a reference.
+
+    Elsewhere tuning compares its winner with the untuned choice.
+    """
     problem, (device, options) = search.problem, search.target
     if problem.among(problem.private).keys() - problem.written.keys():
         return None  # another family would read them differently

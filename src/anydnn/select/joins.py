@@ -119,7 +119,10 @@ def _both_gradients(first: Task, second: Task) -> GridSampleBackward | None:
 
 
 def _conv_and_norm(first: Task, second: Task) -> ConvAndNormalize | None:
-    """A convolution that is tuned, or has its engine named, stays as it is."""
+    """A convolution can take a batch norm's statistics from its tiles, which saves a pass.
+
+    One that is tuned, or has its engine named, stays as it is.
+    """
     conv, norm = first.problem, second.problem
     if not (isinstance(conv, Conv) and type(norm) is Normalize and _is_same(conv.y, norm.x)):
         return None
@@ -156,6 +159,10 @@ def _norm_product(first: Task, second: Task) -> NormProduct | None:
 
 
 def _apply_and_sum(first: Task, second: Task) -> ApplyAndSum | None:
+    """A pointwise pass and the sum of its result, such as a gradient and that of its bias.
+
+    The sum then need not read the result again.
+    """
     work, total = first.problem, second.problem
     if isinstance(work, Copy) and _moves_bytes(work):
         work = Apply.of(X, (work.x,), work.y)

@@ -9,7 +9,10 @@ _FEWEST_CHANNELS = 8
 
 
 def for_convolution(x: View, y: View, is_last: bool, target: Target) -> Order | None:
-    """`is_last` says that the channels are the last axis. None leaves `x` as it is."""
+    """`is_last` says that the channels are the last axis. None leaves `x` as it is.
+
+    Tensor cores and oneDNN want the channels innermost, and would reorder any other image.
+    """
     (device, options), axis = target, -1 if is_last else 1
     if max(x.shape[axis], y.shape[axis]) < _FEWEST_CHANNELS:
         return None

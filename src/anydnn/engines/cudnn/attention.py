@@ -1,8 +1,9 @@
 """Attention's two passes, as the graphs that cuDNN turns into its fused kernels.
 
 Masks and dropout are left to our kernel, which is as fast with them. On 9.19, cuDNN's gradients are
-wrong where a mask has one row for all queries, through NVIDIA's own front end too, and its dropout
-masks for two seeds correlate by up to 3.5%.
+wrong where a mask has one row for all queries, through NVIDIA's own front end too. Its results are
+wrong where a row of a mask holds only huge numbers, such as -1e9, and its dropout masks for two
+seeds correlate by up to 3.5%.
 """
 
 from collections.abc import Iterator, Sequence

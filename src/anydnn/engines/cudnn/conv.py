@@ -88,7 +88,7 @@ def _graph(problem: ConvPass) -> "cudnn.Graph":
     faults.refuse_known(problem)
     _refuse_geometry(problem)
     fuses = isinstance(problem, Conv) and problem.activation.kind in ("identity", "relu")
-    if problem.has_epilogue and not fuses:
+    if problem.has_epilogue and not fuses:  # only the banned run-time engines fuse anything else
         raise UnsupportedError("fuses only a forward pass's bias, residual and relu")
     order_of = _memory_order(problem)
     x, w, _ = problem.roles

@@ -23,6 +23,7 @@ def _is_16_bit_volume(problem: ConvPass) -> bool:
 
 
 _UNFIXED = range(100000)
+"""No version is trusted until it has been seen to be right."""
 
 FAULTS = (
     # Reported on 9.8 and 9.10 for large volumes; PyTorch avoids these versions at every size.

@@ -60,6 +60,7 @@ def has_tensor_cores(dtype: dtypes.DType, target: Target) -> bool:
 
 
 def _banned_notes(dtype: dtypes.DType, target: Target) -> set[str]:
+    """The kinds of engine that would be less accurate than the dtype, or that an option forbids."""
     banned = {"down_convert_inputs", "reduced_precision_reduction"}
     if dtype == dtypes.FLOAT32 and not target.options.tf32:
         banned.add("tensor_core")

@@ -23,7 +23,8 @@ from anydnn.problems.activation import IDENTITY
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 
 _WINS, _MAY_WIN = 1.5, 0.5
-"""The time of a direct sum over that of the FFT, as estimated."""
+"""The estimated time of a direct sum over that of the FFT, above which the FFT is taken, and above
+which tuning tries it."""
 _PER_BLOCK, _PER_CELL_AND_BIT, _PER_CELL, _PER_PRODUCT = 150e-6, 0.17e-9, 1e-9, 1e-9
 _PLANE_RATE, _MATRIX_RATE = 8e9, 60e9
 """Seconds, and a direct sum's products in a second, on one core with AVX-512."""

@@ -61,7 +61,12 @@ def comes_first(problem: ConvPass, target: Target) -> bool:
 
 
 def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
-    """As measured on Hopper. cuDNN wins where it has enough channels to fill its tensor cores."""
+    """As measured on Hopper. cuDNN wins where it has enough channels to fill its tensor cores.
+
+    So this kernel takes groups with few channels on both sides, as in depthwise layers, and some
+    more where cuDNN has no tensor cores. With few on one side only, it takes 1x1 layers and short
+    sums. It loses if its tiles are mostly empty, or its threads read far apart in memory.
+    """
     sweep = tiling.sweep
     x, y, is_half = sweep.x, sweep.y, sweep.x.dtype.itemsize == 2
     used = y.size / (tiling.count * tiling.channels * math.prod(tiling.tile))

@@ -8,7 +8,8 @@ from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 
 _WINS, _MAY_WIN = 1.5, 0.4
-"""The time of a direct sum over that of the FFT, as estimated."""
+"""The estimated time of a direct sum over that of the FFT, above which the FFT is taken, and above
+which tuning tries it. The margin is wide because a direct sum is the more accurate."""
 
 
 @offers(Conv, ConvBackwardData, ConvBackwardFilter, rank=Rank.FIRST, blends=True, leads=True)

@@ -39,7 +39,8 @@ _LEAST_DEPTH = 32
 _LEAST_PRODUCTS = 1 << 25
 """With fewer, the host's launches take longer than the work, and cuDNN compiles nothing."""
 _FASTER, _HOPELESS = 0.9, 4
-"""Parts of `plain_time`."""
+"""It goes first if its estimated time is under the first of these, as a multiple of `plain_time`,
+the time without tensor cores. Tuning tries it up to the second."""
 
 
 @offers(*_KINDS, rank=Rank.FIRST, blends=True, leads=True)
