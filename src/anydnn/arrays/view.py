@@ -57,6 +57,11 @@ class View:
         return tuple(stride * self.dtype.itemsize for stride in self.strides)
 
     @property
+    def broadcast_strides(self) -> Shape:
+        """With 0 for each axis of size 1, whose own stride may be any number."""
+        return tuple(s if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True))
+
+    @property
     def extent(self) -> tuple[int, int]:
         """The range of bytes that holds every element, relative to the first element."""
         if not self.size:

@@ -48,7 +48,7 @@ class Layout(_Handle):
         """
         if not view.is_packed():
             raise UnsupportedError("needs packed operands")
-        telling = tuple(s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True))
+        telling = view.broadcast_strides
         return cls.packed(view, replace(view, strides=telling).order)
 
     @classmethod

@@ -17,7 +17,6 @@ from anydnn.engines.kernels.attention.flash_launches import (
     WIDEST,
     geometry,
     launches,
-    outer_strides,
 )
 from anydnn.engines.kernels.launches import Late, assemble, with_late_strides
 from anydnn.errors import UnsupportedError
@@ -69,7 +68,7 @@ def backward_afresh(problem: AttentionBackward, target: Target) -> Kernel:
 
 def has_rows(tensor: Tensor) -> bool:
     """Whether each row is a run of whole, aligned packs of 16 bytes."""
-    sizes = (*outer_strides(tensor), tensor.shape[3])
+    sizes = (*tensor.broadcast_strides[:3], tensor.shape[3])
     is_aligned = not any(n * tensor.dtype.itemsize % ALIGNMENT for n in sizes)
     return tensor.strides[3] == 1 and tensor.alignment == ALIGNMENT and is_aligned
 

@@ -257,7 +257,7 @@ class _Pass:
             has_columns = mask.shape[3] > 1
             starts = (
                 mask.alignment,
-                *(n * work.mask_itemsize for n in (*outer_strides(mask), mask.shape[3])),
+                *(n * work.mask_itemsize for n in (*mask.broadcast_strides[:3], mask.shape[3])),
             )
             is_aligned = (
                 work.mask_has_rows and has_columns and not any(n % ALIGNMENT for n in starts)
@@ -281,12 +281,5 @@ def geometry(problem: AttentionPass, keys: int | Late) -> list[object]:
     widths = problem.q.shape[3], problem.v.shape[3]
     sizes = (batch, heads, queries, keys, *widths, divisor(heads // problem.k.shape[1]))
     names = ("q", "k", "v", "mask", "y", "dy")
-    strides = [outer_strides(problem.tensors.get(name, problem.q)) for name in names]
+    strides = [problem.tensors.get(name, problem.q).broadcast_strides[:3] for name in names]
     return [sizes, sight(problem), problem.scale, encoded(problem.rate), strides]
-
-
-def outer_strides(tensor: Tensor) -> tuple[int, ...]:
-    """A ``Strides``, which repeats the tensor along its axes of size 1."""
-    return tuple(
-        stride * (n > 1) for n, stride in zip(tensor.shape[:3], tensor.strides, strict=False)
-    )

@@ -142,11 +142,7 @@ def _ints(*numbers: int) -> bytes:
 
 
 def _image(image: Tensor) -> bytes:
-    return _ints(*image.shape, *_strides(image)[1:], 0)
-
-
-def _strides(tensor: Tensor) -> Shape:
-    return tuple(s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.strides, strict=True))
+    return _ints(*image.shape, *image.broadcast_strides[1:], 0)
 
 
 def _tiles(product: Product, tile: Shape) -> list[object]:
@@ -168,7 +164,12 @@ def _forward(problem: Conv | ConvBackwardData, target: Target) -> Kernel:
         "conv/halo.halo",
         (y.dtype, shape, tiling.groups, bool(residual), kind(problem.activation)),
         (x, w, problem.bias, residual, y),
-        (problem.activation.coef, _tiles(product, tiling.tile), *images, _ints(*_strides(w), 0)),
+        (
+            problem.activation.coef,
+            _tiles(product, tiling.tile),
+            *images,
+            _ints(*w.broadcast_strides, 0),
+        ),
         (panels, count),
         (128 * tiling.groups,),
         tiling.shared(product),

@@ -94,7 +94,7 @@ class Tiling:
         x, y, window = self.x, self.y, self.window
         divided = zip(self.counts, self.tile, self.patch, (1, *window.size), strict=True)
         # An axis of one cell may have any stride, even one beyond 32 bits.
-        steps = [[s * (n > 1) for n, s in zip(t.shape, t.strides, strict=True)] for t in (x, y, w)]
+        steps = [t.broadcast_strides for t in (x, y, w)]
         plain = zip(
             (1, *window.stride),
             (1, *window.dilation),
