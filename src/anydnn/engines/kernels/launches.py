@@ -170,6 +170,11 @@ def blocks(count: int, per_block: int = BLOCK) -> int:
     return -(-count // per_block)
 
 
+def ints(*numbers: int) -> bytes:
+    """Constants that are each an ``int``, where a bare number would be an ``int64``."""
+    return struct.pack(f"{len(numbers)}i", *numbers)
+
+
 def instance(name: str, *arguments: object) -> str:
     """The C++ for a template with these arguments."""
     return f"{name}<{', '.join(map(_spelt, arguments))}>"

@@ -1,7 +1,6 @@
 """Matrix products with a few rows, such as `dense` on one token, on few_rows.cu."""
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,7 +11,7 @@ from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import width_along
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance
+from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance, ints
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.errors import UnsupportedError
 from anydnn.problems.activation import Activation
@@ -154,7 +153,7 @@ class FewRows:
         steps = self.w.strides[self.way != "across"], self.x.strides[0]
         ends = (n for t in (self.bias, self.residual, self.y) for n in (t.strides if t else (0, 0)))
         numbers = *self.x.shape, self.y.shape[1], self.first_wave, *steps, *ends
-        return [self.activation.coef, struct.pack("12i", *numbers)]
+        return [self.activation.coef, ints(*numbers)]
 
 
 @offers(

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.conv.implicit_gemm_products import Product, products
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor, index_type
-from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
+from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance, ints
 from anydnn.engines.kernels.reduction.reduce import reduction
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
@@ -137,17 +136,13 @@ def _beats_cudnn(problem: ConvPass) -> bool:
     return is_narrow and used >= _LEAST_USED and problem.products >= _LEAST_PRODUCTS
 
 
-def _ints(*numbers: int) -> bytes:
-    return struct.pack(f"{len(numbers)}i", *numbers)
-
-
 def _image(image: Tensor) -> bytes:
-    return _ints(*image.shape, *image.broadcast_strides[1:], 0)
+    return ints(*image.shape, *image.broadcast_strides[1:], 0)
 
 
 def _tiles(product: Product, tile: Shape) -> list[object]:
     across = map(divisor, map(blocks, product.y.shape[1:], tile))
-    return [*across, _ints(*product.origin, _count(product.y, tile))]
+    return [*across, ints(*product.origin, _count(product.y, tile))]
 
 
 def _forward(problem: Conv | ConvBackwardData, target: Target) -> Kernel:
@@ -168,7 +163,7 @@ def _forward(problem: Conv | ConvBackwardData, target: Target) -> Kernel:
             problem.activation.coef,
             _tiles(product, tiling.tile),
             *images,
-            _ints(*w.broadcast_strides, 0),
+            ints(*w.broadcast_strides, 0),
         ),
         (panels, count),
         (128 * tiling.groups,),

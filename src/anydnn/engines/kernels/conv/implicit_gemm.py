@@ -2,7 +2,6 @@
 
 import math
 import operator
-import struct
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,7 +14,7 @@ from anydnn.engines.kernels.conv.implicit_gemm_products import DEPTH, Product, p
 from anydnn.engines.kernels.conv.implicit_gemm_tiling import Tiling, tilings
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import Launch, TmaDescriptor, assemble, blocks, instance
+from anydnn.engines.kernels.launches import Launch, TmaDescriptor, assemble, blocks, instance, ints
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData
 from anydnn.problems.problem import Tensor
@@ -177,7 +176,7 @@ def _launch(
         "conv/implicit_gemm.implicit_gemm",
         (y.dtype, rows, columns, product.is_transposed, *epilogue, gauge),
         [problem.bias, partials],
-        [problem.activation.coef, [divisors, struct.pack(f"{len(numbers)}i", *numbers)]],
+        [problem.activation.coef, [divisors, ints(*numbers)]],
         grid,
         block=(128 * groups + 64,),
         shared=rest + stages * stage,

@@ -1,7 +1,6 @@
 """float32 convolutions and matrix products on tensor cores, through split_tf32.cu."""
 
 import re
-import struct
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,7 +21,7 @@ from anydnn.engines.kernels.conv.split_tf32_rivals import plain_time
 from anydnn.engines.kernels.conv.split_tf32_tiling import CARDS, DEPTH, PHASES, ROWS, Tiling
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import Launch, assemble
+from anydnn.engines.kernels.launches import Launch, assemble, ints
 from anydnn.errors import UnsupportedError
 from anydnn.problems.activation import IDENTITY
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
@@ -112,15 +111,15 @@ def _launches(problem: Pass, tiling: Tiling) -> Iterator[Launch]:
     has_packs = tiling.has_packs("y", "columns") and (residual or y).alignment == ALIGNMENT
     work = [
         [divisor(n) for n in (batch, tiling.row_tiles * tiling.column_tiles, parts)],
-        _ints(tiling.sections, tiling.row_tiles, tiling.column_tiles, most_steps, items, has_packs),
-        _ints(*(tiling.steps + [0] * PHASES)[:PHASES]),
+        ints(tiling.sections, tiling.row_tiles, tiling.column_tiles, most_steps, items, has_packs),
+        ints(*(tiling.steps + [0] * PHASES)[:PHASES]),
     ]
     phases = [
-        [_encoded(p.rows), _encoded(p.columns), _encoded(p.depth), _ints(*p.origins)]
+        [_encoded(p.rows), _encoded(p.columns), _encoded(p.depth), ints(*p.origins)]
         for p in (found.phases * PHASES)[:PHASES]
     ]
     strips = width // _STRIP
-    reading = _ints(columns, tiling.is_along_depth("b", "columns"))
+    reading = ints(columns, tiling.is_along_depth("b", "columns"))
     biases = [found.bias, None] if found.has_bias_in_rows else [None, found.bias]
     yield Launch(
         "conv/split_tf32_prepare.prepare_split",
@@ -131,7 +130,7 @@ def _launches(problem: Pass, tiling: Tiling) -> Iterator[Launch]:
         (ROWS,),
     )
 
-    epilogue = _ints(y.blend & Blend.SCALE, y.blend & Blend.ADD)
+    epilogue = ints(y.blend & Blend.SCALE, y.blend & Blend.ADD)
     results = [residual, y, _scratch(items * ROWS * columns) if parts > 1 else None]
     constants = [work, epilogue, activation.coef]
     yield Launch(
@@ -159,11 +158,7 @@ def _scratch(words: int) -> Tensor:
     return Tensor.empty((words,), dtypes.FLOAT32)
 
 
-def _ints(*values: int) -> bytes:
-    return struct.pack(f"{len(values)}i", *values)
-
-
 def _encoded(index: Index) -> list[object]:
     axes = (*index, *[Axis(1, Strides())] * RANK)[:RANK]
-    encoded = [[divisor(axis.size or 1), _ints(*axis.strides, *axis.border)] for axis in axes]
-    return [encoded, _ints(len(index), size(index))]
+    encoded = [[divisor(axis.size or 1), ints(*axis.strides, *axis.border)] for axis in axes]
+    return [encoded, ints(len(index), size(index))]

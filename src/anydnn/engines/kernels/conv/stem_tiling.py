@@ -1,14 +1,13 @@
 """The host's side of stem.cuh: how the pixels of a convolution are cut into tiles."""
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from anydnn.arrays.view import Shape
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import blocks
+from anydnn.engines.kernels.launches import blocks, ints
 from anydnn.problems.problem import Tensor
 from anydnn.problems.window import Window
 
@@ -107,12 +106,9 @@ class Tiling:
         sizes = (self.tiles, self.pixels, math.prod(self.patch), self.taps, w.shape[0])
         strides = (*(s[1] for s in steps), w.strides[0])
         return [
-            [
-                (*map(divisor, d), struct.pack("8i", *p))
-                for d, p in zip(divided, plain, strict=True)
-            ],
+            [(*map(divisor, d), ints(*p)) for d, p in zip(divided, plain, strict=True)],
             divisor(self.row),
-            struct.pack("9i0q", *sizes, *strides),
+            ints(*sizes, *strides),
         ]
 
 

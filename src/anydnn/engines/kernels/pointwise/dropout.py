@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from anydnn.cuda.device import Device
 from anydnn.engines.engine import Call, Kernel, Target, solves
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.inputs import sources
-from anydnn.engines.kernels.launches import Launch, assemble, blocks
+from anydnn.engines.kernels.launches import Launch, assemble, blocks, ints
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.dropout import Dropout, Rate
 from anydnn.problems.problem import Problem, Tensor
@@ -56,7 +55,7 @@ def _in_tiles(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch | N
         return None
     down = blocks(plane, 32 - lead)
     cells = blocks(plane, down) if lead else 32
-    sizes = struct.pack("4i", channels, plane, cells, lead)
+    sizes = ints(channels, plane, cells, lead)
     return Launch(
         "pointwise/dropout.dropout_tiles",
         (y.dtype, sources(key, (0, 0)), y.blend),
