@@ -14,11 +14,10 @@ from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
 from anydnn.engines.kernels.pointwise.elementwise import copying
-from anydnn.engines.kernels.reduction.reduce import reduction
+from anydnn.engines.kernels.reduction.reduce import adding_parts
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
-from anydnn.problems.reduce import Reduce
 
 _THREADS, _WARP, _CACHE_LINE = 128, 32, 128
 _FEW, _SEVERAL, _MANY = 4, 8, 128
@@ -188,7 +187,7 @@ def _filter_sums(tiling: Tiling, device: Device) -> Iterator[Launch]:
         (across * parts,),
         (_THREADS,),
     )
-    yield reduction(Reduce(partials, dw.unsqueeze(0)), wide, device)
+    yield adding_parts(partials, dw, device)
 
 
 def _shares_per_block(count: int, channels: int) -> int:

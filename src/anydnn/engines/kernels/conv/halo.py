@@ -15,11 +15,10 @@ from anydnn.engines.kernels.conv.implicit_gemm_products import Product, products
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor, index_type
 from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance, ints
-from anydnn.engines.kernels.reduction.reduce import reduction
+from anydnn.engines.kernels.reduction.reduce import adding_parts
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
-from anydnn.problems.reduce import Reduce
 
 _SIDE, _UNIT = 8, 16
 """The cells along a slab, and the bytes of 8 channels."""
@@ -199,5 +198,4 @@ def _backward(problem: ConvBackwardFilter, target: Target) -> Kernel:
         _STAGES * stage,
         starts_early=True,
     )
-    total = reduction(Reduce(parts, dw.unsqueeze(0)), dtypes.FLOAT32, target.device)
-    return assemble(problem, target, launch, total)
+    return assemble(problem, target, launch, adding_parts(parts, dw, target.device))

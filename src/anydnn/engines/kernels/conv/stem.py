@@ -12,11 +12,10 @@ from anydnn.engines.kernels.conv.stem_tiling import PIXEL_PACK, Tiling
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import index_type
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
-from anydnn.engines.kernels.reduction.reduce import reduction
+from anydnn.engines.kernels.reduction.reduce import adding_parts
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardFilter
 from anydnn.problems.problem import Tensor
-from anydnn.problems.reduce import Reduce
 
 _MOST_CHANNELS = 7
 _FILTERS = range(9, 1 << 20)
@@ -111,8 +110,7 @@ def _backward_filter(problem: ConvBackwardFilter, target: Target) -> Kernel:
         (32 * warps,),
         max(shared(tiling), 4 * team * 32 * filters * (warps > team)),
     )
-    total = reduction(Reduce(parts, dw.unsqueeze(0)), dtypes.FLOAT32, target.device)
-    return assemble(problem, target, launch, total)
+    return assemble(problem, target, launch, adding_parts(parts, dw, target.device))
 
 
 def _columns(w: Tensor) -> tuple[int, int]:

@@ -76,6 +76,11 @@ def reduction(
     )
 
 
+def adding_parts(parts: Tensor, y: Tensor, device: Device) -> Launch:
+    """Writes the sum of `parts` over their first axis, in their own dtype's arithmetic."""
+    return reduction(Reduce(parts, y.unsqueeze(0)), parts.dtype, device)
+
+
 @offers(Reduce, blends=True, mixes=True)
 def _reduce(problem: Reduce, target: Target) -> Iterator[Candidate]:
     return reducing(problem, target, problem)
@@ -105,5 +110,4 @@ def _apply_and_sum(problem: ApplyAndSum, target: Target) -> Kernel:
         teams.block,
         starts_early=True,
     )
-    rest = reduction(Reduce(partials, problem.y.unsqueeze(0)), wide, device)
-    return _assemble(problem, target, launch, rest)
+    return _assemble(problem, target, launch, adding_parts(partials, problem.y, device))
