@@ -1,20 +1,17 @@
 """Dropout, on dropout.cu."""
 
-import ctypes
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import channels_last
 from anydnn.cuda.device import Device
-from anydnn.engines.engine import Call, Kernel, Target, solves
+from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.inputs import sources
-from anydnn.engines.kernels.launches import Launch, assemble, blocks, ints
+from anydnn.engines.kernels.launches import ByValue, Launch, Operand, assemble, blocks, ints
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.dropout import Dropout, Rate
-from anydnn.problems.problem import Problem, Tensor
+from anydnn.problems.problem import Tensor
 
 _WIDEST = 8
 _MOST_THREADS, _STRIP = 1024, 128
@@ -24,24 +21,19 @@ _BUSY = 1024
 """The threads for each multiprocessor below which the time is that of one thread."""
 
 
-@dataclass(frozen=True)
-class _Inline(Problem):
-    """The operands of a launch that carries the two words of its key."""
-
-    x: Tensor
-    words: tuple[Tensor, ...]
-    y: Tensor
-
-    outputs = ("y",)
-
-
 def encoded(rate: Rate) -> tuple[int, float]:
     """A ``Rate`` of philox.cuh."""
     return rate.threshold, rate.gain
 
 
-def _in_tiles(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch | None:
+def _key(key: Tensor) -> tuple[str, Operand]:
+    """The ``Inputs`` for its two words, and their operand. Those on the host go with the launch."""
+    return sources([key, key], (0, 0)), ByValue(key, key.nbytes) if key.on_host else [key, key]
+
+
+def _in_tiles(p: Dropout) -> Launch | None:
     """For 16-bit images, which are bound by arithmetic. Small ones would leave the GPU idle."""
+    x, y, (words, key) = p.x, p.y, _key(p.key)
     is_packed = all(t.ndim > 2 and t.is_packed(channels_last(t.ndim)) for t in (x, y))
     if not is_packed or y.dtype.itemsize > 2 or min(x.alignment, y.alignment) < ALIGNMENT:
         return None
@@ -58,18 +50,17 @@ def _in_tiles(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate) -> Launch | N
     sizes = ints(channels, plane, cells, lead)
     return Launch(
         "pointwise/dropout.dropout_tiles",
-        (y.dtype, sources(key, (0, 0)), y.blend),
+        (y.dtype, words, y.blend),
         (x, key, y),
-        (encoded(rate), (*map(divisor, (width, strips, down)), sizes)),
+        (encoded(p.rate), (*map(divisor, (width, strips, down)), sizes)),
         (y.shape[0] * strips * down,),
         (32 * blocks(width, 32),),
         starts_early=True,
     )
 
 
-def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate, device: Device) -> Launch:
-    if launch := _in_tiles(x, key, y, rate):
-        return launch
+def _in_runs(p: Dropout, device: Device) -> Launch:
+    x, y, (words, key) = p.x, p.y, _key(p.key)
     positions = Tensor.empty(y.shape, y.dtype)
     *outer, (size, strides) = Walk.of([x, y, positions], range(y.ndim)).axes
     fastest = min([(size, strides), *outer], key=lambda axis: abs(axis[1][1]))
@@ -88,12 +79,11 @@ def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate, device: Devic
         axes.append((n // pack, (*(step * pack for step in steps), 0)))
     walk = Walk(tuple(sorted(axes, key=lambda axis: -abs(axis[1][1]))))
     index = index_type(x, y, reach=length * max(map(abs, strides)))
-    words = sources(key, (0, 0))
     return Launch(
         "pointwise/dropout.dropout",
         (y.dtype, words, y.blend, width, along, ragged, length, walk.rank, index),
         (x, key, y),
-        (encoded(rate), (size, *strides[:2], fastest[1][2]), walk.encoded()),
+        (encoded(p.rate), (size, *strides[:2], fastest[1][2]), walk.encoded()),
         (blocks(walk.size),),
         starts_early=True,
     )
@@ -101,16 +91,4 @@ def _dropping(x: Tensor, key: list[Tensor], y: Tensor, rate: Rate, device: Devic
 
 @solves(Dropout, name="philox", blends=True)
 def _dropout(p: Dropout, target: Target) -> Kernel:
-    if not p.key.on_host:
-        return assemble(p, target, _dropping(p.x, [p.key] * 2, p.y, p.rate, target.device))
-    inline = _Inline(p.x, (p.key, p.key), p.y).detached()
-    kernel = assemble(
-        inline, target, _dropping(inline.x, list(inline.words), inline.y, p.rate, target.device)
-    )
-    words = ctypes.c_uint64 * 2
-
-    def launch(pointers: Sequence[int], call: Call) -> None:
-        x, key, *rest = pointers
-        kernel.launch([x, *words.from_address(key), *rest], call)
-
-    return Kernel(launch)
+    return assemble(p, target, _in_tiles(p) or _in_runs(p, target.device))
