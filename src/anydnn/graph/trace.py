@@ -162,11 +162,14 @@ class Trace(Work):
             self.checks.append(Check(operands, check))
 
     def on_device(self, tensor: Tensor) -> Tensor:
-        """An operand that may be host data, for an engine that reads it on the device."""
+        """Any view of what may be host data, for an engine that reads it on the device."""
         if not tensor.on_host or not self.device.is_gpu:
             return tensor
-        self.assist(Upload(tensor, uploaded := tensor.like()))
-        return uploaded
+        low, high = tensor.extent
+        count = (high - low) // tensor.dtype.itemsize
+        spanned = replace(tensor, shape=(count,), strides=(1,), offset=tensor.offset + low)
+        self.assist(Upload(spanned, uploaded := spanned.like()))
+        return replace(tensor, storage=uploaded.storage, offset=-low, on_host=False)
 
     def reading(self, tensor: Tensor, shape: Shape) -> Tensor:
         """An input reshaped: a view if there is one, else a copy."""

@@ -14,7 +14,7 @@ from anydnn.graph.op import Arguments, op
 from anydnn.graph.pointwise import evaluate
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.complex import conjugated
-from anydnn.ops.filter_passes import Chain, uploaded
+from anydnn.ops.filter_passes import Chain
 from anydnn.problems.elementwise import Apply, Fill
 from anydnn.problems.expression import inputs
 from anydnn.problems.filter import EXTREMES, Stage
@@ -68,7 +68,7 @@ def _ndimage(t: Trace, x: Tensor, w: Tensor | None, *, recipe: Recipe) -> Rule |
         if t.wants("x"):
             adjoint = w
             if w and w.dtype.kind == "c" and not recipe.conjugates:
-                adjoint = conjugated(t, uploaded(t, w))
+                adjoint = conjugated(t, t.on_device(w))
             dx, chains = t.gradient("x").at_least_1d(), _chains(x, adjoint, recipe)
             _add_up(t, dx, [partial(c.backward, t, x, dy) for c in chains])
         if t.wants("w"):

@@ -75,7 +75,7 @@ class Chain:
     def _convolved(self, t: Trace, x: Tensor, y: Tensor) -> None:
         (stage,), (given,) = self.stages, self.ws
         assert given
-        images, w = _Images.of(stage, y), self._widened(t, uploaded(t, given))
+        images, w = _Images.of(stage, y), self._widened(t, t.on_device(given))
         source, geometry = self._as_input(t, images, x, y)
         is_final = self.nonzeros == w.size and y.dtype == self.arithmetic
         result = y if is_final else images.empty(y.shape, self.arithmetic)
@@ -174,13 +174,4 @@ def _folded(t: Trace, spread: Tensor, stage: Stage, dx: Tensor, is_last: bool) -
 
 def _readable(t: Trace, w: Tensor | None) -> Tensor | None:
     """As a direct filter takes its weights."""
-    return uploaded(t, w) if w and w.span * w.dtype.itemsize > MOST_HOST_BYTES else w
-
-
-def uploaded(t: Trace, w: Tensor) -> Tensor:
-    """As `Trace.on_device`, for any view."""
-    if not w.on_host or not t.device.is_gpu:
-        return w
-    low, _ = w.extent
-    span = t.on_device(replace(w, shape=(w.span,), strides=(1,), offset=w.offset + low))
-    return replace(w, storage=span.storage, offset=-low, on_host=False)
+    return t.on_device(w) if w and w.span * w.dtype.itemsize > MOST_HOST_BYTES else w

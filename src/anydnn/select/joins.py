@@ -61,7 +61,11 @@ def without_uploads(tasks: Iterable[Task]) -> list[Task]:
     found: list[Task] = []
     for task in tasks:
         before, problem = found[-1].problem if found else None, task.problem
-        if isinstance(before, Upload) and isinstance(problem, Dropout) and before.y is problem.key:
+        if (
+            isinstance(before, Upload)
+            and isinstance(problem, Dropout)
+            and _is_same(before.y, problem.key)
+        ):
             found[-1] = task._replace(problem=replace(problem, key=before.x))
         else:
             found.append(task)
