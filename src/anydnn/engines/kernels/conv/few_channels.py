@@ -8,7 +8,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
-from anydnn.engines.kernels.conv.few_channels_sweep import Sweep, split
+from anydnn.engines.kernels.conv.few_channels_conv3d import Conv3d, split
 from anydnn.engines.kernels.conv.few_channels_tiling import NEAR, Tiling
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor
@@ -35,18 +35,18 @@ def _offer(problem: ConvPass, target: Target) -> Iterator[Candidate]:
         raise UnsupportedError("pads only with zeros")
     filters, inputs, *_ = problem.roles[1].shape
     is_wide = min(inputs, filters // problem.geometry.groups) > _SEVERAL
-    if is_wide or not (sweep := Sweep.of(problem)).rank:
+    if is_wide or not (conv := Conv3d.of(problem)).rank:
         raise UnsupportedError("is for images with few channels to a group")
-    if sweep.y.widens:
+    if conv.y.widens:
         raise UnsupportedError("writes images only in the dtype that it reads")
-    if sweep.step > NEAR or any(a.spread > 1 and a.dilation > NEAR for a in sweep.axes):
+    if conv.step > NEAR or any(a.spread > 1 and a.dilation > NEAR for a in conv.axes):
         raise UnsupportedError("takes no such stride")
-    if max(sweep.w.size, *problem.geometry.window.extent) > _LARGEST_FILTER:
+    if max(conv.w.size, *problem.geometry.window.extent) > _LARGEST_FILTER:
         raise UnsupportedError("takes no filter so large")
-    tilings = [("tiled", Tiling.of(sweep, is_fine=False))]
-    if not sweep.makes_filter:
+    tilings = [("tiled", Tiling.of(conv, is_fine=False))]
+    if not conv.makes_filter:
         is_small = tilings[0][1].count < _THREADS * target.device.multiprocessors
-        tilings.insert(0 if is_small else 1, ("tiled_fine", Tiling.of(sweep, is_fine=True)))
+        tilings.insert(0 if is_small else 1, ("tiled_fine", Tiling.of(conv, is_fine=True)))
     for name, tiling in tilings:
         rank = Rank.FIRST if _beats_cudnn(tiling, target) else Rank.SECOND
         yield Candidate(name, partial(_build, problem, target, tiling), rank)
@@ -66,38 +66,38 @@ def _beats_cudnn(tiling: Tiling, target: Target) -> bool:
     more where cuDNN has no tensor cores. With few on one side only, it takes 1x1 layers and short
     sums. It loses if its tiles are mostly empty, or its threads read far apart in memory.
     """
-    sweep = tiling.sweep
-    x, y, is_half = sweep.x, sweep.y, sweep.x.dtype.itemsize == 2
+    conv = tiling.conv
+    x, y, is_half = conv.x, conv.y, conv.x.dtype.itemsize == 2
     used = y.size / (tiling.count * tiling.channels * math.prod(tiling.tile))
-    if used < 0.25 or not (_is_coalesced(sweep, x) and _is_coalesced(sweep, y)):
+    if used < 0.25 or not (_is_coalesced(conv, x) and _is_coalesced(conv, y)):
         return False
-    fewer, more = sorted((sweep.inputs, sweep.outputs))
+    fewer, more = sorted((conv.inputs, conv.outputs))
     if more <= _FEW:
         return True
     has_tensor_cores = is_half or (target.options.tf32 and x.dtype == dtypes.FLOAT32)
     if more <= _SEVERAL:
-        return not has_tensor_cores or (used > 0.8 and not sweep.channels_last)
-    if fewer > _FEW or sweep.step > 2:
+        return not has_tensor_cores or (used > 0.8 and not conv.channels_last)
+    if fewer > _FEW or conv.step > 2:
         return False
     hides_latency = tiling.count >= max(_THREADS, 4 * more) * target.device.multiprocessors
-    if sweep.taps == 1 and sweep.inputs == fewer:  # it takes no longer than writing the result
-        return not sweep.makes_filter
-    if sweep.taps == 1:
+    if conv.taps == 1 and conv.inputs == fewer:  # it takes no longer than writing the result
+        return not conv.makes_filter
+    if conv.taps == 1:
         # cuDNN takes the forward pass for a matrix product, but only of flat images.
-        is_faster = hides_latency and (sweep.rank == 3 or not has_tensor_cores)
-        return abs(x.strides[4]) == 1 and more <= _MANY and (is_faster or sweep.makes_filter)
-    if sweep.inputs == more:  # a thread waits for them one by one
-        if abs(x.strides[4]) > 1 or not (hides_latency or sweep.makes_filter):
+        is_faster = hides_latency and (conv.rank == 3 or not has_tensor_cores)
+        return abs(x.strides[4]) == 1 and more <= _MANY and (is_faster or conv.makes_filter)
+    if conv.inputs == more:  # a thread waits for them one by one
+        if abs(x.strides[4]) > 1 or not (hides_latency or conv.makes_filter):
             return False
     elif is_half:  # a first layer, which stem.py runs on the tensor cores
         return False
-    is_short = fewer * sweep.taps <= 27 * sweep.spread
-    return is_short or not (has_tensor_cores or (sweep.channels_last and sweep.makes_filter))
+    is_short = fewer * conv.taps <= 27 * conv.spread
+    return is_short or not (has_tensor_cores or (conv.channels_last and conv.makes_filter))
 
 
-def _is_coalesced(sweep: Sweep, image: Tensor) -> bool:
+def _is_coalesced(conv: Conv3d, image: Tensor) -> bool:
     """Whether neighbouring threads, which follow the output's memory order, stay close in it."""
-    if sweep.channels_last and image.shape[1] > _FEW:
+    if conv.channels_last and image.shape[1] > _FEW:
         return abs(image.strides[1]) == 1
     return abs(image.strides[4]) <= _FEW
 
@@ -105,16 +105,18 @@ def _is_coalesced(sweep: Sweep, image: Tensor) -> bool:
 def _build(problem: ConvPass, target: Target, tiling: Tiling) -> Kernel:
     if isinstance(problem, ConvBackwardFilter):
         return assemble(problem, target, *_filter_sums(tiling, target.device))
-    return assemble(problem, target, *_conv(problem, tiling, target.device))
+    return assemble(problem, target, *_image_sums(problem, tiling, target.device))
 
 
-def _conv(problem: Conv | ConvBackwardData, tiling: Tiling, device: Device) -> Iterator[Launch]:
-    sweep, bias, activation = tiling.sweep, problem.bias, problem.activation
-    x, w, y, residual = sweep.x, sweep.w, sweep.y, sweep.residual
+def _image_sums(
+    problem: Conv | ConvBackwardData, tiling: Tiling, device: Device
+) -> Iterator[Launch]:
+    conv, bias, activation = tiling.conv, problem.bias, problem.activation
+    x, w, y, residual = conv.x, conv.w, conv.y, conv.residual
     pack, strides = 1, w.strides
     if _repacks(tiling, device):
         pack = tiling.channels
-        w, strides, copy = _repacked(sweep, pack)
+        w, strides, copy = _repacked(conv, pack)
         yield copy
     tiles, encoded = tiling.tiles(tiling.shape)
     types = (
@@ -136,20 +138,20 @@ def _conv(problem: Conv | ConvBackwardData, tiling: Tiling, device: Device) -> I
 
 def _repacks(tiling: Tiling, device: Device) -> bool:
     """Whether it pays to copy the filter, so that one access reads a thread's channels."""
-    sweep, channels = tiling.sweep, tiling.channels
+    conv, channels = tiling.conv, tiling.channels
     if channels.bit_count() > 1:
         return False
-    weights = channels * sweep.inputs * sweep.taps
-    filters = min(tiling.shape[1], _WARP) if sweep.channels_last else 1
-    lines = min(filters, blocks(filters * weights * sweep.w.dtype.itemsize, _CACHE_LINE))
+    weights = channels * conv.inputs * conv.taps
+    filters = min(tiling.shape[1], _WARP) if conv.channels_last else 1
+    lines = min(filters, blocks(filters * weights * conv.w.dtype.itemsize, _CACHE_LINE))
     saved = blocks(tiling.count, _WARP) * (weights * lines - weights // channels)
     return saved > _ACCESSES_PER_LAUNCH * device.multiprocessors
 
 
-def _repacked(sweep: Sweep, channels: int) -> tuple[Tensor, Shape, Launch]:
+def _repacked(conv: Conv3d, channels: int) -> tuple[Tensor, Shape, Launch]:
     """The filter in the type of arithmetic, its strides for the kernel, and the copy."""
-    w, wide = sweep.w, dtypes.accumulator(sweep.w.dtype)
-    if sweep.channels_last:
+    w, wide = conv.w, dtypes.accumulator(conv.w.dtype)
+    if conv.channels_last:
         copy = Tensor.empty(w.shape, wide, (2, 3, 4, 5, 0, 1))
         return copy, copy.strides, copying(w, copy)
     w = split(w, 1, channels)
@@ -159,23 +161,23 @@ def _repacked(sweep: Sweep, channels: int) -> tuple[Tensor, Shape, Launch]:
 
 
 def _filter_sums(tiling: Tiling, device: Device) -> Iterator[Launch]:
-    sweep = tiling.sweep
-    x, dy, dw, wide = sweep.x, sweep.y, sweep.w, dtypes.accumulator(sweep.x.dtype)
+    conv = tiling.conv
+    x, dy, dw, wide = conv.x, conv.y, conv.w, dtypes.accumulator(conv.x.dtype)
     batch, channels, *spatial = tiling.shape
     places, chunks = tiling.count // channels, list(map(blocks, dw.shape[3:], tiling.chunk))
-    count = channels * sweep.inputs * math.prod(chunks)
-    per_block = _shares_per_block(count, channels) if sweep.channels_last else 1
+    count = channels * conv.inputs * math.prod(chunks)
+    per_block = _shares_per_block(count, channels) if conv.channels_last else 1
     per_block = min(max(per_block, _THREADS // places), count)
     lanes, across = _THREADS // per_block, blocks(count, per_block)
     one_wave = max(tiling.resident_blocks * device.multiprocessors // across, 1)
     part_size = lanes * min(blocks(places, lanes * one_wave), _MOST_TILES_PER_THREAD)
     parts = blocks(places, part_size)
 
-    order = (0, 3, 4, 5, 6, 1, 2) if sweep.channels_last else None
+    order = (0, 3, 4, 5, 6, 1, 2) if conv.channels_last else None
     partials = Tensor.empty((parts, *dw.shape), wide, order)
     shares = (
         (count, lanes, part_size, partials.strides[0]),
-        list(map(divisor, (per_block, across, channels, sweep.inputs, *chunks))),
+        list(map(divisor, (per_block, across, channels, conv.inputs, *chunks))),
         partials.strides[2:],
     )
     tiles, encoded = tiling.tiles((batch, 1, *spatial))

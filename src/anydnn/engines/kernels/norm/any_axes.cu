@@ -1,4 +1,4 @@
-// Normalisation over any axes, and its gradients, in sweeps as in sweeps.cuh.
+// Normalisation over any axes, and its gradients, by the traversal of traversal.cuh.
 //
 // Each pass needs sums over a group before it can write the group. One team may do both. Otherwise
 // `partial_*` sums parts of the items, `finish_*` adds those up, and a last launch writes. Where
@@ -8,7 +8,7 @@
 #include "operands.cuh"
 #include "ptx_launch.cuh"
 #include "ptx_prefetch.cuh"
-#include "sweeps.cuh"
+#include "traversal.cuh"
 
 // What changes along an item's terms, and so is loaded with each pack.
 enum class Varying { nothing, parameters, statistics };
@@ -34,25 +34,25 @@ struct Affine {
   Values<A, V> less_half_mean, twice_inverse, scale, bias;
 
   template <class O, class S>
-  Affine(const O& p, const S& sweep, A own_mean, A own_inverse) {
+  Affine(const O& p, const S& traversal, A own_mean, A own_inverse) {
     if constexpr (varying != Varying::statistics) {
       auto own = Standard<A>::of(own_mean, own_inverse);
-      less_half_mean = sweep.spread(own.less_half_mean);
-      twice_inverse = sweep.spread(own.twice_inverse);
+      less_half_mean = traversal.spread(own.less_half_mean);
+      twice_inverse = traversal.spread(own.twice_inverse);
     }
     if constexpr (varying != Varying::parameters) {
-      auto own = sweep.own();
+      auto own = traversal.own();
       A own_scale = fetch(p.scale, own[of::scale], A(1));
       A own_bias = fetch(p.bias, own[of::bias], A(0));
-      scale = sweep.spread(own_scale);
-      bias = sweep.spread(own_bias);
+      scale = traversal.spread(own_scale);
+      bias = traversal.spread(own_bias);
     }
   }
 
   template <class O, class S>
-  void follow(const O& p, const S& sweep, const typename S::At& at, const Constants& k) {
+  void follow(const O& p, const S& traversal, const typename S::At& at, const Constants& k) {
     auto fetch_all = [&](auto* tensor, int column, A otherwise) {
-      auto pitch = sweep.pitch(column);
+      auto pitch = traversal.pitch(column);
       if (pitch == 1 && uint64(tensor + at[column]) % (V * sizeof(*tensor)) == 0) {
         return load<V>(tensor + at[column]);
       }
@@ -84,13 +84,13 @@ struct Affine {
 // The moments of this block's terms of the thread's item. Each round takes deviations from the
 // mean of the rounds before it, as Welford's method does for each value.
 template <class O, class S>
-inline Moments<typename O::A> moments_at(const O& p, const Constants& k, const S& sweep,
+inline Moments<typename O::A> moments_at(const O& p, const Constants& k, const S& traversal,
                                          typename O::A gain) {
   using A = typename O::A;
   constexpr int V = S::V, K = S::kItems;
   A count = 0;
   Values<A, K> mean = {}, squares = {};
-  sweep.run(false, [&](auto each) {
+  traversal.run(false, [&](auto each) {
     Pack<typename O::T, V> x[S::U];
     each([&](int u, auto at) { x[u] = load_pack<V>(p.x + at[of::x]); });
     Values<A, K> sums = {}, added = {};
@@ -114,21 +114,21 @@ inline Moments<typename O::A> moments_at(const O& p, const Constants& k, const S
       squares[i] += added[i] - sums[i] * move;
     }
   });
-  auto counts = sweep.collect(Values<A, K>::all(count));
-  mean = sweep.collect(mean);
-  squares = sweep.collect(squares);
+  auto counts = traversal.collect(Values<A, K>::all(count));
+  mean = traversal.collect(mean);
+  squares = traversal.collect(squares);
   Moments<A> found = {counts[0], mean[0], squares[0]};
   for (int i = 1; i < K; ++i) found = found + Moments<A>{counts[i], mean[i], squares[i]};
-  return sweep.total(found);
+  return traversal.total(found);
 }
 
 inline bool any_in_block(bool flag) { return __syncthreads_or(flag); }
 
 // Calls use(partial result, scale) for each of this lane's. The scale is 1 unless `Weighted`.
 template <class Partial, bool Weighted, class O, class S, class Use>
-inline void each_partial(const O& p, const S& sweep, Use use) {
+inline void each_partial(const O& p, const S& traversal, Use use) {
   using A = typename O::A;
-  sweep.run(false, [&](auto each) {
+  traversal.run(false, [&](auto each) {
     Partial partials[S::U];
     A weights[S::U];
     each([&](int u, auto at) {
@@ -140,13 +140,13 @@ inline void each_partial(const O& p, const S& sweep, Use use) {
 }
 
 template <class S>
-inline auto part(const S& sweep, int row) {
-  return sweep.own()[of::partials] + row * sweep.part_stride;
+inline auto part(const S& traversal, int row) {
+  return traversal.own()[of::partials] + row * traversal.part_stride;
 }
 
 // The sum of change(partial result) over the thread's item, which has one for each row of the grid.
 template <class Partial, class O, class S, class Change>
-inline Partial sum_of_parts(const O& p, const S& sweep, Change change) {
+inline Partial sum_of_parts(const O& p, const S& traversal, Change change) {
   using Mine = Team<S::across>;
   Partial total = {};
   for (int first = Mine::lane(); first < gridDim.y; first += S::U * Mine::lanes()) {
@@ -154,72 +154,74 @@ inline Partial sum_of_parts(const O& p, const S& sweep, Change change) {
 #pragma unroll
     for (int u = 0; u < S::U; ++u) {
       int row = min(first + u * Mine::lanes(), gridDim.y - 1);
-      parts[u] = static_cast<const Partial*>(p.partials)[part(sweep, row)];
+      parts[u] = static_cast<const Partial*>(p.partials)[part(traversal, row)];
     }
 #pragma unroll
     for (int u = 0; u < S::U; ++u) {
       if (first + u * Mine::lanes() < gridDim.y) total = total + change(parts[u]);
     }
   }
-  return sweep.total(total);
+  return traversal.total(total);
 }
 
 template <class O, class S, int Blocks>
 __global__ void __launch_bounds__(kBlock, Blocks)
-    partial_moments(O p, Scale, Constants k, S sweep) {
+    partial_moments(O p, Scale, Constants k, S traversal) {
   wait_for_turn();
-  auto find = [&](auto gain) { return moments_at(p, k, sweep, gain); };
+  auto find = [&](auto gain) { return moments_at(p, k, traversal, gain); };
   auto found = in_range<typename O::T>(k, find, any_in_block);
   auto* partials = static_cast<decltype(found)*>(p.partials);
-  if (sweep.is_writer()) partials[part(sweep, blockIdx.y)] = found;
+  if (traversal.is_writer()) partials[part(traversal, blockIdx.y)] = found;
 }
 
 template <class O, class S>
-__global__ void __launch_bounds__(kBlock) finish_moments(O p, Scale call, Constants k, S sweep) {
+__global__ void __launch_bounds__(kBlock)
+    finish_moments(O p, Scale call, Constants k, S traversal) {
   wait_for_turn();
   using A = typename O::A;
   auto find = [&](A gain) {
     Moments<A> total = {};
-    each_partial<Moments<A>, false>(p, sweep,
+    each_partial<Moments<A>, false>(p, traversal,
                                     [&](auto part, A) { total = total + part.with_gain(gain); });
-    return sweep.total(total);
+    return traversal.total(total);
   };
   Statistics<A> found(in_range<typename O::T>(k, find, any_in_block), k);
-  if (sweep.is_writer()) p.record(sweep.own(), found, call, k);
+  if (traversal.is_writer()) p.record(traversal.own(), found, call, k);
 }
 
 template <class O, class S, int Blocks, Varying varying, class End, Summed summed>
-__global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Constants k, S sweep) {
+__global__ void __launch_bounds__(kBlock, Blocks)
+    forward(O p, Scale call, Constants k, S traversal) {
   wait_for_turn();
   using A = typename O::A;
   constexpr int V = S::V;
   A mean, inverse;
   if constexpr (summed != Summed::before) {
     // They are wanted only after the sums, and should not be waited for then.
-    if (p.scale) prefetch(p.scale + sweep.own()[of::scale]);
-    if (p.bias) prefetch(p.bias + sweep.own()[of::bias]);
+    if (p.scale) prefetch(p.scale + traversal.own()[of::scale]);
+    if (p.bias) prefetch(p.bias + traversal.own()[of::bias]);
     auto find = [&](A gain) {
       if constexpr (summed == Summed::here)
-        return moments_at(p, k, sweep, gain);
+        return moments_at(p, k, traversal, gain);
       else
-        return sum_of_parts<Moments<A>>(p, sweep, [&](auto m) { return m.with_gain(gain); });
+        return sum_of_parts<Moments<A>>(p, traversal, [&](auto m) { return m.with_gain(gain); });
     };
     Statistics<A> found(in_range<typename O::T>(k, find, any_in_block), k);
-    if (sweep.is_writer() && !blockIdx.y) p.record(sweep.own(), found, call, k);
+    if (traversal.is_writer() && !blockIdx.y) p.record(traversal.own(), found, call, k);
     mean = found.mean, inverse = found.inverse;
   } else {
-    mean = widen(p.mean[sweep.own()[of::mean]]);
-    inverse = inverse_deviation<A>(widen(p.spread[sweep.own()[of::spread]]), k);
+    mean = widen(p.mean[traversal.own()[of::mean]]);
+    inverse = inverse_deviation<A>(widen(p.spread[traversal.own()[of::spread]]), k);
   }
-  Affine<A, V, varying> affine(p, sweep, mean, inverse);
-  sweep.run(true, [&](auto each) {
+  Affine<A, V, varying> affine(p, traversal, mean, inverse);
+  traversal.run(true, [&](auto each) {
     [[maybe_unused]] Pack<typename O::T, V> x[S::U], residual[S::U];
     each([&](int u, auto at) {
       x[u] = load_pack<V>(p.x + at[of::x]);
       if constexpr (End::has_residual) residual[u] = load_pack<V>(p.residual + at[of::residual]);
     });
     each([&](int u, auto at) {
-      affine.follow(p, sweep, at, k);
+      affine.follow(p, traversal, at, k);
       auto values = x[u].widened();
       unsigned signs = 0;
       for (int v = 0; v < V; ++v) {
@@ -236,14 +238,14 @@ __global__ void __launch_bounds__(kBlock, Blocks) forward(O p, Scale call, Const
 
 // Calls use(offsets, normalised x, dz) for each of the thread's packs.
 template <class End, class O, class S, class Coefficients, class Use>
-inline void gradients(const O& p, const Constants& k, const S& sweep, bool reversed,
+inline void gradients(const O& p, const Constants& k, const S& traversal, bool reversed,
                       Coefficients& affine, Use use) {
   using A = typename O::A;
   constexpr int V = S::V;
   constexpr int kSpan = 16 / sizeof(typename O::T);
   constexpr Kind kind = End::kind;
   Activation<kind> activation{k.coef};
-  sweep.run(reversed, [&](auto each) {
+  traversal.run(reversed, [&](auto each) {
     [[maybe_unused]] Pack<typename O::T, V> x[S::U], dy[S::U], residual[S::U];
     [[maybe_unused]] unsigned signs[S::U];
     each([&](int u, auto at) {
@@ -253,7 +255,7 @@ inline void gradients(const O& p, const Constants& k, const S& sweep, bool rever
       if constexpr (End::has_signs) signs[u] = p.signs[uint64(at[of::signs]) / kSpan];
     });
     each([&](int u, auto at) {
-      affine.follow(p, sweep, at, k);
+      affine.follow(p, traversal, at, k);
       auto normal = x[u].widened(), dz = dy[u].widened();
       if constexpr (End::has_signs && V < kSpan) signs[u] >>= uint64(at[of::signs]) % kSpan;
       for (int v = 0; v < V; ++v) {
@@ -274,88 +276,90 @@ inline void gradients(const O& p, const Constants& k, const S& sweep, bool rever
 
 // Sends for the first packs, so that they come together with the coefficients and not after them.
 template <class O, class S>
-inline void prefetch_first_round(const O& p, const S& sweep) {
+inline void prefetch_first_round(const O& p, const S& traversal) {
   auto both = [&](int, auto at) { prefetch(p.x + at[of::x]), prefetch(p.dy + at[of::dy]); };
-  sweep.run(false, [&](auto each) { each(both); }, true);
+  traversal.run(false, [&](auto each) { each(both); }, true);
 }
 
 // The sums over this block's terms of the thread's item; times the scale, if that varies.
 template <class End, class O, class S, class A, int V, Varying varying>
-inline Sums<A> sums(const O& p, const Constants& k, const S& sweep, Affine<A, V, varying>& affine) {
+inline Sums<A> sums(const O& p, const Constants& k, const S& traversal,
+                    Affine<A, V, varying>& affine) {
   constexpr int K = S::kItems;
   Values<A, K> plain = {}, product = {};
-  gradients<End>(p, k, sweep, false, affine, [&](auto, auto normal, auto dz) {
+  gradients<End>(p, k, traversal, false, affine, [&](auto, auto normal, auto dz) {
     for (int v = 0; v < V; ++v) {
       if constexpr (varying == Varying::parameters) dz[v] *= affine.scale[v];
       plain[v % K] += dz[v];
       product[v % K] += dz[v] * normal[v];
     }
   });
-  plain = sweep.collect(plain);
-  product = sweep.collect(product);
+  plain = traversal.collect(plain);
+  product = traversal.collect(product);
   Sums<A> found = {};
   for (int i = 0; i < K; ++i) found = found + Sums<A>{plain[i], product[i]};
-  return sweep.total(found);
+  return traversal.total(found);
 }
 
 // With no place for partial sums, the items are the parameters, and these are their gradients.
 template <class O, class S, int Blocks, Varying varying, class End>
 __global__ void __launch_bounds__(kBlock, Blocks)
-    partial_sums(O p, Scale call, Constants k, S sweep) {
+    partial_sums(O p, Scale call, Constants k, S traversal) {
   wait_for_turn();
   using A = typename O::A;
-  prefetch_first_round(p, sweep);
-  auto own = sweep.own();
+  prefetch_first_round(p, traversal);
+  auto own = traversal.own();
   A inverse = inverse_deviation<A>(widen(p.spread[own[of::spread]]), k);
-  Affine<A, S::V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
-  Sums<A> found = sums<End>(p, k, sweep, affine);
-  if (!sweep.is_writer()) return;
+  Affine<A, S::V, varying> affine(p, traversal, widen(p.mean[own[of::mean]]), inverse);
+  Sums<A> found = sums<End>(p, k, traversal, affine);
+  if (!traversal.is_writer()) return;
   if (p.partials) {
-    static_cast<Sums<A>*>(p.partials)[part(sweep, blockIdx.y)] = found;
+    static_cast<Sums<A>*>(p.partials)[part(traversal, blockIdx.y)] = found;
   } else {
-    p.record(sweep.own(), found, call, k);
+    p.record(traversal.own(), found, call, k);
   }
 }
 
 // Writes the gradients of the parameters, the sums of the groups, or both if those are the same.
 template <class O, class S>
-__global__ void __launch_bounds__(kBlock) finish_sums(O p, Scale call, Constants k, S sweep) {
+__global__ void __launch_bounds__(kBlock) finish_sums(O p, Scale call, Constants k, S traversal) {
   wait_for_turn();
   using Pair = Values<Sums<typename O::A>, 2>;
   auto add = [](Pair a, Pair b) { return Pair{a[0] + b[0], a[1] + b[1]}; };
   Pair totals = {};
   each_partial<Sums<typename O::A>, true>(
-      p, sweep, [&](auto part, auto scale) { totals = add(totals, {part, part * scale}); });
-  totals = sweep.total(totals, add);
-  if (!sweep.is_writer()) return;
-  p.record(sweep.own(), totals[0], call, k);
-  if (p.sums) p.sums[sweep.own()[of::sums]] = totals[1];
+      p, traversal, [&](auto part, auto scale) { totals = add(totals, {part, part * scale}); });
+  totals = traversal.total(totals, add);
+  if (!traversal.is_writer()) return;
+  p.record(traversal.own(), totals[0], call, k);
+  if (p.sums) p.sums[traversal.own()[of::sums]] = totals[1];
 }
 
 template <class O, class S, int Blocks, Varying varying, class End, Summed summed>
-__global__ void __launch_bounds__(kBlock, Blocks) backward(O p, Scale call, Constants k, S sweep) {
+__global__ void __launch_bounds__(kBlock, Blocks)
+    backward(O p, Scale call, Constants k, S traversal) {
   wait_for_turn();
   using A = typename O::A;
   constexpr int V = S::V;
-  if constexpr (summed == Summed::here) prefetch_first_round(p, sweep);
-  auto own = sweep.own();
+  if constexpr (summed == Summed::here) prefetch_first_round(p, traversal);
+  auto own = traversal.own();
   Sums<A> found = summed == Summed::before ? p.sums[own[of::sums]] : Sums<A>{};
   A inverse = inverse_deviation<A>(widen(p.spread[own[of::spread]]), k);
-  Affine<A, V, varying> affine(p, sweep, widen(p.mean[own[of::mean]]), inverse);
-  if constexpr (summed == Summed::here) found = sums<End>(p, k, sweep, affine);
+  Affine<A, V, varying> affine(p, traversal, widen(p.mean[own[of::mean]]), inverse);
+  if constexpr (summed == Summed::here) found = sums<End>(p, k, traversal, affine);
   if constexpr (summed == Summed::in_parts) {
-    found = sum_of_parts<Sums<A>>(p, sweep, [](auto sums) { return sums; });
+    found = sum_of_parts<Sums<A>>(p, traversal, [](auto sums) { return sums; });
   }
   if constexpr (summed == Summed::here || summed == Summed::in_parts) {
-    if (sweep.is_writer() && !blockIdx.y) p.record(own, found, call, k);
-    if (summed == Summed::here && p.partials && sweep.is_writer()) {
+    if (traversal.is_writer() && !blockIdx.y) p.record(own, found, call, k);
+    if (summed == Summed::here && p.partials && traversal.is_writer()) {
       static_cast<Sums<A>*>(p.partials)[own[of::partials]] = found;
     }
     if constexpr (varying == Varying::nothing) found = found * fetch(p.scale, own[of::scale], A(1));
   }
   Pull<A> pull(found, k);
-  auto offset = sweep.spread(pull.offset), slope = sweep.spread(pull.slope);
-  gradients<End>(p, k, sweep, true, affine, [&](auto at, auto normal, auto dz) {
+  auto offset = traversal.spread(pull.offset), slope = traversal.spread(pull.slope);
+  gradients<End>(p, k, traversal, true, affine, [&](auto at, auto normal, auto dz) {
     if (p.dresidual) put(call, k.blend_dresidual, p.dresidual + at[of::dresidual], dz);
     for (int v = 0; v < V; ++v) {
       dz[v] *= affine.scale[v];

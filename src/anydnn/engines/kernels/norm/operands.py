@@ -9,7 +9,7 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Order, Shape, View
 from anydnn.engines.engine import Call, Kernel, Target
 from anydnn.engines.kernels.launches import Launch, assemble, instance
-from anydnn.engines.kernels.norm.sweeps import Sweep
+from anydnn.engines.kernels.norm.traversal import Traversal
 from anydnn.problems.norm import Norm, Normalize
 from anydnn.problems.problem import Tensor
 
@@ -82,13 +82,13 @@ class Operands:
         template, constants = (self.type, *template), (self.constants, *constants)
         return Launch(kernel, template, (self.pointers,), constants, grid, block, starts_early=True)
 
-    def sweeping(self, kernel: str, sweep: Sweep, *template: object) -> Launch:
+    def traversing(self, kernel: str, traversal: Traversal, *template: object) -> Launch:
         return self.launch(
             f"norm/any_axes.{kernel}",
-            (sweep.type, *template),
-            (sweep.encoded(),),
-            sweep.grid,
-            sweep.block,
+            (traversal.type, *template),
+            (traversal.encoded(),),
+            traversal.grid,
+            traversal.block,
         )
 
     def finishing(self, kernel: str, partials: Tensor, kept: Shape) -> Launch:
@@ -98,8 +98,8 @@ class Operands:
         axes = [axis for axis, n in enumerate((*kept, 1)) if n == 1]
         # As wide as a pack, because the kernel takes one record at a time.
         records = replace(partials, dtype=np.dtype((np.void, 16)))
-        sweep = Sweep.of([records], columns, axes, run=128)
-        return self.having(partials=partials).sweeping(kernel, sweep)
+        traversal = Traversal.of([records], columns, axes, run=128)
+        return self.having(partials=partials).traversing(kernel, traversal)
 
     @property
     def pointers(self) -> list[Tensor | None]:

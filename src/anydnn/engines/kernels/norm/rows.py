@@ -8,7 +8,7 @@ from anydnn.engines.engine import Kernel, Target
 from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
 from anydnn.engines.kernels.launches import blocks
 from anydnn.engines.kernels.norm.operands import GRADIENTS, RUNNING, Operands, assembled
-from anydnn.engines.kernels.norm.sweeps import walked
+from anydnn.engines.kernels.norm.traversal import walked
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.errors import UnsupportedError
 

@@ -9,7 +9,7 @@ from anydnn.cuda.device import Device
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.launches import Launch, blocks, instance
 from anydnn.engines.kernels.norm.operands import Operands
-from anydnn.engines.kernels.norm.sweeps import UNROLL, Sweep
+from anydnn.engines.kernels.norm.traversal import UNROLL, Traversal
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.errors import UnsupportedError
 from anydnn.problems.norm import SIGN_SPAN
@@ -58,7 +58,7 @@ class Stages:
             if math.prod(x.shape[axis] for axis in uniform[:count]) >= _FEWEST_TERMS
         ]
         return max(
-            choices or [list(axes)], key=lambda terms: self._sweep(p, "forward", terms).width
+            choices or [list(axes)], key=lambda terms: self._traversal(p, "forward", terms).width
         )
 
     @property
@@ -81,7 +81,7 @@ class Stages:
         """Whether the tensor is small, or has groups enough for every block to read long runs."""
         p, x = self.operands, self.operands.problem.x
         whole = self._narrowed(p, kernel, p.problem.formula.axes)
-        split = self._sweep(p, kernel, self.split_axes)
+        split = self._traversal(p, kernel, self.split_axes)
         if whole.tiles < self._resident(kernel):
             is_small = x.nbytes * split.width <= whole.tiles * whole.width * _SMALL_SHARE
             return is_small and whole.rounds <= _FEW_ROUNDS
@@ -109,7 +109,7 @@ class Stages:
     def brief(self, read: Operands, summing: str, p: Operands, writing: str) -> list[Launch]:
         """Two launches, of which the second adds up the partial results in each of its blocks."""
         axes = p.problem.formula.axes
-        own, split = (self._sweep(p, writing, terms) for terms in (axes, self.split_axes))
+        own, split = (self._traversal(p, writing, terms) for terms in (axes, self.split_axes))
         if not self.is_paired or own.width < split.width:
             raise UnsupportedError("needs one parameter for each group, and whole packs")
         parts, fields = self._brief(p, writing).parts, 4 if summing == "partial_moments" else 2
@@ -117,70 +117,85 @@ class Stages:
 
         def launch(p: Operands, kernel: str, *template: object) -> Launch:
             p = p.having(partials=partials.select(0, 0))
-            sweep = replace(self._brief(p, kernel), parts=parts, part_stride=partials.strides[0])
-            return self._launch(p, kernel, sweep, axes, *template)
+            traversal = replace(
+                self._brief(p, kernel), parts=parts, part_stride=partials.strides[0]
+            )
+            return self._launch(p, kernel, traversal, axes, *template)
 
         return [launch(read, summing), launch(p, writing, "Summed::in_parts")]
 
     def whole(self, p: Operands, kernel: str, axes: Collection[int], *template: object) -> Launch:
         """With all the terms of an item in one block."""
-        sweep = self._narrowed(p, kernel, axes)
+        traversal = self._narrowed(p, kernel, axes)
         # Waves of blocks each wait for memory several times, where more rounds wait once each.
         while (
-            not sweep.across
-            and sweep.lanes > _WARP
-            and sweep.rounds <= _DOUBLED_ROUNDS
-            and sweep.tiles > self._resident(kernel)
+            not traversal.across
+            and traversal.lanes > _WARP
+            and traversal.rounds <= _DOUBLED_ROUNDS
+            and traversal.tiles > self._resident(kernel)
         ):
-            sweep = replace(sweep, block=(sweep.block[0] // 2, sweep.block[1] * 2))
-        return self._launch(p, kernel, sweep, axes, *template)
+            traversal = replace(traversal, block=(traversal.block[0] // 2, traversal.block[1] * 2))
+        return self._launch(p, kernel, traversal, axes, *template)
 
     def partial(self, p: Operands, kernel: str, axes: Collection[int]) -> tuple[Tensor, Launch]:
         """Partial results for each item, with their parts along a new last axis."""
         x, groups = p.problem.x, p.problem.formula.axes
-        parts = self._sweep(p, kernel, axes).filling(self._resident(kernel)).parts
+        parts = self._traversal(p, kernel, axes).filling(self._resident(kernel)).parts
         shape = (*(1 if axis in axes else n for axis, n in enumerate(x.shape)), parts)
         order = (*sorted(x.order, key=lambda axis: axis in groups), x.ndim)
         partials = p.scratch(shape, 4 if kernel == "partial_moments" else 2, order)
         p = p.having(partials=partials.select(x.ndim, 0))
-        sweep = replace(self._sweep(p, kernel, axes), parts=parts)
-        return partials, self._launch(p, kernel, sweep, axes)
+        traversal = replace(self._traversal(p, kernel, axes), parts=parts)
+        return partials, self._launch(p, kernel, traversal, axes)
 
     def writing(self, p: Operands, kernel: str, *template: object) -> Launch:
         """From statistics and sums that are in memory."""
-        sweep = self._sweep(p, kernel, self.split_axes)
+        traversal = self._traversal(p, kernel, self.split_axes)
         resident = self._resident(kernel)
-        is_large = sweep.tiles * sweep.rounds > 2 * _ROUNDS * resident
-        sweep = sweep.in_runs(_ROUNDS) if is_large else sweep.filling(resident)
-        return self._launch(p, kernel, replace(sweep, backwards=True), self.split_axes, *template)
+        is_large = traversal.tiles * traversal.rounds > 2 * _ROUNDS * resident
+        traversal = traversal.in_runs(_ROUNDS) if is_large else traversal.filling(resident)
+        return self._launch(
+            p, kernel, replace(traversal, backwards=True), self.split_axes, *template
+        )
 
     def _resident(self, kernel: str) -> int:
         return _BLOCKS[kernel] * self.device.multiprocessors
 
-    def _sweep(self, p: Operands, kernel: str, axes: Collection[int], run: int = _RUN) -> Sweep:
+    def _traversal(
+        self, p: Operands, kernel: str, axes: Collection[int], run: int = _RUN
+    ) -> Traversal:
         is_pitched = self.varying(axes) != "nothing"
-        return Sweep.of(p.moved, p.columns, axes, run, is_pitched)
+        return Traversal.of(p.moved, p.columns, axes, run, is_pitched)
 
-    def _brief(self, p: Operands, kernel: str) -> Sweep:
+    def _brief(self, p: Operands, kernel: str) -> Traversal:
         each = p.problem.x.size // (_BRIEF_THREADS * UNROLL * self.device.multiprocessors)
         widest = SIGN_SPAN if self.operands.has("signs") else max(power_of_two(each + 1) // 2, 1)
-        sweep = Sweep.of(p.moved, p.columns, p.problem.formula.axes, _BRIEF_RUN, widest=widest)
-        most = min(_BRIEF_PARTS * sweep.lanes, max(self._resident(kernel) // sweep.tiles, 1))
-        return replace(sweep, parts=blocks(sweep.rounds, blocks(sweep.rounds, most)))
+        traversal = Traversal.of(
+            p.moved, p.columns, p.problem.formula.axes, _BRIEF_RUN, widest=widest
+        )
+        most = min(
+            _BRIEF_PARTS * traversal.lanes, max(self._resident(kernel) // traversal.tiles, 1)
+        )
+        return replace(traversal, parts=blocks(traversal.rounds, blocks(traversal.rounds, most)))
 
-    def _narrowed(self, p: Operands, kernel: str, axes: Collection[int]) -> Sweep:
+    def _narrowed(self, p: Operands, kernel: str, axes: Collection[int]) -> Traversal:
         """With blocks as narrow as it takes to fill the GPU, down to one sector of memory."""
-        sweeps = [self._sweep(p, kernel, axes, run) for run in (_RUN, 128, 64, 32)]
-        return next((s for s in sweeps if s.tiles >= self._resident(kernel)), sweeps[-1])
+        traversals = [self._traversal(p, kernel, axes, run) for run in (_RUN, 128, 64, 32)]
+        return next((s for s in traversals if s.tiles >= self._resident(kernel)), traversals[-1])
 
     def _launch(
-        self, p: Operands, kernel: str, sweep: Sweep, axes: Collection[int], *template: object
+        self,
+        p: Operands,
+        kernel: str,
+        traversal: Traversal,
+        axes: Collection[int],
+        *template: object,
     ) -> Launch:
-        is_narrow = sweep.width * p.problem.x.dtype.itemsize < SIGN_SPAN
+        is_narrow = traversal.width * p.problem.x.dtype.itemsize < SIGN_SPAN
         if kernel == "forward" and p.has("signs") and is_narrow:
             raise UnsupportedError("writes signs only for whole packs")
         if kernel != "partial_moments":
             activation = kind(p.problem.formula.activation)
             ending = instance("Ending", activation, p.has("residual"), p.has("signs"))
             template = (f"Varying::{self.varying(axes)}", ending, *template)
-        return p.sweeping(kernel, sweep, _BLOCKS[kernel], *template)
+        return p.traversing(kernel, traversal, _BLOCKS[kernel], *template)

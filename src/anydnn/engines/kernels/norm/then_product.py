@@ -6,7 +6,7 @@ from anydnn.engines.kernels.indexing import Walk
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
 from anydnn.engines.kernels.norm.operands import Operands
 from anydnn.engines.kernels.norm.rows import row_of
-from anydnn.engines.kernels.norm.sweeps import walked
+from anydnn.engines.kernels.norm.traversal import walked
 from anydnn.errors import UnsupportedError
 from anydnn.problems.norm_product import NormProduct
 

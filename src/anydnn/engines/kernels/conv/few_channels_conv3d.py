@@ -1,4 +1,4 @@
-"""Convolution's three passes as one sweep of a filter over three spatial axes."""
+"""Convolution's three passes as one forward convolution with three spatial axes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Conv3d:
     """``y = x * w``. For the gradient of the input, `x` is dy and `y` is dx."""
 
     x: Tensor
@@ -39,7 +39,7 @@ class Sweep:
     makes_filter: bool
 
     @classmethod
-    def of(cls, problem: ConvPass) -> "Sweep":
+    def of(cls, problem: ConvPass) -> "Conv3d":
         (x, w, y), window = problem.roles, problem.geometry.window
         steps = zip(window.size, window.stride, window.dilation, window.before, strict=True)
         axes = {
@@ -52,7 +52,7 @@ class Sweep:
         def volume(tensor: Tensor) -> Tensor:
             return tensor.permute((0, 1, *axes)).unsqueeze(2, units)
 
-        sweep = cls(
+        conv = cls(
             volume(x),
             split(volume(w), 0, w.shape[0] // problem.geometry.groups),
             volume(y),
@@ -61,9 +61,9 @@ class Sweep:
             len(axes),
             isinstance(problem, ConvBackwardFilter),
         )
-        return (sweep._transposed() if isinstance(problem, ConvBackwardData) else sweep)._merged()
+        return (conv._transposed() if isinstance(problem, ConvBackwardData) else conv)._merged()
 
-    def _merged(self) -> "Sweep":
+    def _merged(self) -> "Conv3d":
         """Two interleaved channels, as complex numbers are, as one that can be read in packs."""
         x, w, row = self.x, self.w, self.axes[2]
         are_pairs = x.shape[1] == self.inputs == 2 and (x.strides[1], x.strides[4]) == (1, 2)
@@ -76,7 +76,7 @@ class Sweep:
         axes = (*self.axes[:2], Axis(2 * row.taps, 2, before=2 * row.before))
         return replace(self, x=merged_x, w=merged_w, axes=axes)
 
-    def _transposed(self) -> "Sweep":
+    def _transposed(self) -> "Conv3d":
         w = self.w.moveaxis(1, 2).flip((3, 4, 5))
         return replace(self, x=self.y, w=w, y=self.x, axes=tuple(map(Axis.transposed, self.axes)))
 

@@ -10,7 +10,7 @@
 #include "teams.cuh"
 
 template <bool Across, int Width, int ItemRank, int TermRank, int Count, class Index>
-struct Sweep {
+struct Traversal {
   static constexpr bool across = Across;
   static constexpr int V = Width, U = 4, kItems = Across ? V : 1;
   using At = Values<Index, Count>;

@@ -1,4 +1,4 @@
-"""The host's side of sweeps.cuh: the shape of a block, and how a grid shares the terms."""
+"""The host's side of traversal.cuh: the shape of a block, and how a grid shares the terms."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +10,14 @@ from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.problem import Tensor
 
 UNROLL = 4
-"""``Sweep::U``."""
+"""``Traversal::U``."""
 _MOST_ROWS = 65535
 _LONGEST = 1024
 """The most rounds that a lane sums one after another, if it has the choice."""
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Traversal:
     items: Walk
     terms: Walk
     across: bool
@@ -41,7 +41,7 @@ class Sweep:
         run: int,
         is_pitched: bool = False,
         widest: int = 16,
-    ) -> "Sweep":
+    ) -> "Traversal":
         """Terms lie along `axes` of the tensors that are `moved` in packs, in the first's order.
 
         `views` are the columns of the walks, and broadcast. If `is_pitched`, each of them has one
@@ -80,7 +80,7 @@ class Sweep:
         lanes = self.block[1] * self.width if self.across else self.block[0]
         return blocks(self.terms.size, lanes * UNROLL)
 
-    def filling(self, resident: int) -> "Sweep":
+    def filling(self, resident: int) -> "Traversal":
         """Shared so that `resident` blocks go through memory together, and end together."""
         parts = resident // self.tiles
         if parts < 8:  # one wave would be uneven, so there are several
@@ -88,7 +88,7 @@ class Sweep:
         parts = min(max(parts, self.rounds // _LONGEST), _MOST_ROWS)
         return replace(self, parts=blocks(self.rounds, blocks(self.rounds, parts)))
 
-    def in_runs(self, rounds: int) -> "Sweep":
+    def in_runs(self, rounds: int) -> "Traversal":
         """With a block for every few `rounds`, which the GPU hands out as it has room."""
         parts = min(blocks(self.rounds, rounds), _MOST_ROWS)
         return replace(self, parts=parts, is_interleaved=False)
@@ -97,7 +97,7 @@ class Sweep:
     def type(self) -> str:
         count = len(self.items.inner_strides)
         ranks = self.items.rank, self.terms.rank
-        return instance("Sweep", self.across, self.width, *ranks, count, self.index)
+        return instance("Traversal", self.across, self.width, *ranks, count, self.index)
 
     @property
     def grid(self) -> Shape:
