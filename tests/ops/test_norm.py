@@ -187,7 +187,7 @@ def test_batch_norm_of_many_values_with_residual_and_relu(shape, form, dtype):
 @pytest.mark.parametrize("form", [row_major, channels_last])
 def test_batch_norm_in_one_two_and_three_launches(form, gpu):
     arrays = {"x": form(random((9, 40, 30, 28), np.float16)), **parameters(40, np.float32)}
-    engines = [(gpu, f"kernels:{name}") for name in ("whole", "brief", "split")]
+    engines = [(gpu, f"kernels:{name}") for name in ("whole", "two_pass", "split")]
     check(dnn.batch_norm, batch_norm, arrays, training=True, on=engines)
 
 

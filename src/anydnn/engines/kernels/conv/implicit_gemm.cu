@@ -184,7 +184,7 @@ struct Tile {
 // The moments of y as it is stored, over all the tiles of a warpgroup, which have the same
 // channels. A warp takes `kShare` rows of one panel of each tile, and a lane two channels of those.
 template <class T, int Rows, int Columns>
-struct Gauge {
+struct TileMoments {
   static constexpr int kPanels = Columns / 64, kParts = 4 / kPanels, kShare = Rows / kParts;
 
   const int lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32;
@@ -192,7 +192,7 @@ struct Gauge {
   Moments<float> found[2] = {{0, 0, 0, 1}, {0, 0, 0, 1}};
   unsigned places[kShare / 32] = {};  // of rows lane and lane + 32 in the box, a byte for each axis
 
-  Gauge(const Work& work) {
+  TileMoments(const Work& work) {
     for (int i = 0; i < kShare / 32; ++i) {
       int row = part * kShare + 32 * i + lane;
       for (int a = 0; a < 3; ++a) places[i] |= row % work.box[a] << 8 * a, row /= work.box[a];
@@ -256,14 +256,14 @@ struct Gauge {
   }
 };
 
-struct NoGauge {
-  NoGauge(const Work&) {}
+struct NoMoments {
+  NoMoments(const Work&) {}
   void add(const Work&, Corner, const char*) {}
   void write(const Work&, Moments<float>*, int, int) const {}
 };
 
 template <class T, int Rows, int Columns, bool kTransposed, bool kHasResidual, Kind kind,
-          class MyGauge>
+          class MomentsOfY>
 __global__ void __launch_bounds__(320, 1)
     implicit_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
                   const __grid_constant__ TensorMap residual, const __grid_constant__ TensorMap y,
@@ -333,7 +333,7 @@ __global__ void __launch_bounds__(320, 1)
   const int thread = threadIdx.x % 128;
   const bool leads_warp = thread % 32 == 0;
   const unsigned staged = shared_address(memory) + staged_at + group * Mine::kBytes;
-  MyGauge gauge(work);
+  MomentsOfY moments(work);
   wait_for_turn();
   Cursor cursor = {0, 0};
   for (int count = 0, tile = blockIdx.y + group * gridDim.y; tile < work.tiles;
@@ -389,8 +389,8 @@ __global__ void __launch_bounds__(320, 1)
     if (thread == 0) {
       Mine::panels(corner, [&](Corner at, int offset) { y.store(at, staged + offset); });
     }
-    gauge.add(work, corner, memory + staged_at + group * Mine::kBytes);
+    moments.add(work, corner, memory + staged_at + group * Mine::kBytes);
   }
-  gauge.write(work, partials, blockIdx.y + group * gridDim.y, groups * gridDim.y);
+  moments.write(work, partials, blockIdx.y + group * gridDim.y, groups * gridDim.y);
   if (thread == 0) wait_for_stores();
 }

@@ -47,7 +47,7 @@ def _implicit_gemm(problem: Pass, target: Target) -> Iterator[Candidate]:
         rank = max(rank, Rank.SECOND)
 
 
-def measuring(problem: Conv, device: Device) -> tuple[Tensor, Launch]:
+def with_moments(problem: Conv, device: Device) -> tuple[Tensor, Launch]:
     """A launch that also leaves partial ``Moments`` of the result, in a row for each channel."""
     (product,) = _products(problem, device)
     tiling = next(t for t in tilings(product, device) if not t.has_one_tile)
@@ -169,12 +169,12 @@ def _launch(
     numbers += (product.chunks, product.steps, tiles, stages, math.prod(box), y.shape[0])
 
     epilogue = bool(product.residual), kind(problem.activation)
-    gauge = instance("Gauge", y.dtype, rows, columns) if partials else "NoGauge"
+    moments = instance("TileMoments", y.dtype, rows, columns) if partials else "NoMoments"
     panel = (min(columns, DEPTH), *box)
     filters = (DEPTH, 1, 1, 1, DEPTH if product.is_transposed else columns)
     return Launch(
         "conv/implicit_gemm.implicit_gemm",
-        (y.dtype, rows, columns, product.is_transposed, *epilogue, gauge),
+        (y.dtype, rows, columns, product.is_transposed, *epilogue, moments),
         [problem.bias, partials],
         [problem.activation.coef, [divisors, ints(*numbers)]],
         grid,

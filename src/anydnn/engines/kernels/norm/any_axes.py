@@ -32,14 +32,14 @@ def after_partial_moments(p: Operands, stages: Stages, partials: Tensor) -> Iter
     yield stages.writing(p.without(*RUNNING), "forward", "Summed::before")
 
 
-def _forward_brief(p: Operands, stages: Stages) -> Iterable[Launch]:
-    return stages.brief(p.only("x"), "partial_moments", p, "forward")
+def _forward_two_pass(p: Operands, stages: Stages) -> Iterable[Launch]:
+    return stages.two_pass(p.only("x"), "partial_moments", p, "forward")
 
 
-def _backward_brief(p: Operands, stages: Stages) -> Iterable[Launch]:
+def _backward_two_pass(p: Operands, stages: Stages) -> Iterable[Launch]:
     if p.problem.is_fixed or not p.has("out"):
         raise UnsupportedError("is for the gradient of x through the statistics")
-    return stages.brief(p.without("out", "dresidual", *GRADIENTS), "partial_sums", p, "backward")
+    return stages.two_pass(p.without("out", "dresidual", *GRADIENTS), "partial_sums", p, "backward")
 
 
 def _backward_whole(p: Operands, stages: Stages) -> Iterator[Launch]:
@@ -106,14 +106,14 @@ def _normalize(problem: Normalize | NormalizeBackward, target: Target) -> list[C
     rows = Candidate("rows", partial(by_rows, p, target))
     whole = candidate("whole", _forward_whole if is_forward else _backward_whole)
     split = candidate("split", _forward_split if is_forward else _backward_split)
-    brief = candidate("brief", _forward_brief if is_forward else _backward_brief)
+    two_pass = candidate("two_pass", _forward_two_pass if is_forward else _backward_two_pass)
     kernel = "forward" if is_forward else "backward"
     rest = [whole, split] if stages.prefers_whole(kernel) else [split, whole]
     if not is_forward:
         rest.insert(
             rest.index(whole) + (not stages.prefers_pooled()), candidate("pooled", _backward_pooled)
         )
-    return [rows, brief, *rest] if stages.prefers_brief(kernel) else [rows, *rest, brief]
+    return [rows, two_pass, *rest] if stages.prefers_two_pass(kernel) else [rows, *rest, two_pass]
 
 
 @solves(NormalizeFixed, name="fixed")

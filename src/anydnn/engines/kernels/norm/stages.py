@@ -30,11 +30,11 @@ _FEW_ROUNDS = 4
 _WARP = 32
 _DOUBLED_ROUNDS = 2
 """The most rounds that are doubled to have fewer blocks."""
-_BRIEF_RUN, _BRIEF_ROUNDS = 64, 2
+_TWO_PASS_RUN, _TWO_PASS_ROUNDS = 64, 2
 """Where a pass is two launches: the bytes side by side in a block, and its most rounds."""
-_BRIEF_PARTS = 8
+_TWO_PASS_PARTS = 8
 """The most partial results that a lane adds up."""
-_BRIEF_THREADS = 64
+_TWO_PASS_THREADS = 64
 """For each multiprocessor. Packs are narrowed until there are so many."""
 
 
@@ -97,28 +97,31 @@ class Stages:
             return True
         return self._narrowed(p, "partial_sums", axes).rounds > _FEW_ROUNDS
 
-    def prefers_brief(self, kernel: str) -> bool:
+    def prefers_two_pass(self, kernel: str) -> bool:
         """Whether a small tensor has groups side by side, too few to keep the GPU busy if whole."""
         p = self.operands
         if not self.is_paired:
             return False
-        whole, brief = self._narrowed(p, kernel, p.problem.formula.axes), self._brief(p, kernel)
+        whole, two_pass = (
+            self._narrowed(p, kernel, p.problem.formula.axes),
+            self._two_pass(p, kernel),
+        )
         is_idle = whole.tiles < self.device.multiprocessors and whole.rounds > 1
-        return is_idle and brief.across and brief.rounds <= _BRIEF_ROUNDS * brief.parts
+        return is_idle and two_pass.across and two_pass.rounds <= _TWO_PASS_ROUNDS * two_pass.parts
 
-    def brief(self, read: Operands, summing: str, p: Operands, writing: str) -> list[Launch]:
+    def two_pass(self, read: Operands, summing: str, p: Operands, writing: str) -> list[Launch]:
         """Two launches, of which the second adds up the partial results in each of its blocks."""
         axes = p.problem.formula.axes
         own, split = (self._traversal(p, writing, terms) for terms in (axes, self.split_axes))
         if not self.is_paired or own.width < split.width:
             raise UnsupportedError("needs one parameter for each group, and whole packs")
-        parts, fields = self._brief(p, writing).parts, 4 if summing == "partial_moments" else 2
+        parts, fields = self._two_pass(p, writing).parts, 4 if summing == "partial_moments" else 2
         partials = p.scratch((parts, *p.problem.statistics_shape), fields)
 
         def launch(p: Operands, kernel: str, *template: object) -> Launch:
             p = p.having(partials=partials.select(0, 0))
             traversal = replace(
-                self._brief(p, kernel), parts=parts, part_stride=partials.strides[0]
+                self._two_pass(p, kernel), parts=parts, part_stride=partials.strides[0]
             )
             return self._launch(p, kernel, traversal, axes, *template)
 
@@ -167,14 +170,14 @@ class Stages:
         is_pitched = self.varying(axes) != "nothing"
         return Traversal.of(p.moved, p.columns, axes, run, is_pitched)
 
-    def _brief(self, p: Operands, kernel: str) -> Traversal:
-        each = p.problem.x.size // (_BRIEF_THREADS * UNROLL * self.device.multiprocessors)
+    def _two_pass(self, p: Operands, kernel: str) -> Traversal:
+        each = p.problem.x.size // (_TWO_PASS_THREADS * UNROLL * self.device.multiprocessors)
         widest = SIGN_SPAN if self.operands.has("signs") else max(power_of_two(each + 1) // 2, 1)
         traversal = Traversal.of(
-            p.moved, p.columns, p.problem.formula.axes, _BRIEF_RUN, widest=widest
+            p.moved, p.columns, p.problem.formula.axes, _TWO_PASS_RUN, widest=widest
         )
         most = min(
-            _BRIEF_PARTS * traversal.lanes, max(self._resident(kernel) // traversal.tiles, 1)
+            _TWO_PASS_PARTS * traversal.lanes, max(self._resident(kernel) // traversal.tiles, 1)
         )
         return replace(traversal, parts=blocks(traversal.rounds, blocks(traversal.rounds, most)))
 
