@@ -17,11 +17,6 @@ struct Filters {
   int input, tap[3], output, unused;
 };
 
-// The column of a product for a channel, such that a lane's sums are 8 neighbouring channels.
-inline int column_of(int channel) {
-  return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
-}
-
 template <int Depth, int Columns, int TapsX, int TapsY, int TapsZ, int SlabsY, int SlabsZ>
 struct Shape {
   using Input = Patch<Depth, 7 + TapsX, 8 * SlabsY + TapsY - 1, SlabsZ + TapsZ - 1>;
@@ -54,9 +49,10 @@ struct Shape {
       for (int a = 0; a < 3; ++a) offset += tap(t)[a] * filters.tap[a];
       auto pack =
           load_pack_if<8>(chunk * Depth + input < inputs && output < outputs, w + offset, T());
-      T* target = reinterpret_cast<T*>(room + (i - j) + input / 8 * Columns + column_of(output));
+      T* target =
+          reinterpret_cast<T*>(room + (i - j) + input / 8 * Columns + permuted_column(output));
       if (is_transposed) {
-        for (int v = 0; v < 8; ++v) target[column_of(v) * 8 + input % 8] = pack.at[v];
+        for (int v = 0; v < 8; ++v) target[permuted_column(v) * 8 + input % 8] = pack.at[v];
       } else {
         store_pack(target, pack);
       }

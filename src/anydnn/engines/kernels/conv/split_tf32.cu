@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kMultipliers + 128, 1)
     if constexpr (kHopper) show_to_copies();
   }
   __syncthreads();
-  if constexpr (kHopper) wait_for_earlier_kernels(), let_next_kernel_start();
+  if constexpr (kHopper) wait_for_turn();
   auto wait = [](Barrier& barrier, int parity) {
     if constexpr (kHopper) barrier.wait(parity);
     if constexpr (!kHopper) poll_barrier(&barrier, parity);

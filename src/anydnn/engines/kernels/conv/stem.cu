@@ -18,11 +18,6 @@ struct TapPair {
   unsigned mask;
 };
 
-// Where a filter goes among the product's columns, so that a lane gets 8 neighbouring filters.
-inline int column_of(int filter) {
-  return filter / 32 * 32 + filter % 8 / 2 * 8 + filter % 32 / 8 * 2 + filter % 2;
-}
-
 // Lane 4 g + t gets from each lane 4 g + i its word t, as word i.
 inline void transpose(unsigned (&words)[4]) {
 #pragma unroll
@@ -114,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       pairs[i / 16 * 8 + i % 8 + i % 16 / 8] = {tap.in_patch, mask};
     }
 #pragma unroll
-    for (int f = 0; f < Filters; ++f) weights[column_of(f) * kPitch + i] = values[f];
+    for (int f = 0; f < Filters; ++f) weights[permuted_column(f) * kPitch + i] = values[f];
   }
   if (int f = kThreads - 1 - threadIdx.x; f < Filters) {
     biases[f] = bias && f < filters ? widen(bias[(first_filter + f) * bias_stride]) : 0;

@@ -2,10 +2,9 @@
 // moving the rows of x and y.
 //
 // A block keeps all of w in shared memory. Its warps take `Slabs` times 16 rows in turn, straight
-// from global memory into the operands of `mma`. Inputs come in chunks of 32 and outputs in bands
-// of
-// 32. Of each, lane 4 g + t has the 8 neighbours from 8 t on, in rows g and g + 8. That is not the
-// order of `mma`, so w is stored permuted to match.
+// from global memory into the operands of `mma`. Inputs come in chunks of 32, and outputs in bands
+// of 32. Of each, lane 4 g + t has the 8 neighbours from 8 t on, in rows g and g + 8. That is not
+// the order of `mma`, so w is stored permuted to match.
 #include "activations.cuh"
 #include "ptx_launch.cuh"
 #include "ptx_warp.cuh"

@@ -1,5 +1,8 @@
-// The inline PTX, all in one place. It stands in for CUDA's headers, so NVRTC needs none.
+// The inline PTX that every GPU runs. With the other ptx_*.cuh files, it stands in for CUDA's
+// headers, so NVRTC needs none.
 #pragma once
+
+inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 inline float half_to_float(unsigned short bits) {
   float value;

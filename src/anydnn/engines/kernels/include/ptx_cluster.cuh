@@ -1,7 +1,6 @@
 // Blocks of a cluster that write into each other's shared memory. It needs compute capability 9.0.
 #pragma once
-
-inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+#include "ptx.cuh"
 
 // The same place in the shared memory of another block.
 inline unsigned address_in_block(const void* pointer, int rank) {

@@ -15,5 +15,5 @@ inline void let_next_kernel_start() {
 #endif
 }
 
-// The first statement of a kernel that starts early only to hide the time that a launch takes.
+// For a kernel that starts early only to hide the time that a launch takes.
 inline void wait_for_turn() { wait_for_earlier_kernels(), let_next_kernel_start(); }

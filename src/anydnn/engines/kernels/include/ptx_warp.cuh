@@ -21,13 +21,18 @@ inline void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0, 
 #undef MMA
 }
 
+// The column of a product that gives a lane 8 neighbouring channels of every 32 among its sums.
+inline int permuted_column(int channel) {
+  return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
+}
+
 // Four blocks from shared memory. Lane 8 i + r gives the address of row r of block i.
 template <bool Transposed>
 inline void load_blocks(unsigned (&blocks)[4], const void* row) {
 #define LOAD(option)                                                                        \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])         \
-               : "r"(unsigned(__cvta_generic_to_shared(row)))                               \
+               : "r"(shared_address(row))                                                   \
                : "memory")
   if constexpr (Transposed) {
     LOAD(".trans");
@@ -47,8 +52,7 @@ inline unsigned transposed_block(unsigned pair) {
 inline void start_copy(void* shared, const void* global, bool is_wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global),
-                 "r"(is_wanted ? 16 : 0)
+               : "r"(shared_address(shared)), "l"(global), "r"(is_wanted ? 16 : 0)
                : "memory");
 }
 
@@ -56,8 +60,7 @@ inline void start_copy(void* shared, const void* global, bool is_wanted) {
 inline void start_cached_copy(void* shared, const void* global, bool is_wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global),
-                 "r"(is_wanted ? 16 : 0)
+               : "r"(shared_address(shared)), "l"(global), "r"(is_wanted ? 16 : 0)
                : "memory");
 }
 
@@ -65,8 +68,7 @@ inline void start_cached_copy(void* shared, const void* global, bool is_wanted) 
 inline void start_word_copy(void* shared, const void* global, bool is_wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global),
-                 "r"(is_wanted ? 4 : 0)
+               : "r"(shared_address(shared)), "l"(global), "r"(is_wanted ? 4 : 0)
                : "memory");
 }
 
@@ -74,7 +76,7 @@ inline void start_word_copy(void* shared, const void* global, bool is_wanted) {
 inline void arrive_after_copies(void* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(barrier)))
+               : "r"(shared_address(barrier))
                : "memory");
 }
 
@@ -84,7 +86,7 @@ inline void poll_barrier(void* barrier, int parity) {
     asm volatile(
         "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
         : "=r"(has_ended)
-        : "r"(unsigned(__cvta_generic_to_shared(barrier))), "r"(parity)
+        : "r"(shared_address(barrier)), "r"(parity)
         : "memory");
     if (has_ended) return;
   }
