@@ -57,9 +57,7 @@ class Stages:
             for count in range(len(uniform), 0, -1)
             if math.prod(x.shape[axis] for axis in uniform[:count]) >= _FEWEST_TERMS
         ]
-        return max(
-            choices or [list(axes)], key=lambda terms: self._traversal(p, "forward", terms).width
-        )
+        return max(choices or [list(axes)], key=lambda terms: self._traversal(p, terms).width)
 
     @property
     def parameter_axes(self) -> list[int]:
@@ -81,7 +79,7 @@ class Stages:
         """Whether the tensor is small, or has groups enough for every block to read long runs."""
         p, x = self.operands, self.operands.problem.x
         whole = self._narrowed(p, kernel, p.problem.formula.axes)
-        split = self._traversal(p, kernel, self.split_axes)
+        split = self._traversal(p, self.split_axes)
         if whole.tiles < self._resident(kernel):
             is_small = x.nbytes * split.width <= whole.tiles * whole.width * _SMALL_SHARE
             return is_small and whole.rounds <= _FEW_ROUNDS
@@ -112,7 +110,7 @@ class Stages:
     def two_pass(self, read: Operands, summing: str, p: Operands, writing: str) -> list[Launch]:
         """Two launches, of which the second adds up the partial results in each of its blocks."""
         axes = p.problem.formula.axes
-        own, split = (self._traversal(p, writing, terms) for terms in (axes, self.split_axes))
+        own, split = (self._traversal(p, terms) for terms in (axes, self.split_axes))
         if not self.is_paired or own.width < split.width:
             raise UnsupportedError("needs one parameter for each group, and whole packs")
         parts, fields = self._two_pass(p, writing).parts, 4 if summing == "partial_moments" else 2
@@ -143,17 +141,17 @@ class Stages:
     def partial(self, p: Operands, kernel: str, axes: Collection[int]) -> tuple[Tensor, Launch]:
         """Partial results for each item, with their parts along a new last axis."""
         x, groups = p.problem.x, p.problem.formula.axes
-        parts = self._traversal(p, kernel, axes).filling(self._resident(kernel)).parts
+        parts = self._traversal(p, axes).filling(self._resident(kernel)).parts
         shape = (*(1 if axis in axes else n for axis, n in enumerate(x.shape)), parts)
         order = (*sorted(x.order, key=lambda axis: axis in groups), x.ndim)
         partials = p.scratch(shape, 4 if kernel == "partial_moments" else 2, order)
         p = p.having(partials=partials.select(x.ndim, 0))
-        traversal = replace(self._traversal(p, kernel, axes), parts=parts)
+        traversal = replace(self._traversal(p, axes), parts=parts)
         return partials, self._launch(p, kernel, traversal, axes)
 
     def writing(self, p: Operands, kernel: str, *template: object) -> Launch:
         """From statistics and sums that are in memory."""
-        traversal = self._traversal(p, kernel, self.split_axes)
+        traversal = self._traversal(p, self.split_axes)
         resident = self._resident(kernel)
         is_large = traversal.tiles * traversal.rounds > 2 * _ROUNDS * resident
         traversal = traversal.in_runs(_ROUNDS) if is_large else traversal.filling(resident)
@@ -164,9 +162,7 @@ class Stages:
     def _resident(self, kernel: str) -> int:
         return _BLOCKS[kernel] * self.device.multiprocessors
 
-    def _traversal(
-        self, p: Operands, kernel: str, axes: Collection[int], run: int = _RUN
-    ) -> Traversal:
+    def _traversal(self, p: Operands, axes: Collection[int], run: int = _RUN) -> Traversal:
         is_pitched = self.varying(axes) != "nothing"
         return Traversal.of(p.moved, p.columns, axes, run, is_pitched)
 
@@ -183,7 +179,7 @@ class Stages:
 
     def _narrowed(self, p: Operands, kernel: str, axes: Collection[int]) -> Traversal:
         """With blocks as narrow as it takes to fill the GPU, down to one sector of memory."""
-        traversals = [self._traversal(p, kernel, axes, run) for run in (_RUN, 128, 64, 32)]
+        traversals = [self._traversal(p, axes, run) for run in (_RUN, 128, 64, 32)]
         return next((s for s in traversals if s.tiles >= self._resident(kernel)), traversals[-1])
 
     def _launch(
