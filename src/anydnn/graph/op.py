@@ -265,12 +265,10 @@ class Op:
         """Find the call's plan, or make it. A `wrt` of None means every input with a gradient."""
         options = options or settings.current()
         values = self._parameters(arguments)
-        key = (self, reading.key, blend, wrt, options, values, _types(values))
-        found: Planned | None = cache._find(key)
+        found: Planned | None = cache._find(self._key(reading, blend, wrt, options, values))
         if found is None:
             values = tuple(map(plain, values))
-            key = (self, reading.key, blend, wrt, options, values, _types(values))
-            found = cache._find(key)
+            found = cache._find(key := self._key(reading, blend, wrt, options, values))
             if found is None:
                 arguments = arguments | dict(zip(self.parameter_names, values, strict=True))
                 found = self.trace(arguments, reading, blend, wrt, options)
@@ -282,16 +280,14 @@ class Op:
     ) -> tuple[Planned, Extents | None]:
         """For a call without gradients: its own plan, or another length's with the true extents."""
         options, values = settings.current(), self._parameters(arguments)
-        types = _types(values)
-        if not _PLAIN.issuperset(types):
+        if not _PLAIN.issuperset(map(type, values)):
             values = tuple(map(plain, values))
-            types = _types(values)
-        if found := cache._find((self, reading.key, blend, (), options, values, types)):
+        if found := cache._find(exact := self._key(reading, blend, (), options, values)):
             return found, None
         if not (parts := growth.split(reading, self.growing)):
             return self.planned(arguments, reading, blend), None
         kind, extents = parts
-        key = (self, kind, blend, options, values, types)
+        key = (kind, *exact[1:], _Shared)
         shared: _Shared | None = cache._find(key)
         if shared and not shared.stretched.overlaps(reading.pointers, extents):
             return shared, extents
@@ -301,6 +297,12 @@ class Op:
             shared = _Shared(own.trace, own.operands, own.rule, own.wrt, own.in_place, stretched)
             cache._keep(key, shared, is_new=False)
         return own, None
+
+    def _key(
+        self, reading: Reading, blend: Blend, wrt: object, options: Options, values: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
+        """A plan's key in the cache. All that it says of the arrays is in its first item."""
+        return reading.key, self, blend, wrt, options, values, _types(values)
 
     def trace(
         self,
