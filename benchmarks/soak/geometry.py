@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from anydnn.engines.kernels.teams import power_of_two
+from anydnn.problems.conv import ConvPass
+from anydnn.problems.problem import Problem
+
 Geometry = dict[str, Any]
 
 
-def of(problem: Any) -> Geometry:
+def of(problem: Problem) -> Geometry:
     """As its engine sees it: channels first, and a convolution as its forward pass."""
     found: Geometry = {"pass": type(problem).__name__}
-    if not hasattr(problem, "roles"):
+    if not isinstance(problem, ConvPass):
         return found
     window = problem.geometry.window
     return found | {
@@ -33,16 +37,11 @@ def measures(geometry: Geometry) -> dict[str, Any]:
         "dtype": geometry["dtype"],
         "stride": _step(max(geometry["stride"])),
         "dilation": _step(max(geometry["dilation"])),
-        f"extent in {len(axes)}-D": _power(max(geometry["extent"])),
+        f"extent in {len(axes)}-D": power_of_two(max(geometry["extent"])),
         "padding": f"past the {' and the '.join(past)}" if past else "narrow",
-        "channels": _power(min(geometry["w"][1], geometry["w"][0] // geometry["groups"])),
+        "channels": power_of_two(min(geometry["w"][1], geometry["w"][0] // geometry["groups"])),
     }
 
 
 def _step(n: int) -> int:
-    return n if n <= 16 else _power(n)
-
-
-def _power(n: int) -> int:
-    """The least power of two that holds it."""
-    return 1 << max(n - 1, 0).bit_length()
+    return n if n <= 16 else power_of_two(n)

@@ -36,8 +36,7 @@ def in_use(device: Device) -> Memory:
         return Memory(host, 0)
     with device.active():
         streams.release_held(wait=True)
-        if hasattr(memory, "reclaim"):  # the soak also judges the last release
-            memory.reclaim(device)
+        memory.reclaim(device)
         driver.call("cuCtxSynchronize")
         pool, attributes = memory._pool(device), driver.api().CUmemPool_attribute
         driver.call("cuMemPoolTrimTo", pool, 0)
