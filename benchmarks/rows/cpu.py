@@ -1,13 +1,8 @@
 """Wall time on the CPU in float32, against PyTorch on the same cores. Ours is untuned."""
 
 import copy
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
-from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -17,13 +12,13 @@ from torch.nn.functional import cross_entropy
 import anydnn as dnn
 import anydnn.nn
 from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, WrongResultError, check
+from benchmarks.cpu_timing import Case, mean_of, race
+from benchmarks.models.resnet import folded, resnet18
 from benchmarks.op import Op
 from benchmarks.row import Outcome, Row, Timing
 from benchmarks.rows.conv import layer
 from benchmarks.rows.models import MOMENTUM, RATE, captured_gradients, training_step
 from benchmarks.rows.rnn import Recurrent
-from benchmarks.timing import medians, wall_time
-from benchmarks.torch_resnet import folded
 from examples.resnet import resnet
 
 LAYERS = {
@@ -35,14 +30,6 @@ LAYERS = {
 
 FLIPPED_RELUS = 2e-2
 """How far a gradient of the whole model may be from float64's. PyTorch's are 1.2e-2 off."""
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    ours: "partial[Any]"
-    eager: Callable[[], object]
-    error: float
 
 
 def passes(name: str, op: Op) -> Iterator[Case]:
@@ -75,31 +62,6 @@ def passes(name: str, op: Op) -> Iterator[Case]:
             yield Case(case, calls[index], partial(pytorch, index, x, w, dy), error)
 
 
-def sweep(calls: Sequence[Callable[[], object]]) -> list[float]:
-    # The other contender's threads spin for a while after its last call, and would take the cores.
-    time.sleep(0.2)
-    return [wall_time(call) for call in calls]
-
-
-def mean_of(cases: Sequence[Case], engine: str, calls: int = 1, peer: str = "eager") -> Timing:
-    """The geometric mean of their times. In each round, a case takes the median of its `calls`."""
-
-    def sample(steps: Sequence[Callable[[], object]]) -> list[float]:
-        times = sweep([step for step in steps for _ in range(calls)])
-        return [median(times[at : at + calls]) for at in range(0, len(times), calls)]
-
-    ours, eager = [case.ours for case in cases], [case.eager for case in cases]
-    samplers = {"ours": partial(sample, ours), peer: partial(sample, eager)}
-    times = medians(samplers, rounds=5, warm_up=1)
-    return Timing(
-        geometric_mean(times["ours"]),
-        {peer: geometric_mean(times[peer])},
-        max(case.error for case in cases),
-        engine,
-        cases={case.name: {who: times[who][i] for who in times} for i, case in enumerate(cases)},
-    )
-
-
 def conv(engine: str | None, outcome: Outcome, compiled: bool) -> Timing:
     """Over every layer, pass and memory order."""
     with dnn.options(engine=engine, tune=False):
@@ -109,41 +71,9 @@ def conv(engine: str | None, outcome: Outcome, compiled: bool) -> Timing:
         return mean_of(cases, ", ".join(sorted(engines)))
 
 
-def race(
-    ours: Callable[[], object], eager: Callable[[], object], error: float, calls: int
-) -> Timing:
-    """Each takes turns of several calls, as in a loop of its own."""
-    samplers = {"ours": partial(sweep, [ours] * calls), "eager": partial(sweep, [eager] * calls)}
-    times = {who: median(each) for who, each in medians(samplers, rounds=5, warm_up=0).items()}
-    return Timing(times.pop("ours"), times, error, "untuned")
-
-
-class Block(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__()
-        stride = width // inputs
-        self.conv1, self.bn1 = (
-            nn.Conv2d(inputs, width, 3, stride, 1, bias=False),
-            nn.BatchNorm2d(width),
-        )
-        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)
-        shortcut = nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width)
-        self.downsample = nn.Sequential(*shortcut if stride > 1 else ())
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.bn1(self.conv1(x)).relu_()
-        return self.bn2(self.conv2(y)).add_(self.downsample(x)).relu_()
-
-
-def resnet18() -> tuple[nn.Module, dnn.nn.Layer, Tensor]:
+def _resnets() -> tuple[nn.Module, dnn.nn.Layer, Tensor]:
     """PyTorch's model, ours with the same weights, and a batch in PyTorch's faster order."""
-    torch.manual_seed(0)
-    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
-    layers.update(relu=nn.ReLU(inplace=True), maxpool=nn.MaxPool2d(3, 2, 1))
-    for stage, (inputs, width) in enumerate(pairwise([64, 64, 128, 256, 512]), 1):
-        layers[f"layer{stage}"] = nn.Sequential(Block(inputs, width), Block(width, width))
-    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
-    module = nn.Sequential(layers).to(memory_format=torch.channels_last)
+    module = resnet18()
     x = torch.randn(8, 3, 224, 224).to(memory_format=torch.channels_last)
     torch.optim.swa_utils.update_bn([x], module)
     weights = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
@@ -155,7 +85,7 @@ def resnet18() -> tuple[nn.Module, dnn.nn.Layer, Tensor]:
 @dnn.options(tune=False)
 @torch.no_grad()
 def inference(outcome: Outcome, compiled: bool) -> Timing:
-    module, model, x = resnet18()
+    module, model, x = _resnets()
     ours, eager = partial(dnn.capture(model), x.contiguous().numpy()), partial(folded(module), x)
     expected = module.double().eval()(x.double())
     check("eager's logits", eager(), expected, SAME_FUNCTION)
@@ -165,7 +95,7 @@ def inference(outcome: Outcome, compiled: bool) -> Timing:
 
 @dnn.options(tune=False)
 def training(outcome: Outcome, compiled: bool) -> Timing:
-    module, model, x = resnet18()
+    module, model, x = _resnets()
     exact, labels = copy.deepcopy(module).double(), torch.arange(len(x))
     expected = cross_entropy(exact(x.double()), labels)
     expected.backward()

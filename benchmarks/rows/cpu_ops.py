@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 import anydnn as dnn
 from benchmarks.accuracy import TOLERANCE, check
+from benchmarks.cpu_timing import Case, mean_of
 from benchmarks.row import Outcome, Row, Timing
-from benchmarks.rows.cpu import Case, mean_of
 
 _CALLS = 15
 """In a row, so that the allocator has settled for most of them."""

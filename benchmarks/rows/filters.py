@@ -12,9 +12,9 @@ import torch
 import anydnn as dnn
 from anydnn import ndimage
 from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, check
+from benchmarks.cpu_timing import Case, mean_of
 from benchmarks.op import BANDWIDTH
 from benchmarks.row import Outcome, Row, Timing
-from benchmarks.rows.cpu import Case, mean_of
 from benchmarks.timing import after_flush, medians
 
 _EIGHTH_ORDER = np.array([-205 / 24, 8 / 5, -1 / 5, 8 / 315, -1 / 560], np.float32)

@@ -22,8 +22,8 @@ from torch.nn import functional
 import anydnn as dnn
 from anydnn import nn
 from anydnn.nn.storage import overwrite
-from benchmarks import torch_resnet
 from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, WrongResultError, check
+from benchmarks.models import resnet
 from benchmarks.models.convnext import convnext
 from benchmarks.models.mobilenet import mobilenet2
 from benchmarks.models.twins import Twins
@@ -87,7 +87,7 @@ class Inference:
         module = self.twins.make_theirs(self.device).to(getattr(torch, self.dtype)).float()
         x = _images((self.batch, *self.twins.item), self.dtype, self.device)
         last = {"dtype": getattr(torch, self.dtype), "memory_format": torch.channels_last}
-        peer = torch_resnet.folded(module).to(**last)
+        peer = resnet.folded(module).to(**last)
         return module, x, peer, _tensor(x, self.device).to(**last)
 
     @torch.no_grad()
@@ -290,7 +290,7 @@ class Training:
         return _images((self.batch, *self.twins.item), "bfloat16", self.device)
 
 
-RESNET50 = Twins(resnet50, torch_resnet.resnet50, (3, 224, 224))
+RESNET50 = Twins(resnet50, resnet.resnet50, (3, 224, 224))
 WORK = {
     "resnet50-b1": (1.6, Inference(RESNET50, 1)),
     "resnet50-b128": (1.5, Inference(RESNET50, 128)),

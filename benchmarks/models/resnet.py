@@ -1,7 +1,8 @@
-"""ResNet-50 in plain PyTorch: the peer and the reference of the whole-model rows."""
+"""ResNet-18 and ResNet-50 in PyTorch. Ours are in examples/resnet.py."""
 
 import copy
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import torch
@@ -11,6 +12,20 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+
+
+class _Basic(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        stride = width // inputs
+        self.conv1, self.bn1 = _conv(inputs, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _conv(width, width, 3), nn.BatchNorm2d(width)
+        shortcut = _conv(inputs, width, 1, stride), nn.BatchNorm2d(width)
+        self.downsample = nn.Sequential(*shortcut if stride > 1 else ())
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn1(self.conv1(x)).relu_()
+        return self.bn2(self.conv2(y)).add_(self.downsample(x)).relu_()
 
 
 class _Bottleneck(nn.Module):
@@ -30,19 +45,34 @@ class _Bottleneck(nn.Module):
         return self.bn3(self.conv3(y)).add_(self.downsample(x)).relu_()
 
 
-def resnet50(device: str) -> nn.Module:
-    """Float32 and channels-last, with random weights and the running statistics that they give."""
-    torch.manual_seed(0)
+def _network(stages: Iterable[nn.Module], features: int) -> nn.Module:
+    """Channels-last, with torchvision's names."""
     layers = OrderedDict(conv1=_conv(3, 64, 7, 2), bn1=nn.BatchNorm2d(64))
     layers.update(relu=nn.ReLU(inplace=True), maxpool=nn.MaxPool2d(3, 2, 1))
+    layers.update({f"layer{number}": stage for number, stage in enumerate(stages, 1)})
+    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
+    layers.update(fc=nn.Linear(features, 1000))
+    return nn.Sequential(layers).to(memory_format=torch.channels_last)
+
+
+def _bottlenecks() -> Iterator[nn.Module]:
     inputs = 64
-    for stage, (width, depth) in enumerate([(64, 3), (128, 4), (256, 6), (512, 3)], 1):
-        first = _Bottleneck(inputs, width, 1 if stage == 1 else 2)
-        inputs = 4 * width
-        rest = [_Bottleneck(inputs, width, 1) for _ in range(depth - 1)]
-        layers[f"layer{stage}"] = nn.Sequential(first, *rest)
-    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(inputs, 1000))
-    model = nn.Sequential(layers).to(device, memory_format=torch.channels_last)
+    for width, depth, stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
+        first, inputs = _Bottleneck(inputs, width, stride), 4 * width
+        yield nn.Sequential(first, *(_Bottleneck(inputs, width, 1) for _ in range(depth - 1)))
+
+
+def resnet18() -> nn.Module:
+    """With PyTorch's initial weights and statistics."""
+    torch.manual_seed(0)
+    sizes = pairwise([64, 64, 128, 256, 512])
+    return _network((nn.Sequential(_Basic(n, m), _Basic(m, m)) for n, m in sizes), 512)
+
+
+def resnet50(device: str) -> nn.Module:
+    """With random weights, and the running statistics that they give."""
+    torch.manual_seed(0)
+    model = _network(_bottlenecks(), 2048).to(device)
 
     for name, norm in model.named_modules():
         if isinstance(norm, nn.BatchNorm2d):
