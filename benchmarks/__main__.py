@@ -13,7 +13,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("ids", nargs="*", metavar="ID", help=f"default: all of {' '.join(ROWS)}")
-    add("--json", type=Path, metavar="FILE", help="write the results here after each row")
+    add(
+        "--json", type=report.writable, metavar="FILE", help="write the results here after each row"
+    )
     add("--no-compile", action="store_true", help="leave out torch.compile, for a quick look")
     add(
         "--markdown", type=Path, metavar="FILE", help="run nothing: print FILE's results as a table"
@@ -29,8 +31,6 @@ def main() -> int:
             parser.error(f"{args.markdown} is not a file written by --json: {error!r}")
         return 0
 
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
     results = report.start(compiled=not args.no_compile)
     for name, outcome in runner.run(list(dict.fromkeys(args.ids or ROWS)), not args.no_compile):
         report.add(results, ROWS[name], outcome)

@@ -1,5 +1,7 @@
 """The check that a result passes before it is timed."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,11 @@ SAME_FUNCTION = 5e-2
 
 class WrongResultError(Exception):
     """A result is too far from its reference for its time to mean anything."""
+
+
+def plain_float32() -> AbstractContextManager[None]:
+    """For a reference: PyTorch's cuDNN takes no TF32, and spends no time on tuning."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
 
 
 def check(name: str, result: Tensor, expected: Tensor, tolerance: float) -> float:

@@ -18,7 +18,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
 
 import torch._inductor.config
@@ -159,8 +158,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help=f"SOURCE:NAME, or a NAME out of {MODELS}")
-    add("--json", type=Path, metavar="FILE", help="write the results here after each trial")
-    add("--markdown", type=Path, metavar="FILE", help="and the table here")
+    add(
+        "--json",
+        type=report.writable,
+        metavar="FILE",
+        help="write the results here after each trial",
+    )
+    add("--markdown", type=report.writable, metavar="FILE", help="and the table here")
     add("--resume", action="store_true", help="keep the trials that --json's file has finished")
     add("--only", choices=_PASSES, help="default: both passes")
     add("--seconds", type=float, default=540, help="give up on what is not done by then")
@@ -178,9 +182,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--resume needs --json")
     if args.jobs < 1:
         parser.error("--jobs must be 1 or more")
-    for path in filter(None, (args.json, args.markdown)):
-        if path.is_dir() or not path.parent.is_dir():
-            parser.error(f"results need a file in a folder that exists, not {path}")
     trials = [
         Trial(
             model, trains, args.batch or (32 if trains else 64), args.size, args.device, args.take
@@ -191,8 +192,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     ]
     # Each trial has a core to compile on.
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
-    machine = report.start(compiled=True)
-    results = {"device": machine["device"], "versions": machine["versions"], "rows": []}
+    results = report.machine() | {"rows": []}
     if args.resume and args.json.exists():
         earlier = json.loads(args.json.read_text())
         if (earlier["device"], earlier["versions"]) != (results["device"], results["versions"]):

@@ -19,7 +19,7 @@ from torch._dynamo.utils import counters
 
 import anydnn as dnn
 import anydnn.torch
-from benchmarks.accuracy import TOLERANCE
+from benchmarks.accuracy import TOLERANCE, plain_float32
 from benchmarks.timing import medians, queued, wall_time
 
 # Roundings add up over the layers, so each tensor may be this many times as far from the float32
@@ -188,7 +188,7 @@ class Trial:
         with much_memory or nullcontext():
             _calibrate(model, x)
             model.train(self.training)
-            with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            with plain_float32():
                 exact = _Stepper(model, x, torch.float32).results()
             eager = _Stepper(model, x, dtype).results()
             torch.cuda.empty_cache()

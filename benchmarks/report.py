@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from argparse import ArgumentTypeError
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 import anydnn as dnn
+from anydnn import drafts
 from benchmarks.row import Outcome, Row
 
 Results = dict[str, Any]
@@ -47,11 +49,17 @@ def add(results: Results, row: Row, outcome: Outcome) -> None:
         results["skipped"][row.id] = outcome.skipped
 
 
+def writable(text: str) -> Path:
+    """The type of an option that names a file for results, so that a long run is not lost."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ArgumentTypeError(f"needs a file in a folder that exists, not {path}")
+    return path
+
+
 def save(results: Results, path: Path) -> None:
     """Replace the file whole, so that a run cut short leaves its finished rows readable."""
-    draft = path.with_name(f"{path.name}.part")
-    draft.write_text(json.dumps(results, indent=2) + "\n")
-    draft.replace(path)
+    drafts.publish(path, f"{json.dumps(results, indent=2)}\n".encode())
 
 
 def markdown(results: Results) -> str:

@@ -50,15 +50,15 @@ def queued(call: Callable[[], object], calls: int) -> Sampler:
     return sample
 
 
-def after_flush(call: Callable[[], object]) -> Sampler:
+def after_flush(call: Callable[[], object], flushed: int = 1 << 30) -> Sampler:
     """Device time with a cold L2 cache, for a call on the default stream that no graph can hold.
 
-    The flush is long enough for the host to queue a usual call behind it.
+    Writing the `flushed` bytes has to last until the host has queued the call.
     """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def sample() -> float:
-        torch.zeros(1 << 28, dtype=torch.int32, device="cuda")
+        torch.zeros(flushed // 4, dtype=torch.int32, device="cuda")
         start.record()
         call()
         end.record()

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from benchmarks.accuracy import plain_float32
+
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
@@ -80,7 +82,7 @@ def resnet50(device: str) -> nn.Module:
             scale = 0.1 if name.endswith("bn3") else 1
             nn.init.uniform_(norm.weight, 0.5 * scale, 1.5 * scale)
             nn.init.normal_(norm.bias, std=0.2 * scale)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+    with plain_float32():
         torch.optim.swa_utils.update_bn([torch.randn(4, 3, 224, 224, device=device)], model)
     return model
 

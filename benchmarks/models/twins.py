@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anydnn import nn
+from benchmarks.accuracy import plain_float32
 
 _NORMS = (torch.nn.BatchNorm2d, torch.nn.InstanceNorm3d, torch.nn.LayerNorm)
 
@@ -57,7 +58,7 @@ def twins(
             if isinstance(norm, _NORMS):
                 torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
                 torch.nn.init.normal_(norm.bias, std=0.2)
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        with plain_float32():
             torch.optim.swa_utils.update_bn([torch.randn(4, *item, device=device)], module)
         return module
 

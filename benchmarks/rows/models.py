@@ -22,7 +22,7 @@ from torch.nn import functional
 import anydnn as dnn
 from anydnn import nn
 from anydnn.nn.storage import overwrite
-from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, WrongResultError, check
+from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, WrongResultError, check, plain_float32
 from benchmarks.models import resnet
 from benchmarks.models.convnext import convnext
 from benchmarks.models.mobilenet import mobilenet2
@@ -71,10 +71,6 @@ def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-def _reference() -> Any:
-    return torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
-
-
 @dataclass(frozen=True)
 class Inference:
     twins: Twins
@@ -100,7 +96,7 @@ class Inference:
     def measure(self, outcome: Outcome, compiled: bool) -> Timing:
         torch.compiler.reset()
         module, x, peer, images = self.operands()
-        with _reference():
+        with plain_float32():
             expected = module.eval()(images.float())
         with dnn.options(tune=False):
             step = dnn.capture(self.twins.ours(module).to(self.device, dtype=self.dtype), x)
@@ -257,7 +253,7 @@ class Training:
         torch.compiler.reset()
         module, images, labels = self.operands()
         trainer = partial(_Trainer, module, labels=labels, optimizer=self.optimizer)
-        with _reference():
+        with plain_float32():
             expected, losses = trainer(images.float()).first_steps()
 
         before = torch.cuda.memory_allocated()

@@ -12,13 +12,13 @@ from torch import Tensor
 import anydnn as dnn
 from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, check
 from benchmarks.row import Outcome, Row, Timing
-from benchmarks.timing import medians
+from benchmarks.timing import after_flush, medians
 
 Convolve = Callable[[Any, Any], Any]
 """Of an array and a kernel with odd sizes. The result has the array's shape."""
 
 _FLUSHED = 1 << 32
-"""Bytes. Writing them empties the L2 cache, and lasts until the host has queued the work."""
+"""Bytes. CuPy's functions allocate and plan as they go, so the host takes long to queue them."""
 
 
 def exact(x: Tensor, w: Tensor) -> Tensor:
@@ -44,17 +44,6 @@ def richardson_lucy(convolve: Convolve, x: Any, w: Any, mirrored: Any, blurred: 
     return x * convolve(blurred / convolve(x, w), mirrored)
 
 
-def device_time(work: Callable[[], object], flush: Tensor) -> float:
-    """CuPy's functions allocate and plan as they go, so they are queued and not captured."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    flush.zero_()
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1e3
-
-
 @dataclass(frozen=True)
 class Filtering:
     """Ours and each of the `peers` run `step` on the same CuPy arrays."""
@@ -77,7 +66,6 @@ class Filtering:
         wide = torch.promote_types(self.dtype, torch.float64)
         expected = self.step(exact, *(tensor.to(wide) for tensor in tensors))
         arrays = list(map(import_module("cupy").asarray, tensors))
-        flush = torch.empty(_FLUSHED // 4, device="cuda")
         samplers = {}
 
         def enter(name: str, convolve: Convolve, tolerance: float) -> float:
@@ -87,7 +75,7 @@ class Filtering:
                 for t in (torch.from_dlpack(work()), expected)
             )
             error = check(name, y, wanted, tolerance)
-            samplers[name] = partial(device_time, work, flush)
+            samplers[name] = after_flush(work, _FLUSHED)
             return error
 
         error = enter("ours", ours, TOLERANCE[torch.float32])

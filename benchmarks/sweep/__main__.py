@@ -9,11 +9,10 @@ import argparse
 import os
 import sys
 import time
-from pathlib import Path
 
 import torch
 
-from benchmarks.report import machine, save
+from benchmarks.report import machine, save, writable
 from benchmarks.sweep import report, workers
 from benchmarks.sweep.calls import FAMILIES, cases
 from benchmarks.sweep.draw import BUDGETS
@@ -35,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
     add("names", nargs="*", metavar="NAME", help=f"a call, as dense-3, or: {', '.join(FAMILIES)}")
     add("--device", choices=BUDGETS, default="cuda", help="on the CPU the calls are smaller")
     add("--seed", type=int, default=0)
-    add("--json", type=Path, metavar="FILE", help="write the results here after each call")
+    add("--json", type=writable, metavar="FILE", help="write the results here after each call")
     add("--processes", type=int, help="how many compile side by side, before any call is timed")
     args = parser.parse_intermixed_args(argv)
     drawn, names = cases(args.seed, BUDGETS[args.device]), set(args.names or FAMILIES)
@@ -43,8 +42,6 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"nothing is called {min(unknown)}; the families are {', '.join(FAMILIES)}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU; --device cpu needs none")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
     if args.processes is not None and args.processes < 1:
         parser.error(f"--processes must be 1 or more; got {args.processes}")
 

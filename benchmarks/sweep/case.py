@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import anydnn as dnn
+from anydnn.arrays.view import packed_strides
 
 Shape = tuple[int, ...]
 
@@ -37,10 +38,7 @@ class Operand:
 
     @property
     def strides(self) -> Shape:
-        strides, step = [0] * len(self.shape), 1
-        for axis in reversed(self.order or range(len(self.shape))):
-            strides[axis], step = step, step * self.shape[axis]
-        return tuple(strides)
+        return packed_strides(self.shape, self.order)
 
 
 def integers(shape: Shape, below: int) -> Operand:
