@@ -31,7 +31,9 @@ KINDS = {
 """Each activation, with a coefficient that is not its default."""
 MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 BLENDS = ((0.5, 0), (1, 1), (-1.5, 0.75))
-IS_BRIEF = len(dnn.devices()) > 1 and not os.environ.get("ANYDNN_FULL_TESTS")
+IS_FULL = bool(os.environ.get("ANYDNN_FULL_TESTS"))
+"""Whether to try far more cases than a usual run has time for."""
+IS_BRIEF = len(dnn.devices()) > 1 and not IS_FULL
 """On a GPU nearly every new case compiles a kernel, so the soak is left to try many."""
 
 

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import anydnn as dnn
 from anydnn import cudnn
+from anydnn.cuda import compiler
 from anydnn.cuda.device import parse
 from tests import cases, libraries, samples
 
@@ -113,10 +114,25 @@ def gpu():
 
 
 @pytest.fixture
+def ampere(gpu):
+    if parse(gpu).capability < 80:
+        pytest.skip("needs compute capability 8.0")
+    return gpu
+
+
+@pytest.fixture
 def hopper(gpu):
     if parse(gpu).capability != 90:
         pytest.skip("needs compute capability 9.0")
     return gpu
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    try:
+        compiler.version()
+    except dnn.LibraryError as error:
+        pytest.skip(f"needs NVRTC: {error}")
 
 
 @pytest.fixture
@@ -171,12 +187,18 @@ def streamed_library(request):
 
 
 @pytest.fixture
-def cache_folder(tmp_path, monkeypatch):
+def no_plans():
+    """For a test that counts plans or changes how they are made. It gets none, and leaves none."""
+    dnn.cache.clear()
+    yield
+    dnn.cache.clear()
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch, no_plans):
     """Empty caches, so that what this test tunes steers no other."""
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
-    dnn.cache.clear()
-    yield tmp_path / "cache"
-    dnn.cache.clear()
+    return tmp_path / "cache"
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,9 @@ import pytest
 
 import anydnn as dnn
 from anydnn import nn
+from tests.cases import IS_FULL
 from tests.samples import assert_equal, random
 
-FULL = bool(os.environ.get("ANYDNN_FULL_TESTS"))
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 PRELUDE = """
@@ -151,13 +151,13 @@ def test_exit_with_things_left_in_globals_a_cycle_and_a_daemon_thread(device, py
         threading.Thread(target=work, daemon=True).start()
         print(started.wait(60))
     """
-    runs = 50 if FULL else 3
+    runs = 50 if IS_FULL else 3
     with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
         assert list(pool.map(python, [code] * runs)) == ["True"] * runs
 
 
 def test_memory_levels_off_over_many_lengths_and_then_many_threads(device, python):
-    lengths, threads, capacity = (20_000, 200, 1024) if FULL else (600, 40, 32)
+    lengths, threads, capacity = (20_000, 200, 1024) if IS_FULL else (600, 40, 32)
     code = f"""
         import threading, numpy as np, anydnn as dnn
         from benchmarks.soak.memory import in_use

@@ -31,6 +31,12 @@ def results(value):
     return [item for item in value if item is not None] if isinstance(value, tuple) else [value]
 
 
+def with_gradients(function, inputs):
+    torch.manual_seed(0)
+    outputs = results(function(*inputs))
+    return outputs, torch.autograd.grad(sum(y.square().sum() for y in outputs), inputs)
+
+
 def _bound(name, peer):
     op = getattr(ours, name)
     function = op if peer.ours is None else lambda *tensors: peer.ours(op, *tensors)

@@ -11,10 +11,11 @@ import anydnn as dnn
 from anydnn.engines import onednn
 from anydnn.graph.op import of
 from anydnn.settings import Options
-from tests.autograd.calls import CALLS, F, ours, results, torch
+from tests.autograd.calls import CALLS, F, ours, torch
 from tests.catalogue.sequences import LSTM
 
 from anydnn.torch import _calls  # isort: skip
+from tests.autograd.calls import with_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +25,6 @@ def _forget_graphs():
 
 def traced(function, **keywords):
     return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | keywords)
-
-
-def with_gradients(function, inputs):
-    outputs = results(function(*inputs))
-    return outputs, torch.autograd.grad(sum(y.square().sum() for y in outputs), inputs)
 
 
 @pytest.mark.parametrize("name", CALLS)

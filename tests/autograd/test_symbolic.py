@@ -3,21 +3,16 @@
 import pytest
 
 import anydnn as dnn
-from tests.autograd.calls import CALLS, ours, results, torch
+from tests.autograd.calls import CALLS, ours, torch
 from tests.catalogue.sequences import LSTM
 
 from anydnn.torch import _shapes, _symbolic  # isort: skip
+from tests.autograd.calls import with_gradients
 
 
 @pytest.fixture(autouse=True)
 def _forget_graphs():
     torch.compiler.reset()
-
-
-def with_gradients(function, inputs):
-    torch.manual_seed(0)
-    outputs = results(function(*inputs))
-    return outputs, torch.autograd.grad(sum(y.square().sum() for y in outputs), inputs)
 
 
 def check(function, all_inputs):

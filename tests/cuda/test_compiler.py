@@ -2,7 +2,7 @@
 
 import pytest
 
-from anydnn import CudaError, LibraryError, UnsupportedError
+from anydnn import CudaError, UnsupportedError
 from anydnn.cuda import compiler
 from anydnn.cuda.launch import Launcher
 from tools.op_table import h100
@@ -14,11 +14,7 @@ def _compile(source, expression="fill<3>", capability=90):
 
 
 @pytest.fixture
-def source(tmp_path, cache_folder):
-    try:
-        compiler.version()
-    except LibraryError as error:
-        pytest.skip(f"needs NVRTC: {error}")
+def source(tmp_path, cache_folder, nvrtc):
     (tmp_path / "step.cuh").write_text("constexpr int STEP = 1;")
     path = tmp_path / "fill.cu"
     path.write_text(

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
-from anydnn.cuda import compiler
 from anydnn.cuda.device import parse
 from anydnn.engines.engine import Kernel
 from anydnn.engines.kernels import launches
@@ -41,12 +40,8 @@ CASES = {
 
 
 @pytest.fixture
-def flashing(gpu):
-    if parse(gpu).capability < 80:
-        pytest.skip("needs compute capability 8.0")
-    dnn.cache.clear()
-    yield [(gpu, "kernels")]
-    dnn.cache.clear()
+def flashing(ampere, no_plans):
+    return [(ampere, "kernels")]
 
 
 def _arrays(case):
@@ -158,14 +153,6 @@ def _plan(device, dtype, queries, keys, width, mask=None, **keywords):
     with dnn.options(engine="kernels"):
         for trace in op_table.traces((dnn.attention, [q, k, k], {"mask": mask} | keywords)):
             choice.steps(trace.tasks, device)
-
-
-@pytest.fixture
-def nvrtc():
-    try:
-        compiler.version()
-    except dnn.LibraryError as error:
-        pytest.skip(f"needs NVRTC: {error}")
 
 
 @pytest.mark.parametrize(

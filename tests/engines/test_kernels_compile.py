@@ -74,12 +74,8 @@ def _searches(trace):
 
 
 @pytest.fixture(scope="module", params=[75, 90], ids="sm_{}".format)
-def instances(request):
+def instances(request, nvrtc):
     """The capability, and each kernel's first instance in each file, with its arguments' sizes."""
-    try:
-        compiler.version()
-    except dnn.LibraryError as error:
-        pytest.skip(f"needs NVRTC: {error}")
     found = {source: {} for source in _SOURCES}
 
     def note(asked, sizes):

@@ -35,7 +35,7 @@ both_orders = pytest.mark.parametrize("form", [row_major, channels_last])
 
 
 @pytest.fixture
-def ran(monkeypatch):
+def ran(monkeypatch, no_plans):
     """The name and the count of threads of each primitive that runs. Small work is shared too."""
     seen, count = [], library.load().file.omp_get_max_threads
     describe, execute = primitives.Primitive.__init__, primitives.Primitive.execute
@@ -52,9 +52,7 @@ def ran(monkeypatch):
     monkeypatch.setattr(primitives.Primitive, "__init__", described)
     monkeypatch.setattr(primitives.Primitive, "execute", executed)
     monkeypatch.setattr(pipeline, "_WORTH_SHARING", 0)
-    dnn.cache.clear()
-    yield seen
-    dnn.cache.clear()
+    return seen
 
 
 def _openmp(count):

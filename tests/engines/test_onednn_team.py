@@ -122,7 +122,7 @@ def _both_passes(op, arrays, keywords):
 
 
 @pytest.fixture
-def shared(monkeypatch):
+def shared(monkeypatch, no_plans):
     """With small tiles. It collects the kinds of problem that have been shared out."""
     kinds, launched, each, launch = set(), [], team.each, host.kernel
 
@@ -142,9 +142,7 @@ def shared(monkeypatch):
     for module in host, attention, elementwise, matmul, norm:
         monkeypatch.setattr(module, "kernel", noted)
     monkeypatch.setattr(tiles, "TILE", 32)
-    dnn.cache.clear()
-    yield kinds
-    dnn.cache.clear()
+    return kinds
 
 
 def test_every_shared_kernel_gives_the_bits_of_one_thread(shared):

@@ -42,12 +42,10 @@ def test_a_cluster_is_no_larger_than_a_group_of_multiprocessors(multiprocessors,
 
 
 @pytest.fixture
-def on_clusters(hopper, monkeypatch):
+def on_clusters(hopper, monkeypatch, no_plans):
     """Also where the kernel in float32 arithmetic would be taken."""
     monkeypatch.setattr(resident_tiling, "best", lambda *_: None)
-    dnn.cache.clear()
-    yield hopper
-    dnn.cache.clear()
+    return hopper
 
 
 @pytest.mark.parametrize(

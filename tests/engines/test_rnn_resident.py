@@ -26,7 +26,7 @@ def stated(card, dtype, hidden, batch, **keywords):
 
 
 @pytest.fixture
-def link(request, monkeypatch):
+def link(request, monkeypatch, no_plans):
     """Two teams with this link take the batch in turns, and half of each matrix is in registers."""
 
     def best(layer, device):
@@ -40,9 +40,6 @@ def link(request, monkeypatch):
         return tiling._replace(held=held, shared=shared, teams=teams)
 
     monkeypatch.setattr(resident_tiling, "best", best)
-    dnn.cache.clear()
-    yield
-    dnn.cache.clear()
 
 
 @pytest.mark.cpu

@@ -140,15 +140,13 @@ def test_the_kernels_compile_for_an_a100(monkeypatch, cudnn_library):
 
 
 @pytest.fixture
-def capable(gpu, monkeypatch):
+def capable(gpu, monkeypatch, no_plans):
     """A GPU on which it is offered however small or unsuited the problem is."""
     if parse(gpu).capability not in split_tf32_tiling.CARDS:
         pytest.skip("needs compute capability 8.0 or 9.0")
     for name, value in {"_LEAST_DEPTH": 0, "_LEAST_PRODUCTS": 0, "_HOPELESS": np.inf}.items():
         monkeypatch.setattr(split_tf32, name, value)
-    dnn.cache.clear()
-    yield gpu
-    dnn.cache.clear()
+    return gpu
 
 
 @pytest.fixture(params=["own", "a100"])

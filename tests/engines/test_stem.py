@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
-from anydnn.cuda.device import parse
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
@@ -26,13 +25,6 @@ from tools import op_table
 
 HALF, BRAIN = DTYPES[:2]
 RESNET = {"stride": 2, "padding": 3}
-
-
-@pytest.fixture
-def stem(gpu):
-    if parse(gpu).capability < 80:
-        pytest.skip("needs compute capability 8.0")
-    return gpu
 
 
 def engines(x, w, **keywords):
@@ -63,40 +55,40 @@ def engines(x, w, **keywords):
         ),
     ],
 )
-def test_values_and_filter_gradients_match_pytorch(x, w, dtype, form, keywords, stem):
+def test_values_and_filter_gradients_match_pytorch(x, w, dtype, form, keywords, ampere):
     w = (w[0], x[1], *w[1:])
     arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
-    assert engines(*on(stem, *arrays.values()), **keywords) == ("kernels:stem",) * 2
+    assert engines(*on(ampere, *arrays.values()), **keywords) == ("kernels:stem",) * 2
     arrays["bias"] = form(random(w[:1], dtype))
-    check(dnn.conv, formulas.conv, arrays, wrt=("w",), form=form, on=[(stem, None)], **keywords)
+    check(dnn.conv, formulas.conv, arrays, wrt=("w",), form=form, on=[(ampere, None)], **keywords)
 
 
-def test_blending_and_a_residual_go_around_the_kernels(stem):
+def test_blending_and_a_residual_go_around_the_kernels(ampere):
     arrays = {"x": random((2, 3, 12, 14), BRAIN), "w": filters((64, 3, 7, 7), BRAIN)}
     arrays["residual"] = random((2, 64, 6, 7), BRAIN)
-    check(dnn.conv, formulas.conv, arrays, wrt=("w",), blend=(2, 3), on=[(stem, None)], **RESNET)
+    check(dnn.conv, formulas.conv, arrays, wrt=("w",), blend=(2, 3), on=[(ampere, None)], **RESNET)
 
 
 @pytest.mark.parametrize("stride", [2, 1])
 @pytest.mark.parametrize("poison", [np.inf, np.nan])
-def test_what_is_not_finite_reaches_only_the_windows_that_hold_it(poison, stride, stem):
+def test_what_is_not_finite_reaches_only_the_windows_that_hold_it(poison, stride, ampere):
     x, w = random((1, 3, 20, 22), BRAIN), np.abs(filters((64, 3, 7, 7), BRAIN))
     x[0, 0, 0, 0] = x[0, 0, 11, 13] = poison
     expected = dnn.conv(values(x), values(w), stride=stride)
     assert 0 < np.isfinite(expected).mean() < 1
-    assert_close(dnn.conv(*on(stem, x, w), stride=stride), expected)
+    assert_close(dnn.conv(*on(ampere, x, w), stride=stride), expected)
 
 
-def test_a_cell_that_no_window_holds_stays_out_of_the_filter_gradient(stem):
+def test_a_cell_that_no_window_holds_stays_out_of_the_filter_gradient(ampere):
     x, dy = random((1, 3, 20, 16), BRAIN), random((1, 64, 7, 5), BRAIN)
     expected = dnn.conv_backward_filter(values(dy), values(x), (64, 3, 7, 7), stride=2)
     x[:, :, -1] = x[:, :, :, -1] = np.nan
-    assert_close(dnn.conv_backward_filter(*on(stem, dy, x), (64, 3, 7, 7), stride=2), expected)
+    assert_close(dnn.conv_backward_filter(*on(ampere, dy, x), (64, 3, 7, 7), stride=2), expected)
 
 
-def test_blocks_that_take_many_tiles_are_right_and_repeat_their_bits(stem):
+def test_blocks_that_take_many_tiles_are_right_and_repeat_their_bits(ampere):
     x, w = channels_last(random((24, 3, 250, 190), BRAIN)), filters((64, 3, 3, 3), BRAIN)
-    y, backward = dnn.vjp(dnn.conv, *on(stem, x, w), wrt=("w",), stride=2)
+    y, backward = dnn.vjp(dnn.conv, *on(ampere, x, w), wrt=("w",), stride=2)
     wide = [a.astype(np.float32) for a in (dnn.to_numpy(y), x, w)]
     assert_close(y, dnn.conv(*wide[1:], stride=2))
     first, second = (values(backward(y)["w"]) for _ in range(2))
@@ -106,21 +98,20 @@ def test_blocks_that_take_many_tiles_are_right_and_repeat_their_bits(stem):
 
 def _planned(x, w):
     with dnn.options(engine="kernels"):
-        try:
-            return dnn.plan(dnn.conv, x, w, stride=2).engine
-        except dnn.LibraryError as error:
-            pytest.skip(f"needs NVRTC: {error}")
+        return dnn.plan(dnn.conv, x, w, stride=2).engine
 
 
 @pytest.mark.parametrize(
     ("capability", "size", "is_taken"), [(80, 7, True), (75, 7, False), (80, 41, False)]
 )
+@pytest.mark.usefixtures("nvrtc")
 def test_it_declines_an_old_gpu_and_a_filter_that_does_not_fit(capability, size, is_taken):
     device = replace(op_table.h100(), capability=capability)
     x, w = (op_table.placeholder(s, BRAIN, device) for s in [(1, 3, 64, 64), (64, 3, size, size)])
     assert (_planned(x, w) == "kernels:stem") == is_taken
 
 
+@pytest.mark.usefixtures("nvrtc")
 def test_a_crop_of_a_vast_volume_is_taken():
     """Its batch and channel keep strides that no 32 bits hold."""
     shapes = (1, 1, 8, 8, 8), (16, 1, 3, 3, 3)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
-from anydnn.cuda.device import parse
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
@@ -14,13 +13,6 @@ from tests.samples import DTYPES, assert_close, channels_last, on, random, value
 from tools import op_table
 
 HALF, BRAIN = DTYPES[:2]
-
-
-@pytest.fixture
-def ampere(gpu):
-    if parse(gpu).capability < 80:
-        pytest.skip("needs compute capability 8.0")
-    return gpu
 
 
 @pytest.mark.parametrize(

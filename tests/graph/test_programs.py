@@ -1,6 +1,5 @@
 """Seeded random programs give PyTorch's values and gradients, however they are run."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,13 +8,12 @@ import pytest
 
 import anydnn as dnn
 from tests import samples
-from tests.cases import IS_BRIEF
+from tests.cases import IS_BRIEF, IS_FULL
 from tests.graph import mirror, programs
 from tests.graph.mirror import leaves, mapped
 from tests.samples import TOLERANCES
 
 torch = mirror.torch
-_IS_FULL = bool(os.environ.get("ANYDNN_FULL_TESTS"))
 _LARGEST = 1e3
 """A program with larger values is not well enough conditioned to be compared."""
 
@@ -184,7 +182,7 @@ def check(seed, dtype, library="numpy", device="cpu"):
 
 def _seeds(first, count):
     """A GPU compiles dozens of kernels for each program, so it gets fewer."""
-    return range(first, first + (10 * count if _IS_FULL else count // 4 if IS_BRIEF else count))
+    return range(first, first + (10 * count if IS_FULL else count // 4 if IS_BRIEF else count))
 
 
 @pytest.mark.parametrize("seed", _seeds(0, 72))

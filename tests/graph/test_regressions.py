@@ -11,11 +11,6 @@ from tests import libraries
 from tests.samples import assert_close, assert_equal, on, random
 
 
-@pytest.fixture(params=["plain", "captured"])
-def run(request):
-    return dnn.capture if request.param == "captured" else lambda f: f
-
-
 def traced(f):
     """`f` on traced values, with no gradient taken."""
     return lambda *args: dnn.vjp(lambda args: f(*args), args, wrt=())[0]

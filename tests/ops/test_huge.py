@@ -7,16 +7,13 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
-from anydnn.cuda import driver
 from anydnn.cuda.device import parse
 from tests.samples import assert_close, assert_equal, channels_last, on, values
 
 
 @pytest.fixture(autouse=True)
 def _room(gpu):
-    with parse(gpu).active():
-        _, _, total = driver.api().cuMemGetInfo()
-    if total < 64 << 30:
+    if parse(gpu).memory < 64 << 30:
         pytest.skip("needs a GPU with 64 GiB")
 
 

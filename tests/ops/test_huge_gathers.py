@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
-from anydnn.cuda import driver
 from anydnn.cuda.device import parse
 from tests.samples import assert_close, assert_equal, on
 
@@ -14,9 +13,7 @@ ROWS, COLUMNS = 66_000, 32_768
 @pytest.fixture
 def table(gpu):
     """Zeros, but for ones in the last row."""
-    with parse(gpu).active():
-        _, _, total = driver.api().cuMemGetInfo()
-    if total < 32 << 30:
+    if parse(gpu).memory < 32 << 30:
         pytest.skip("needs a GPU with 32 GiB")
     column = np.zeros((ROWS, 1), np.float16)
     column[-1] = 1

@@ -10,12 +10,7 @@ from anydnn.cuda import compiler
 from anydnn.select import tuning
 from tests.samples import assert_equal, channels_last, on, random, row_major
 
-
-@pytest.fixture(autouse=True)
-def _empty():
-    dnn.cache.clear()
-    yield
-    dnn.cache.clear()
+pytestmark = pytest.mark.usefixtures("no_plans")
 
 
 def _relu(length):

@@ -7,6 +7,8 @@ import anydnn as dnn
 from anydnn import nn
 from tests.samples import assert_close, on, random
 
+pytestmark = pytest.mark.usefixtures("no_plans")
+
 LENGTHS = [*range(290, 310), 1021, 300]
 
 
@@ -27,11 +29,6 @@ def operands(length, queries=1, key_heads=2):
 def attend(device, *arrays, mask=None, **keywords):
     mask = None if mask is None else dnn.to_device(mask, device)
     return dnn.to_numpy(dnn.attention(*on(device, *arrays), mask=mask, **keywords))
-
-
-@pytest.fixture(autouse=True)
-def _no_plans():
-    dnn.cache.clear()
 
 
 def test_slices_of_a_buffer_share_a_plan_and_nothing_past_them_is_read(any_library):

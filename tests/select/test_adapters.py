@@ -19,7 +19,7 @@ PADDING = [(1, 0), 1]
 
 
 @pytest.fixture
-def check_adapted(monkeypatch):
+def check_adapted(monkeypatch, no_plans):
     """`check`, on engines that are shown only the forms of a convolution that have `label`."""
     forms = adapters.forms
 
@@ -35,9 +35,7 @@ def check_adapted(monkeypatch):
         check(op, reference, arrays, wrt=(), blend=(2, -1), form=sliced, **keywords)
         assert label in dnn.plan(op, **arrays, **keywords).engine
 
-    dnn.cache.clear()
-    yield run
-    dnn.cache.clear()
+    return run
 
 
 @pytest.fixture

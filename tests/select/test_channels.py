@@ -36,11 +36,8 @@ def test_only_large_odd_products_are_padded(sizes, form):
 
 
 @pytest.fixture
-def always(monkeypatch):
+def always(monkeypatch, no_plans):
     monkeypatch.setattr(channels, "_LAUNCHES", -(1 << 40))
-    dnn.cache.clear()
-    yield
-    dnn.cache.clear()
 
 
 @pytest.mark.usefixtures("always")
