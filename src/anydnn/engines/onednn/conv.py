@@ -67,7 +67,7 @@ def _needs_padded_copy(problem: ConvPass) -> bool:
     """Whether it is outside the limits as it stands."""
     limits = ONEDNN_FILTER if isinstance(problem, ConvBackwardFilter) else ONEDNN
     breach = limits.breach(problem.geometry.window, problem.roles[0].shape[2:])
-    return bool(breach) and not matmul.is_product(problem)
+    return bool(breach) and not problem.is_product
 
 
 def _has_one_order(problem: ConvPass) -> bool:
@@ -79,7 +79,7 @@ def _has_one_order(problem: ConvPass) -> bool:
 def _is_faster_tiled(problem: ConvPass) -> bool:
     """On single planes; and where the filters far outweigh the images, as it reorders none."""
     x, w, y = problem.roles
-    if matmul.is_product(problem):
+    if problem.is_product:
         return False
     is_dense = isinstance(problem, Conv) and problem.geometry.groups == 1
     has_few_cells = 4 * y.size // y.shape[1] <= w.shape[0]
@@ -100,7 +100,7 @@ def _preferred(problem: ConvPass) -> list[str]:
     if is_filter and max(window.size) == 1 and max(window.stride) > 1:
         # From 3.2 to 3.13, a few channels that lie last give wrong gradients or corrupt the heap.
         return ["blocked"]
-    if matmul.is_product(problem) and max(problem.roles[0].shape[2:]) == 1:
+    if problem.is_product and max(problem.roles[0].shape[2:]) == 1:
         return ["matmul"]
     cost = max(s * k**2 * (s > 1) for s, k in zip(window.stride, window.size, strict=True))
     if isinstance(problem, ConvBackwardData) and cost > _MOST_TO_COMPILE:
@@ -110,7 +110,7 @@ def _preferred(problem: ConvPass) -> list[str]:
     best = _best_layout(problem)
     names = list(dict.fromkeys([best, "blocked", *_ORDERS]))
     by_plane = best == "channels_first" and not is_filter
-    if matmul.is_product(problem) and (matmul.has_rows(problem) or by_plane):
+    if problem.is_product and (matmul.has_rows(problem) or by_plane):
         names.insert(0, "matmul")
     return names
 
@@ -119,7 +119,7 @@ def _best_layout(problem: ConvPass) -> str:
     """As measured with AVX2, and for a filter's gradient with AVX-512 too."""
     x, _, y = problem.roles
     is_last = all(t.is_packed(channels_last(t.ndim)) for t in (x, y))
-    if matmul.is_product(problem):
+    if problem.is_product:
         if not is_last and math.prod(x.shape[2:]) >= _LONG_PLANE:
             return "channels_first"
     elif problem.geometry.groups == 1:

@@ -20,11 +20,6 @@ _MOST_TERMS = 1 << 12
 """The kernels for one or two rows add one term after another, so a longer sum would drift."""
 
 
-def is_product(problem: ConvPass) -> bool:
-    x, _, y = problem.roles
-    return problem.geometry.is_one_tap and x.shape[2:] == y.shape[2:]
-
-
 def has_rows(problem: ConvPass) -> bool:
     """Whether the images are one matrix, with a row for each cell. If not, each image is one."""
     x, _, y = problem.roles
