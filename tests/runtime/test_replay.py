@@ -10,7 +10,7 @@ from anydnn.cuda import graphs, memory, streams, threads
 from anydnn.engines.engine import Call, Kernel
 from anydnn.problems.elementwise import Fill
 from anydnn.problems.problem import Tensor
-from anydnn.runtime.loans import Vigil
+from anydnn.runtime.loans import WriteWatch
 from anydnn.runtime.replay import Replay, Scratch, Stages
 from anydnn.runtime.schedule import Step
 
@@ -43,7 +43,7 @@ def _replay(scratch, size=1, setup=None):
 def test_a_setup_that_fails_is_run_again(made, error):
     setup = Mock(side_effect=[error, None])
     replay = _replay(Scratch(_GPU), setup=setup)
-    replay.vigil = Vigil([], [])
+    replay.watch = WriteWatch([], [])
     with pytest.raises(error):
         replay.launch([], _CALL)
     for _ in range(3):
@@ -53,7 +53,7 @@ def test_a_setup_that_fails_is_run_again(made, error):
 
 def test_a_launch_makes_no_graph_beside_other_threads(made, monkeypatch):
     replay = _replay(Scratch(_GPU), setup=(setup := Mock()))
-    replay.vigil = Vigil([], [SimpleNamespace(is_lent=True)])
+    replay.watch = WriteWatch([], [SimpleNamespace(is_lent=True)])
     for _ in range(3):
         replay.launch([], _CALL)
     assert (len(made), setup.call_count) == (1, 3)

@@ -47,7 +47,7 @@ class Call(NamedTuple):
     extents: Extents | None = None
 
 
-Launch = Callable[[Sequence[int], Call], None]
+LaunchFunction = Callable[[Sequence[int], Call], None]
 """Takes the addresses of the problem's tensors, then of the workspace if it asked for one."""
 
 
@@ -55,7 +55,7 @@ Launch = Callable[[Sequence[int], Call], None]
 class Kernel:
     """A way to solve one problem, ready to launch from any thread. It allocates no GPU memory."""
 
-    launch: Launch
+    launch: LaunchFunction
     workspace_size: int = 0
     takes_extents: bool = False
     """Whether it honours `Call.extents`, whose strides are aligned as the planned ones, and are 0

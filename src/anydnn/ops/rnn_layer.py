@@ -15,7 +15,7 @@ from anydnn.problems.reduce import Reduce
 from anydnn.problems.rnn import Gradients, Rnn
 from anydnn.problems.window import Window
 
-Adjoint = Callable[[Trace, Gradients], None]
+LayerRule = Callable[[Trace, Gradients], None]
 """States a backward pass."""
 
 _PRODUCT = Geometry(Window((1,), (1,), (1,), ((0, 0),)))
@@ -26,7 +26,7 @@ def kept(t: Trace, shape: Shape, dtype: dtypes.DType) -> Tensor:
     return t.saved(shape, dtype) if t.wants() else Tensor.empty(shape, dtype)
 
 
-def step_by_step(t: Trace, p: Rnn, whole: Rnn, index: int) -> Adjoint:
+def step_by_step(t: Trace, p: Rnn, whole: Rnn, index: int) -> LayerRule:
     """State `p`, which is layer `index` of `whole`. It uses the flat weights of `whole`."""
     network, dtype, wide = p.network, p.x.dtype, dtypes.accumulator(p.x.dtype)
     w = whole.network.views(whole.w, index)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from anydnn.arrays import dtypes
 from anydnn.graph.trace import Trace
-from anydnn.ops.rnn_layer import Adjoint, kept, step_by_step
+from anydnn.ops.rnn_layer import LayerRule, kept, step_by_step
 from anydnn.problems.dropout import Dropout, Rate
 from anydnn.problems.elementwise import Copy
 from anydnn.problems.problem import Tensor
@@ -16,7 +16,7 @@ from anydnn.problems.rnn import Gradients, Rnn, RnnBackward
 R = TypeVar("R")
 
 
-def stack(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> Adjoint:
+def stack(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> LayerRule:
     """State the forward pass. With dropout, `keys` has one for each layer but the first."""
     if p.x.dtype == dtypes.BFLOAT16 and t.device.is_gpu and not t.device.multiplies_bfloat16:
         return _in_float32(t, p, keys, rate)
@@ -24,7 +24,7 @@ def stack(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> Adjoint:
     return by_layer(t) if keys or not p.x.size else t.either(partial(_whole, p=p), by_layer)
 
 
-def _in_float32(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> Adjoint:
+def _in_float32(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> LayerRule:
     """On copies of all operands, for a GPU on which cuDNN and the products take no bfloat16."""
     narrow = {name: tensor for name, tensor in p.tensors.items() if name != "lengths"}
     wide = {name: kept(t, tensor.shape, dtypes.FLOAT32) for name, tensor in narrow.items()}
@@ -55,12 +55,12 @@ def _between_copies(
     return returned
 
 
-def _whole(t: Trace, p: Rnn) -> Adjoint:
+def _whole(t: Trace, p: Rnn) -> LayerRule:
     forward, family = t.emit_forward(p, p.both_passes())
     return lambda t, gradients: t.emit(forward.backward(gradients), family)
 
 
-def _by_layer(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> Adjoint:
+def _by_layer(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> LayerRule:
     # Our own dropout between the layers spares cuDNN's generator, which is slow to seed.
     def drop(t: Trace, index: int, x: Tensor, y: Tensor) -> Tensor:
         assert keys
@@ -95,7 +95,7 @@ def _by_layer(t: Trace, p: Rnn, keys: Tensor | None, rate: Rate) -> Adjoint:
     return adjoint
 
 
-def _gathered(t: Trace, p: Rnn, whole: Rnn, index: int) -> Adjoint:
+def _gathered(t: Trace, p: Rnn, whole: Rnn, index: int) -> LayerRule:
     """A layer as a network of its own. Its matrices and biases lie apart, so they are copied."""
 
     def pairs(flat: Tensor, own: Tensor) -> list[tuple[Tensor, Tensor]]:

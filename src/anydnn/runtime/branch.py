@@ -7,7 +7,7 @@ multiprocessors that other kernels leave idle as they start and end.
 from collections.abc import Mapping, Sequence
 
 from anydnn.cuda import streams
-from anydnn.engines.engine import Call, Launch
+from anydnn.engines.engine import Call, LaunchFunction
 from anydnn.problems.conv import ConvBackwardFilter
 from anydnn.problems.problem import Problem
 from anydnn.runtime.schedule import Schedule
@@ -37,7 +37,7 @@ def _conflict(one: Problem, other: Problem) -> bool:
     )
 
 
-def queue(schedule: Schedule, indices: range, ends: Mapping[int, int]) -> Launch:
+def queue(schedule: Schedule, indices: range, ends: Mapping[int, int]) -> LaunchFunction:
     """What launches those steps on a stream that is under capture. `ends` are their `joins`."""
     branch = streams.private()  # it has to outlast the capture
 

@@ -104,7 +104,7 @@ class Writes:
             yield name, (address + footprint.offset, footprint)
 
 
-class Vigil:
+class WriteWatch:
     """Tells whether some GPU arrays may have been written. `owners` are their allocations."""
 
     def __init__(self, places: Iterable[Place], owners: Sequence[Allocation]) -> None:

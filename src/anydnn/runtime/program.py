@@ -11,7 +11,7 @@ from anydnn.arrays.library import Allocator, Library
 from anydnn.arrays.numpy import LIBRARY as NUMPY
 from anydnn.arrays.view import View
 from anydnn.cuda import streams
-from anydnn.engines.engine import Call, Extents, Launch
+from anydnn.engines.engine import Call, Extents, LaunchFunction
 from anydnn.errors import ArgumentError, DTypeError, OutOfMemoryError, UnsupportedError
 from anydnn.runtime.loans import Writes
 from anydnn.runtime.operands import Operands, WriteGuard
@@ -205,7 +205,7 @@ class Program:
     def _launch_in_order(
         self,
         schedule: Schedule,
-        launch: Launch,
+        launch: LaunchFunction,
         holders: list[Any],
         pointers: list[int],
         call: Call,

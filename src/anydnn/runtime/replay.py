@@ -11,13 +11,13 @@ import numpy as np
 from anydnn.arrays.host import HostData, LiveData
 from anydnn.cuda import graphs, memory, streams, threads
 from anydnn.cuda.device import Device
-from anydnn.engines.engine import Call, Launch
+from anydnn.engines.engine import Call, LaunchFunction
 from anydnn.errors import OutOfMemoryError
 from anydnn.problems.elementwise import Upload
 from anydnn.problems.problem import Storage
 from anydnn.runtime import branch
 from anydnn.runtime.arena import GRAIN
-from anydnn.runtime.loans import Vigil
+from anydnn.runtime.loans import WriteWatch
 from anydnn.runtime.schedule import Schedule, Step
 from anydnn.runtime.undo import Attempt
 
@@ -123,8 +123,8 @@ class Replay:
         uploaded = _storages([step for step in steps if isinstance(step.problem, Upload)])
         self._read_late = {data for data in self._recorded_with if hosts[data] in uploaded}
         """The graph also copies these from the host, whenever it comes to run."""
-        self._mail = _Mail([data for data in varying if hosts[data] not in direct], device)
-        addresses |= {hosts[data]: pointer for data, pointer in self._mail.pointers.items()}
+        self._uploads = _Uploads([data for data in varying if hosts[data] not in direct], device)
+        addresses |= {hosts[data]: pointer for data, pointer in self._uploads.pointers.items()}
         made = [t.storage for step in stages.setup for t in step.problem.written.values()]
         sizes = {
             storage: -(-storage.nbytes // GRAIN) * GRAIN for storage in made if storage in used
@@ -147,7 +147,7 @@ class Replay:
         self._given = len(given)
         self._pointers = [*[0] * len(given), *addresses.values(), 0]
         """The slots of the schedules: `given`, then these addresses, then the scratch."""
-        self.vigil: Vigil | None = None
+        self.watch: WriteWatch | None = None
         """Over what the setup reads."""
         self._is_setting_up = False
         """It stays true if the setup fails, or is interrupted."""
@@ -196,10 +196,10 @@ class Replay:
             return
         self._scratch.begin(call.stream)
         try:
-            self._mail.send(call.stream)
-            if self.vigil:
+            self._uploads.send(call.stream)
+            if self.watch:
                 has_failed, self._is_setting_up = self._is_setting_up, True
-                if self.vigil.renew() or has_failed:
+                if self.watch.renew() or has_failed:
                     self._prepare.launch(pointers, self._scratch.allocations, call)
                 self._is_setting_up = False
             self.schedule.launch_part(self._head, pointers, call)
@@ -220,7 +220,7 @@ class _Recorded:
     A launch makes no graph while other threads run, since the capture could make them fail.
     """
 
-    def __init__(self, launch: Launch, recording: Launch) -> None:
+    def __init__(self, launch: LaunchFunction, recording: LaunchFunction) -> None:
         self._launch, self._recording = launch, recording
         self._graph: graphs.Graph | None = None
         self._key: object = None
@@ -242,24 +242,24 @@ class _Recorded:
             self._launch(pointers, call)
 
 
-class _Mail:
+class _Uploads:
     """Host data that changes between replays. It goes to the device in one copy before each."""
 
     def __init__(self, items: Sequence[HostData], device: Device) -> None:
         offsets = np.cumsum([0, *(-(-data.values.nbytes // 16) * 16 for data in items)]).tolist()
         self._bytes = np.zeros(offsets[-1], np.uint8)
-        self._box = Buffer(offsets[-1], device) if items else None
+        self._buffer = Buffer(offsets[-1], device) if items else None
         self.pointers, self._parts = {}, []
         for data, offset in zip(items, offsets, strict=False):
             part = self._bytes[offset : offset + data.values.nbytes].view(data.values.dtype)
             self._parts.append((part.reshape(data.values.shape), data.values))
-            self.pointers[data] = offset + (self._box.pointer if self._box else 0)
+            self.pointers[data] = offset + (self._buffer.pointer if self._buffer else 0)
 
     def send(self, stream: int) -> None:
-        if self._box:
+        if self._buffer:
             for part, values in self._parts:
                 part[...] = values
-            memory.copy(self._box.pointer, self._bytes.ctypes.data, self._bytes.size, stream)
+            memory.copy(self._buffer.pointer, self._bytes.ctypes.data, self._bytes.size, stream)
 
 
 def _storages(steps: Sequence[Step]) -> set[Storage]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anydnn.cuda import streams
 from anydnn.cuda.replays import Replays
-from anydnn.engines.engine import Call, Kernel, Launch
+from anydnn.engines.engine import Call, Kernel, LaunchFunction
 from anydnn.problems.problem import Problem, Storage
 from anydnn.runtime.arena import Block, arrange
 
@@ -23,7 +23,7 @@ class Step(NamedTuple):
     """Its own alpha and beta, in the place of those that come with the launch."""
 
     @property
-    def launch(self) -> Launch:
+    def launch(self) -> LaunchFunction:
         launch, scalars = self.kernel.launch, self.scalars
         if scalars is None:
             return launch

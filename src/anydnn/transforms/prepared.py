@@ -9,7 +9,7 @@ from anydnn.arrays.library import Library
 from anydnn.arrays.operands import Opened, Reading, prefixed
 from anydnn.cuda import streams
 from anydnn.cuda.device import Device
-from anydnn.engines.engine import Call, Kernel, Launch
+from anydnn.engines.engine import Call, Kernel, LaunchFunction
 from anydnn.errors import ArgumentError, OutOfMemoryError
 from anydnn.graph import trees
 from anydnn.graph.compile import Compiled, compiled, tensor_of
@@ -96,7 +96,7 @@ class Prepared:
         read = [tensor for value, tensor in given.items() if value not in graph.written]
         storages = [tensor.storage for tensor in (*read, *written, *code.results)]
         self.replay = replay = _replay(code, storages, outer.addresses, scope, scratch, device)
-        replay.vigil = outer.vigil(code.setup)
+        replay.watch = outer.watch(code.setup)
         replay.record()
 
         self._checks = code.checks
@@ -169,7 +169,7 @@ def _program(
     read: list[Tensor],
     written: list[Tensor],
     made: list[Tensor],
-    launch: Launch,
+    launch: LaunchFunction,
 ) -> Program:
     """It allocates, and orders the streams of the arguments, as for the call of an op."""
     whole, work = _Whole(tuple(read), (*written, *made)), Work()

@@ -10,7 +10,7 @@ from anydnn.arrays.operands import Opened, is_array
 from anydnn.graph.nodes import Value
 from anydnn.problems.problem import Tensor
 from anydnn.runtime.footprints import place, share_memory
-from anydnn.runtime.loans import Vigil, Writes
+from anydnn.runtime.loans import Writes, WriteWatch
 from anydnn.runtime.work import Task
 
 
@@ -62,9 +62,9 @@ class Reached:
             share_memory(place(value.view, pointer), place(v.view, v.address)) for v in others
         )
 
-    def vigil(self, tasks: Sequence[Task]) -> Vigil | None:
+    def watch(self, tasks: Sequence[Task]) -> WriteWatch | None:
         """Over those that these tasks read."""
         read = {tensor.storage for task in tasks for tensor in task.problem.tensors.values()}
         values = [value for value, tensor in self._tensors.items() if tensor.storage in read]
         owners = [self._keepers[value]._owner for value in values]
-        return Vigil([place(v.view, v.address) for v in values], owners) if tasks else None
+        return WriteWatch([place(v.view, v.address) for v in values], owners) if tasks else None
