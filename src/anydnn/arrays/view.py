@@ -22,6 +22,11 @@ def channels_last(ndim: int) -> Order:
     return (0, *range(2, ndim), 1) if ndim > 1 else row_major(ndim)
 
 
+def stacked(order: Order) -> Order:
+    """For several arrays of this order, one after another along a new first axis."""
+    return (0, *(axis + 1 for axis in order))
+
+
 def packed_strides(shape: Shape, order: Order | None = None) -> Shape:
     """The strides that leave no gaps."""
     strides, step = [0] * len(shape), 1

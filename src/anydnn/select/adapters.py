@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
-from anydnn.arrays.view import Order, channels_last, row_major
+from anydnn.arrays.view import Order, channels_last, row_major, stacked
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Rank
 from anydnn.problems.attention import AttentionPass
@@ -179,6 +179,4 @@ def _reach(tensor: Tensor) -> int:
 
 def _stack(tensor: Tensor, count: int) -> Tensor:
     """For the parts of a sum, which may be larger than the sum."""
-    order = (0, *(axis + 1 for axis in tensor.order))
-    parts = Tensor.empty((count, *tensor.shape), tensor.op_dtype, order)
-    return parts.widened()
+    return Tensor.empty((count, *tensor.shape), tensor.op_dtype, stacked(tensor.order)).widened()

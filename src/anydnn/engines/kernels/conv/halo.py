@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from anydnn.arrays import dtypes
-from anydnn.arrays.view import Shape, channels_last
+from anydnn.arrays.view import Shape, channels_last, stacked
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.conv.implicit_gemm_products import Product, products
@@ -185,7 +185,7 @@ def _backward(problem: ConvBackwardFilter, target: Target) -> Kernel:
     tile, across = (_SIDE, height, 1), blocks(x.shape[0], inputs)
     panels = across * depth * blocks(dy.shape[0], outputs)
     count = min(_count(dy, tile), max(target.device.multiprocessors // panels, 1))
-    order = (0, *(axis + 1 for axis in channels_last(dw.ndim)))
+    order = stacked(channels_last(dw.ndim))
     parts = Tensor.empty((count * 64 // outputs, *dw.shape), dtypes.FLOAT32, order)
     stage = _patch_bytes(inputs, _SIDE + 2, height + 2, 1) + _patch_bytes(outputs, *tile)
     launch = Launch(

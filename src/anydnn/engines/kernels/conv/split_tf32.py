@@ -78,14 +78,9 @@ def _refuse_unsuited(problem: Pass, target: Target) -> None:
     (y,) = problem.written.values()
     if y.blend and not isinstance(problem, Matmul) and problem.has_epilogue:
         raise UnsupportedError("does not apply alpha and beta after an epilogue")
-    if isinstance(problem, Conv) and problem.residual and not _lie_alike(problem.residual, y):
+    residual = problem.residual if isinstance(problem, Conv) else None
+    if residual and residual.broadcast_strides != y.broadcast_strides:
         raise UnsupportedError("needs a residual that lies as the result does")
-
-
-def _lie_alike(one: Tensor, other: Tensor) -> bool:
-    return all(
-        n == 1 or a == b for n, a, b in zip(one.shape, one.strides, other.strides, strict=True)
-    )
 
 
 def _tilings(found: Products, target: Target) -> list[Tiling]:

@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import partial
 
 from anydnn.arrays import dtypes
-from anydnn.arrays.view import channels_last
+from anydnn.arrays.view import channels_last, stacked
 from anydnn.engines import limits
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.conv.stem_tiling import PIXEL_PACK, Tiling
@@ -99,7 +99,7 @@ def _backward_filter(problem: ConvBackwardFilter, target: Target) -> Kernel:
     warps = _WARPS // team * team
     resident = _RESIDENT * _WARPS // warps * target.device.multiprocessors
     count = min(tiling.tiles, blocks(resident, columns * layers))
-    order = (0, *(axis + 1 for axis in channels_last(dw.ndim)))
+    order = stacked(channels_last(dw.ndim))
     parts = Tensor.empty((count, *dw.shape), dtypes.FLOAT32, order)
     launch = Launch(
         "conv/stem.stem_backward_filter",

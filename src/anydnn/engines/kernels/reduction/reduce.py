@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from anydnn.arrays.dtypes import DType
+from anydnn.arrays.view import stacked
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Kernel, Target, offers, solves
 from anydnn.engines.kernels.expression import copies, functor
@@ -42,7 +43,7 @@ def reducing(problem: Problem, target: Target, work: Reduce) -> Iterator[Candida
 
 
 def _partials(y: Tensor, parts: int, wide: DType) -> Tensor:
-    return Tensor.empty((parts, *y.shape), wide, (0, *(axis + 1 for axis in y.order)))
+    return Tensor.empty((parts, *y.shape), wide, stacked(y.order))
 
 
 def _assemble(problem: Problem, target: Target, *launches: Launch) -> Kernel:
