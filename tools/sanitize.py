@@ -58,9 +58,12 @@ def run(dtype: str, c: int, channels_last: bool) -> None:
         y, backward = dnn.vjp(dnn.conv, x, w, stride=(9, 1), padding=(12, 3))
         backward(y)
     model = nn.Dense(c, 4099).to("cuda", dtype=dtype)
-    nn.Adam(model, clip_norm=1.0).step(
-        {n: dnn.multiply(p, 0.5) for n, p in model.parameters().items()}
-    )
+    gradients = {name: dnn.multiply(p, 0.5) for name, p in model.parameters().items()}
+    for accumulate in 1, 2:
+        optimizer = nn.Adam(model, clip_norm=1.0, accumulate=accumulate)
+        for given in gradients, {"bias": gradients["bias"]}:
+            optimizer.step(given)
+    nn.EMA(model, 0.5, optimizer=optimizer).update()
     dnn.to_numpy(dnn.fill(model.weight, 0))
 
 

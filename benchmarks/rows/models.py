@@ -21,7 +21,6 @@ from torch.nn import functional
 
 import anydnn as dnn
 from anydnn import nn
-from anydnn.nn.storage import overwrite
 from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, WrongResultError, check, plain_float32
 from benchmarks.models import resnet
 from benchmarks.models.convnext import convnext
@@ -196,7 +195,7 @@ def captured_gradients(model: nn.Layer, x: Any, labels: Any) -> dict[str, Tensor
 
 def _bytes_held(step: Any, model: nn.Layer, optimizer: nn.SGD | nn.AdamW, *inputs: Any) -> int:
     """A capture holds its peak for good. The driver's own count would take in other processes."""
-    arrays = [*model.state_dict().values(), *optimizer._arrays().values(), *inputs]
+    arrays = [*model.state_dict().values(), *optimizer._state.values(), *inputs]
     buffers = [scratch.buffer for scratch in step._scratches.values()]
     buffers += [prepared.replay.constants for prepared, _ in step._kinds.values()]
     held = sum(buffer.size for buffer in buffers if buffer)
@@ -242,9 +241,6 @@ class Training:
         gradients = captured_gradients(model, *batch)
         gc.collect()
         optimizer = getattr(nn, self.optimizer)(model, **_OPTIMIZERS[self.optimizer])
-        # As the peers' do, the masters start unrounded. From rounded ones, small steps are late.
-        weights = {f"master/{n}": t.cpu().numpy() for n, t in module.state_dict().items()}
-        overwrite(optimizer._arrays(), weights)
         step = dnn.capture(training_step(model, optimizer), *batch)
         held = _bytes_held(step, model, optimizer, *batch) if labels.is_cuda else 0
         return gradients, partial(step, *batch), held

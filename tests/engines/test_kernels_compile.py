@@ -13,11 +13,10 @@ import pytest
 
 import anydnn as dnn
 from anydnn.arrays import dtypes
-from anydnn.arrays.host import LiveData
 from anydnn.cuda import compiler, launch
 from anydnn.engines.kernels import launches
 from anydnn.nn import update
-from anydnn.problems.update import Method
+from anydnn.problems.update import Method, Setting
 from anydnn.select import adapters
 from anydnn.select.joins import joined
 from anydnn.select.routes import Search
@@ -46,9 +45,12 @@ def _calls(device):
     yield from (op_table.sample(name, dtypes.BFLOAT16, device) for name in catalogue.OPS)
     yield from catalogue.calls("kernels", a)
     yield from filters.kernels(partial(a.array, dtype=np.float32))
-    arrays = update.Arrays({"weight": (a.rows, a.rows, *[a.array(32, 16, dtype=np.float32)] * 3)})
-    rates = LiveData(lambda: np.ones(3), 3, dtypes.FLOAT64)
-    yield update.step, [arrays, rates, Method("Adam", 0.0, 1.0, 0.9)], {}
+    wide, counts = a.array(32, 16, dtype=np.float32), a.array(3, dtype=np.int32)
+    number, setting = a.array(dtype=np.float32), Setting(1.0, 0.0, 0.9)
+    stepped = update.Table(update.STEPPED, {"w": (a.rows, a.rows, *[wide] * 4)}, ((0,), (setting,)))
+    method = Method("Adam", 2, clip_norm=1.0, accumulate=2)
+    yield update.step, [stepped, number, counts, counts, counts, number], {"method": method}
+    yield update.average, [update.Table(update.AVERAGED, {"w": (a.rows, wide, wide)}), number], {}
 
 
 def _traces(device):

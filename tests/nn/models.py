@@ -11,6 +11,20 @@ from anydnn.nn.storage import describe
 from tests.samples import random
 
 
+class Bag(nn.Layer):
+    """Nothing but parameters."""
+
+    def __init__(self, device, **arrays):
+        vars(self).update({name: dnn.to_device(a.copy("K"), device) for name, a in arrays.items()})
+
+    def vjp(self, x, wrt, **mode):
+        raise NotImplementedError
+
+
+def moved(device, arrays):
+    return {name: dnn.to_device(array, device) for name, array in arrays.items()}
+
+
 def resnet(seed=0, dropout=0.0):
     """Named as torchvision's and timm's ResNets are."""
     rng = dnn.Generator(seed)
@@ -124,11 +138,11 @@ def trainer(model, optimizer, device, batch, captured):
         optimizer.step(backward(loss_backward()["logits"]))
         return loss
 
-    def moved(arrays):
+    def placed(arrays):
         return [dnn.to_device(array, device) for array in arrays]
 
-    run = dnn.capture(step, *moved(batch)) if captured else step
-    return lambda batch: float(dnn.to_numpy(run(*moved(batch))))
+    run = dnn.capture(step, *placed(batch)) if captured else step
+    return lambda batch: float(dnn.to_numpy(run(*placed(batch))))
 
 
 def device_of(array):

@@ -76,6 +76,32 @@ def follows_one_process_on_the_joined_batch():
 
 
 @SCENARIOS.append
+def accumulates_with_groups_and_follows_unfreezing():
+    alone, model = network(0), network(RANK)
+    keywords = {"accumulate": 2, "clip_norm": 0.5, "groups": {"3.*": {"lr": 0.2}}, "momentum": 0.5}
+    for each in alone, *[model] * (RANK == 0):
+        each[0].freeze()
+    shared = nn.DataParallel(nn.SGD(model, 0.1, **keywords), COMM)
+    own = nn.SGD(alone, 0.1, **keywords)
+    for steps in range(3), range(3, 6):
+        train(alone, own, steps, slice(None))
+        train(model, shared, steps, OWN)
+        alone.unfreeze(), model.unfreeze()
+    assert_same(model, state(alone), 1e-12)
+
+
+@SCENARIOS.append
+def an_overflow_on_one_rank_is_skipped_on_both():
+    model = nn.Dense(1, 1, bias=False).to(DEVICE, dtype="float16")
+    dnn.fill(model.weight, 0)
+    optimizer = nn.DataParallel(nn.SGD(model, 1, loss_scale="dynamic"), COMM)
+    gradients = optimizer.value_and_grad(lambda model, x: model(x).astype("float32").sum() / 1024)
+    for x, weight, scale in (1 + 2000 * RANK, 0, 2**15), (1 + 2 * RANK, -2 / 1024, 2**15):
+        optimizer.step(gradients(model, dnn.to_device(np.float16([[x]]), DEVICE))[1])
+        assert (state(model)["weight"], optimizer.loss_scale) == (weight, scale)
+
+
+@SCENARIOS.append
 def weighted_losses_make_up_for_uneven_batches():
     alone, model = network(0), network(RANK)
     part, own = [(slice(3), 3), (slice(3, 8), 5)][RANK]

@@ -197,7 +197,7 @@ def test_another_optimizers_state_is_refused_with_nothing_changed(make, message,
         (lambda content: b"", "not a safetensors file"),
         (lambda content: b"<html>Not found</html>", "not a safetensors file"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "do not match its checksum"),
-        (lambda content: content.replace(b'format":"1', b'format":"2'), "format 2.*upgrade"),
+        (lambda content: content.replace(b'format":"1', b'format":"3'), "format 3.*upgrade"),
         (lambda content: _with_shape([0, 2**63]), "not a safetensors file, or it is damaged"),
         (lambda content: _with_shape([0] * 70), "not a safetensors file, or it is damaged"),
         (lambda content: pickle.dumps({"conv.weight": random(2)}), "it is a pickle"),
@@ -215,7 +215,7 @@ def test_a_file_that_cannot_be_read_says_why(spoil, message, tmp_path):
 def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path):
     content, (model, optimizer) = FORMAT_1.read_bytes(), _small("cpu")
     nn.load(FORMAT_1, model, optimizer)
-    state = model.state_dict() | optimizer._arrays()
+    state = model.state_dict() | optimizer._state | {"lr": optimizer._lr}
     before, refused = snapshot(state), 0
     for bit in np.random.default_rng(0).integers(0, 8 * len(content), 300):
         damaged = bytearray(content)
@@ -452,6 +452,6 @@ def test_an_optimizer_over_a_part_resumes_on_that_part_only(device, dtype, tmp_p
     with pytest.raises(dnn.ArgumentError, match=r"trained another part of the model.*1\.weight"):
         nn.load(tmp_path / "file", model, nn.Adam(model[0]))
     nn.load(tmp_path / "file", model, optimizer)
-    state = {"master/weight": model[1].weight, "master/bias": model[1].bias} | optimizer._arrays()
-    for name, array in trained._arrays().items():
+    state = {"master/weight": model[1].weight, "master/bias": model[1].bias} | optimizer._state
+    for name, array in trained._state.items():
         np.testing.assert_array_equal(dnn.to_numpy(state[name]), dnn.to_numpy(array))

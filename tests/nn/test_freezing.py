@@ -55,6 +55,15 @@ class _Captured(nn.Layer):
         return x * (1 + training)
 
 
+class _OwnGradient(nn.Layer):
+    def vjp(self, x, wrt, **mode):
+        return x * (1 + mode["training"]), lambda dy: {"x": dy}
+
+
+def test_a_frozen_layer_with_its_own_gradient_is_in_inference_mode():
+    assert _OwnGradient().freeze()(np.ones(1), training=True) == 1
+
+
 def test_a_frozen_layer_overrules_training_given_by_position():
     assert _Parameter().freeze()(np.ones(1), True) == 1
 

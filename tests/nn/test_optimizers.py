@@ -6,22 +6,8 @@ import anydnn as dnn
 from anydnn import nn
 from tests import samples
 from tests.nn import models
-from tests.nn.models import assert_near, assert_same_bits, snapshot
+from tests.nn.models import Bag, assert_near, assert_same_bits, moved, snapshot
 from tests.samples import random
-
-
-class Bag(nn.Layer):
-    """Nothing but parameters."""
-
-    def __init__(self, device, **arrays):
-        vars(self).update({name: dnn.to_device(a.copy("K"), device) for name, a in arrays.items()})
-
-    def vjp(self, x, wrt, **mode):
-        raise NotImplementedError
-
-
-def _on(device, arrays):
-    return {name: dnn.to_device(array, device) for name, array in arrays.items()}
 
 
 @pytest.mark.parametrize(
@@ -67,24 +53,29 @@ def test_steps_are_pytorchs_for_any_dtype_order_and_subset(device, kind, keyword
 def test_a_parameter_may_be_any_view(device, form):
     start, gradient, model = random(9001), random(9001), Bag(device)
     model.weight = samples.Placed(form(start), device).array
-    nn.SGD(model, 0.5, momentum=0.9).step(_on(device, {"weight": gradient}))
+    nn.SGD(model, 0.5, momentum=0.9).step(moved(device, {"weight": gradient}))
     assert_near(model.weight, start - 0.5 * gradient, 1e-6)
 
 
 def test_more_parameters_than_one_launch_holds(device):
     start = {f"p{index}": random(3) for index in range(600)}
     model, gradients = Bag(device, **start), {name: random(3) for name in start}
-    optimizer = nn.SGD(model, 10, clip_norm=1)
-    optimizer.step(_on(device, gradients))
+    optimizer = nn.SGD(model, 10, clip_norm=1, accumulate=2, groups={"p599": {"lr": 20}})
+    ema, given = nn.EMA(model, 0.0), moved(device, gradients)
+    for _ in range(3):
+        optimizer.step(given)
+    ema.update()
+    assert_same_bits(ema.state_dict(), model.state_dict())
     norm = np.linalg.norm(list(gradients.values()))
     expected = np.array([start[name] - 10 * gradients[name] / norm for name in start])
+    expected[-1] -= 10 * gradients["p599"] / norm
     assert_near(np.array(list(snapshot(model.parameters()).values())), expected, 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_steps_too_small_for_16_bits_add_up_and_a_loaded_weight_holds(device, dtype):
     model = Bag(device, weight=np.ones(5000, dtype))
-    optimizer, gradients = nn.SGD(model, 2**-13), _on(device, {"weight": np.ones(5000, dtype)})
+    optimizer, gradients = nn.SGD(model, 2**-13), moved(device, {"weight": np.ones(5000, dtype)})
     step = dnn.capture(optimizer.step, gradients)
     for _ in range(32):
         step(gradients)
@@ -98,7 +89,7 @@ def test_steps_too_small_for_16_bits_add_up_and_a_loaded_weight_holds(device, dt
 @pytest.mark.parametrize("gradient", [np.float32([3e30, 4e30]), np.float64([3e200, 4e200])])
 def test_a_gradient_whose_squares_overflow_is_not_clipped_to_zero(device, gradient):
     model = Bag(device, a=np.zeros_like(gradient))
-    nn.SGD(model, 1, clip_norm=1).step(_on(device, {"a": gradient}))
+    nn.SGD(model, 1, clip_norm=1).step(moved(device, {"a": gradient}))
     samples.assert_close(model.a, [-0.6, -0.8])
 
 
@@ -116,7 +107,7 @@ def test_large_finite_gradients_are_clipped_to_the_norm(device, kind, large, siz
     unit = random(size, np.float64)
     gradient = (unit / abs(unit).max() * large).astype(kind)
     model = Bag(device, a=np.zeros(size, kind), b=np.zeros(3, np.float32))
-    gradients = _on(device, {"a": gradient, "b": np.zeros(3, np.float32)})
+    gradients = moved(device, {"a": gradient, "b": np.zeros(3, np.float32)})
     nn.SGD(model, 1, clip_norm=1 / 64).step(gradients)
     direction = gradient.astype(np.float64) / large
     expected = -direction / np.linalg.norm(direction) / 64
@@ -127,13 +118,13 @@ def test_large_finite_gradients_are_clipped_to_the_norm(device, kind, large, siz
 
 def test_a_large_gradient_below_the_norm_is_not_clipped(device):
     model, gradient = Bag(device, a=np.zeros(2, np.float32)), np.float32([3e20, -4e20])
-    nn.SGD(model, 1, clip_norm=6e20).step(_on(device, {"a": gradient}))
+    nn.SGD(model, 1, clip_norm=6e20).step(moved(device, {"a": gradient}))
     assert (dnn.to_numpy(model.a) == -gradient).all()
 
 
 def test_a_nan_is_not_clipped_away(device):
     model = Bag(device, a=random(2), b=random(2))
-    gradients = _on(device, {"a": np.float32([np.nan, 1]), "b": random(2)})
+    gradients = moved(device, {"a": np.float32([np.nan, 1]), "b": random(2)})
     nn.SGD(model, 1, clip_norm=1).step(gradients)
     assert np.isnan(dnn.to_numpy(model.b)).all()
 
@@ -141,7 +132,7 @@ def test_a_nan_is_not_clipped_away(device):
 @pytest.mark.parametrize("build", [models.resnet, models.tagger])
 def test_an_optimizer_refuses_a_model_that_has_moved(device, build):
     model = build().to(device)
-    optimizer, gradients = nn.Adam(model), _on(device, {"fc.bias": random(5)})
+    optimizer, gradients = nn.Adam(model), moved(device, {"fc.bias": random(5)})
     replay = dnn.capture(optimizer.step, gradients)
     model.to(device, dtype="float32")
     replay(gradients)
@@ -179,6 +170,14 @@ def test_a_refused_step_changes_nothing(gradients, message):
         (lambda model: nn.SGD(model, 1, clip_norm=0), "clip_norm must be positive"),
         (lambda model: nn.AdamW(model, betas=0.9), "AdamW: betas must be two numbers"),
         (lambda model: nn.Adam(model, betas=(0.9, 1)), r"betas\[1\] must lie in \[0, 1\)"),
+        (lambda model: nn.SGD(model, 1, accumulate=0), "accumulate must be"),
+        (lambda model: nn.SGD(model, 1, loss_scale=128), "loss_scale must be .*dynamic"),
+        (lambda model: nn.SGD(model, 1, groups=[]), "groups must be a dict"),
+        (lambda model: nn.SGD(model, 1, groups={"bias": 0.1}), "a pattern of names with a dict"),
+        (lambda model: nn.SGD(model, 1, groups={"*.bias": {}}), "no parameter.*weight, bias"),
+        (lambda model: nn.SGD(model, 1, groups={"*": {"eps": 1}}), "weight_decay; got 'eps'"),
+        (lambda model: nn.SGD(model, 1, groups={"*": {"lr": -1}}), r"\['\*'\]: lr must not be"),
+        (lambda model: nn.SGD(model, 0, groups={"*": {"lr": 1}}), "with its full lr"),
         (lambda model: setattr(nn.Adam(model), "lr", np.nan), "lr must be a finite number"),
     ],
 )
@@ -190,3 +189,31 @@ def test_bad_settings_are_named(make, message):
 def test_a_setting_that_would_have_no_effect_cannot_be_assigned():
     with pytest.raises(AttributeError):
         nn.SGD(nn.Dense(2, 3), 1).momentum = 0.9
+
+
+def test_a_repeated_step_still_refuses_a_gradient_that_it_would_overwrite(device):
+    model = Bag(device, a=random(8), b=random(8))
+    optimizer = nn.SGD(model, 1)
+    for _ in range(2):
+        optimizer.step(moved(device, {"a": random(8), "b": random(8)}))
+    with pytest.raises(dnn.ArgumentError, match="parameter b overlaps the gradient of a"):
+        optimizer.step(moved(device, {"a": model.b, "b": random(8)}))
+
+
+def test_a_repeated_step_still_spoils_a_backward_pass_that_needs_the_old_weights(device):
+    model, x = nn.Dense(4, 4).to(device), dnn.to_device(random((2, 4)), device)
+    optimizer = nn.SGD(model, 1)
+    for _ in range(3):
+        y, backward = dnn.vjp(model, x)
+        optimizer.step(backward(y))
+        with pytest.raises(dnn.ArgumentError, match="overwritten by an anydnn call"):
+            backward(y)
+
+
+def test_repeated_steps_take_the_gradients_of_any_library(any_library, device):
+    model, total = Bag(device, a=np.zeros(5000, np.float32)), 0
+    optimizer = nn.SGD(model, 1)
+    for gradient in random((4, 5000)):
+        optimizer.step({"a": any_library.put(gradient)})
+        total -= gradient
+    assert_near(model.a, total, 1e-6)

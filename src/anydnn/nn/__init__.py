@@ -17,6 +17,7 @@ array([0, 1, 1, 0])
 from anydnn.nn.attention import MultiHeadAttention
 from anydnn.nn.checkpoint import load, save
 from anydnn.nn.containers import Concat, Residual, Sequential
+from anydnn.nn.ema import EMA
 from anydnn.nn.fusion import fuse
 from anydnn.nn.layer import Layer
 from anydnn.nn.linear import Conv, ConvTranspose, Dense, Embedding
@@ -29,6 +30,7 @@ from anydnn.nn.shapes import Flatten, Permute, Unflatten
 from anydnn.nn.spatial import AdaptiveAvgPool, AvgPool, GlobalAvgPool, MaxPool, Upsample
 
 __all__ = [
+    "EMA",
     "GRU",
     "LSTM",
     "RNN",

@@ -29,36 +29,63 @@ Its metadata has:
                                       of their sorted names
 ====================================  ==========================================================
 
+Format 2 is written only if the file needs any of the following, which a reader of format 1 would
+pass over. Such a reader refuses it by its number.
+
+====================================  ==========================================================
+``optimizer/accumulate``              int64 (): how many calls make an update
+``optimizer/accumulated``             int64 (): the calls since an update was last due
+``optimizer/has_updated``             int64 (): whether the last call changed the weights
+``optimizer/sum/NAME``                The sum of those calls' gradients, if there were any
+``optimizer/summed/NAME``             int64 (): how many there were
+``optimizer/loss_scale``              float32 ()
+``optimizer/finite_steps``            int64 (): the updates since the loss scale last changed
+``ema/decay``                         float64 ()
+``ema/average/NAME``                  float32 or float64; a tied array under its first name
+``anydnn.frozen``                     With an optimizer: a JSON list of the frozen layers, each as
+                                      its path and a dot; "" is the model. A parameter that has
+                                      never been trained may have a master, and has no other state
+``anydnn.groups``                     A JSON list of pairs: a pattern, and an object with some of
+                                      "share" (of the learning rate), "weight_decay", "momentum"
+                                      (also Adam's first beta), "beta2" and "eps"
+``anydnn.extra``                      The caller's JSON object
+``anydnn.crc32``                      It goes on over ``json.dumps([names, items])``, with the
+                                      tensors' names and the other metadata, both sorted
+====================================  ==========================================================
+
 A safetensors file without ``anydnn.format`` is read as a plain `state_dict`.
 """
 
-import errno
 import json
 import os
-import stat
-import zlib
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import anydnn as dnn
-from anydnn import drafts
 from anydnn.arrays.operands import Opened, prefixed
 from anydnn.errors import ArgumentError, DTypeError
+from anydnn.nn import files, resuming
+from anydnn.nn.ema import EMA
+from anydnn.nn.files import Metadata, Tensors
 from anydnn.nn.layer import Layer
 from anydnn.nn.optimizers import Optimizer
-from anydnn.nn.storage import conflicts, mismatches, overwrite, refuse
+from anydnn.nn.storage import Place, array_at, conflicts, mismatches, overwrite, refuse
 
-FORMAT = 1
-_GENERATOR, _OPTIMIZER, _MASTER = "generator/", "optimizer/", "optimizer/master/"
-_SPECIAL = "it is a pipe, a socket or a device; a checkpoint must be a regular file"
-
-Tensors = dict[str, np.ndarray]
+_GENERATOR, _EMA = "generator/", "ema/"
+_FORMAT_2 = ("anydnn.frozen", "anydnn.groups", "anydnn.extra", "optimizer/accumulate", "ema/decay")
 
 
-def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> None:
+def save(
+    path: str | os.PathLike[str],
+    model: Layer,
+    optimizer: Optimizer | None = None,
+    *,
+    ema: EMA | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
     """Write all that training needs to go on: parameters, statistics, generators and optimizer.
 
     The file is safetensors. It appears whole or not at all, so an older one at `path` outlives a
@@ -71,7 +98,12 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
         one, a folder, a pipe or a device is refused.
     model : Layer
     optimizer : optimizer, optional
-        Made for `model`, or for a part of it.
+        Made for `model`, or for a part of it. With it go its groups, its loss scale, the sums of an
+        accumulation that is under way, and which layers are frozen.
+    ema : EMA, optional
+    extra : dict, optional
+        Anything of your own that JSON can hold, such as the epoch. `load` returns it, with lists
+        for tuples and Python's numbers for NumPy's.
 
     Examples
     --------
@@ -79,33 +111,32 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
     >>> from anydnn import nn
     >>> model, other = nn.Dense(2, 3), nn.Dense(2, 3)
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     nn.save(f"{folder}/model.safetensors", model)
+    ...     nn.save(f"{folder}/model.safetensors", model, extra={"epoch": 3})
     ...     nn.load(f"{folder}/model.safetensors", other)
+    {'epoch': 3}
     >>> np.array_equal(model.weight, other.weight)
     True
     """
-    import safetensors.numpy
-
-    _check("save", path, model, optimizer)
-    trained = _trained("save", model, optimizer)
-    target, old = _destination(path)
-    arrays = model.state_dict() | _generator_states(model) | _optimizer_arrays(optimizer)
-    tensors = {name: np.asarray(dnn.to_numpy(array), order="C") for name, array in arrays.items()}
-    metadata = {"anydnn.format": str(FORMAT), "anydnn.crc32": _checksum(tensors)}
-    if optimizer:
-        metadata["anydnn.optimizer"] = optimizer._method.kind
-    if any(name != whole for name, whole in trained.items()):
-        metadata["anydnn.trains"] = _as_json(trained)
-    content = safetensors.numpy.save(tensors, metadata)
-    drafts.sweep(target.parent)
+    _check("save", path, model, optimizer, ema)
+    metadata = {} if extra is None else {"anydnn.extra": _extra_as_json(extra)}
     try:
-        drafts.publish(target, content, like=old or 0o666, durable=True)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from None
+        tensors, own = contents(model, optimizer)
+        tensors |= _hosted(_generator_states(model) | _ema_arrays(ema))
+    except ArgumentError as error:
+        raise prefixed(error, "save: ") from None
+    metadata |= own
+    is_new = any(name in tensors or name in metadata for name in _FORMAT_2)
+    files.write(path, tensors, metadata | {"anydnn.format": "2" if is_new else "1"})
 
 
-def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None = None) -> None:
-    """Read a file into the arrays that `model` and `optimizer` have, on any device and dtype.
+def load(
+    path: str | os.PathLike[str],
+    model: Layer,
+    optimizer: Optimizer | None = None,
+    *,
+    ema: EMA | None = None,
+) -> dict[str, Any]:
+    """Read a file into the arrays of `model`, `optimizer` and `ema`, on any device and dtype.
 
     Everything is checked first: an error names all that does not fit, and nothing has changed.
 
@@ -115,69 +146,112 @@ def load(path: str | os.PathLike[str], model: Layer, optimizer: Optimizer | None
         A file from `save`, or any safetensors file of weights under the model's names.
     model : Layer
     optimizer : optimizer, optional
-        Made for `model`, or for a part of it. It gets its state and its learning rate; its other
-        settings stay as it was made.
+        Made for `model`, or for a part of it. It gets its state, its learning rate, and the file's
+        groups if there are any; its other settings stay as it was made. The model's layers are then
+        frozen or unfrozen as they were when it was saved. Without an optimizer they stay as they
+        are.
+    ema : EMA, optional
+        It gets its averages and its decay.
+
+    Returns
+    -------
+    dict
+        The `extra` that was saved, or an empty one.
     """
-    _check("load", path, model, optimizer)
-    trained = _trained("load", model, optimizer)
+    _check("load", path, model, optimizer, ema)
     try:
-        tensors, metadata = _read(Path(path).expanduser())
+        _trained(model, optimizer), _ema_arrays(ema)  # these faults are not the file's
+    except ArgumentError as error:
+        raise prefixed(error, "load: ") from None
+    try:
+        tensors, metadata = files.read(Path(path).expanduser())
         if optimizer and metadata.get("anydnn.optimizer") != optimizer._method.kind:
             held = metadata.get("anydnn.optimizer", "no optimizer")
             raise ArgumentError(
                 f"it holds the state of {held}, not of {optimizer._method.kind}; leave the "
                 "optimizer out to load the model alone"
             )
-        if optimizer and metadata.get("anydnn.trains") not in (None, _as_json(trained)):
+        if ema and _EMA + "decay" not in tensors:
+            raise ArgumentError("it holds no EMA; leave that out, and make one after loading")
+        if "anydnn.format" not in metadata:
+            model.load_state_dict(tensors)
+            return {}
+        extra: dict[str, Any] = json.loads(metadata.get("anydnn.extra", "{}"))
+        restore(tensors, metadata, model, optimizer, ema)
+    except (ArgumentError, DTypeError) as error:
+        raise prefixed(error, f"load: {path}: ") from None
+    return extra
+
+
+def contents(model: Layer, optimizer: Optimizer | None) -> tuple[Tensors, Metadata]:
+    """What a file holds of these two, but for generators."""
+    if optimizer is None:
+        return _hosted(model.state_dict()), {}
+    trained = _trained(model, optimizer)
+    metadata: Metadata = {"anydnn.optimizer": optimizer._method.kind}
+    if any(name != whole for name, whole in trained.items()):
+        metadata["anydnn.trains"] = json.dumps(trained, sort_keys=True)
+    if frozen := [prefix for prefix, layer in _named_layers(model) if layer._is_frozen]:
+        metadata["anydnn.frozen"] = json.dumps(frozen)
+    if optimizer._groups:
+        metadata["anydnn.groups"] = json.dumps([(p, dict(own)) for p, own in optimizer._groups])
+    return _hosted(model.state_dict() | resuming.saved(optimizer)), metadata
+
+
+def restore(
+    tensors: Tensors,
+    metadata: Metadata,
+    model: Layer,
+    optimizer: Optimizer | None,
+    ema: EMA | None = None,
+    has_generators: bool = True,
+) -> None:
+    """Check everything, and then write it."""
+    stored, resumed = tensors, None
+    generators = _generator_states(model) if has_generators else {}
+    frozen, layers = json.loads(metadata.get("anydnn.frozen", "[]")), dict(_named_layers(model))
+    # A model that only serves may have other dropout than the one that was trained.
+    states = {name: state for name, state in generators.items() if optimizer or name in tensors}
+    ignored = (*[_GENERATOR, resuming.PREFIX] * (not optimizer), *[_EMA] * (not ema))
+    tensors = {n: t for n, t in tensors.items() if n in states or not n.startswith(ignored)}
+    targets = model.state_dict() | states | _ema_arrays(ema)
+    if optimizer:
+        trained = _trained(model, optimizer)
+        if json.loads(metadata.get("anydnn.trains", "null")) not in (None, trained):
             raise ArgumentError(
                 f"its optimizer trained another part of the model, {metadata['anydnn.trains']}; "
                 "leave the optimizer out to load the model alone"
             )
-        if "anydnn.format" in metadata:
-            _restore(tensors, model, optimizer, trained)
-        else:
-            model.load_state_dict(tensors)
-    except (ArgumentError, DTypeError) as error:
-        raise prefixed(error, f"load: {path}: ") from None
-
-
-def _restore(
-    tensors: Tensors, model: Layer, optimizer: Optimizer | None, trained: dict[str, str]
-) -> None:
-    states, stored = _generator_states(model), dict(tensors)
-    if optimizer:
-        _match_masters(tensors, _optimizer_arrays(optimizer), trained)
-    else:  # a model that only serves may have other dropout than the one that was trained
-        states = {name: state for name, state in states.items() if name in tensors}
-        tensors = {
-            name: tensor
-            for name, tensor in tensors.items()
-            if name in states or not name.startswith((_GENERATOR, _OPTIMIZER))
-        }
-    targets = model.state_dict() | states | _optimizer_arrays(optimizer)
-    refuse(mismatches(targets, tensors))
+        groups = json.loads(metadata.get("anydnn.groups", "[]"))
+        resumed = resuming.Resumed(optimizer, tensors, trained, groups, bool(frozen))
+    refuse(mismatches(targets | (resumed.expected if resumed else {}), tensors))
+    if optimizer and (absent := [prefix[:-1] for prefix in frozen if prefix not in layers]):
+        refuse([f"it has no layer {', '.join(absent)}, which was frozen"])
     # Layers may share a generator too, which matters only where training goes on.
-    shared = _generator_states(model) if optimizer else {}
-    refuse(conflicts(model.state_dict() | shared, stored))
+    refuse(conflicts(model.state_dict() | (generators if optimizer else {}), stored))
+    if resumed:
+        targets, tensors = resumed.with_state(targets, tensors)
     # A tied parameter has its master under its first name, which is therefore written last.
     overwrite(dict(reversed(targets.items())), tensors)
+    model._remember(tensors)
     for name, generator in model._generators().items():
         if _GENERATOR + name in states:
             generator.state = states[_GENERATOR + name]
+    if resumed:
+        for prefix, layer in layers.items():
+            layer._set_frozen(prefix in frozen)
+        resumed.finish()
 
 
-def _match_masters(tensors: Tensors, own: dict[str, Any], trained: dict[str, str]) -> None:
-    """Lets training go on in another dtype, from the most exact values that there are."""
-    for short, name in trained.items():
-        if name not in tensors:
-            continue
-        key, rounded = _MASTER + short, tensors[name]
-        if key in own:
-            tensors.setdefault(key, rounded)
-        elif key in tensors and tensors[key].shape == rounded.shape:
-            master = tensors.pop(key)
-            is_current = master.astype(rounded.dtype) == rounded
-            tensors[name] = np.where(is_current, master, rounded.astype(master.dtype))
+def _named_layers(model: Layer, prefix: str = "") -> list[tuple[str, Layer]]:
+    """As `Layer._layers`, but the body of a `Residual` has a prefix of its own, too."""
+    children = model._children().items()
+    below = [_named_layers(child, f"{prefix}{name or 'body'}.") for name, child in children]
+    return [(prefix, model), *(item for items in below for item in items)]
+
+
+def _hosted(arrays: dict[str, Any]) -> Tensors:
+    return {name: np.asarray(dnn.to_numpy(array), order="C") for name, array in arrays.items()}
 
 
 def _generator_states(model: Layer) -> Tensors:
@@ -187,11 +261,35 @@ def _generator_states(model: Layer) -> Tensors:
     return {_GENERATOR + name: states[rng] for name, rng in generators.items()}
 
 
-def _optimizer_arrays(optimizer: Optimizer | None) -> dict[str, Any]:
-    return {_OPTIMIZER + name: a for name, a in optimizer._arrays().items()} if optimizer else {}
+def _ema_arrays(ema: EMA | None) -> dict[str, Any]:
+    if ema is None:
+        return {}
+    ema._refresh()
+    return {_EMA + "decay": ema._decay} | {f"{_EMA}average/{n}": a for n, a in ema._state.items()}
 
 
-def _check(caller: str, path: object, model: object, optimizer: object) -> None:
+def _extra_as_json(extra: object) -> str:
+    def plain(value: object, name: str) -> object:
+        if isinstance(value, Mapping):
+            for key in value.keys() - {key for key in value if isinstance(key, str)}:
+                raise DTypeError(f"save: the keys of {name} must be strings; got {key!r}")
+            return {key: plain(item, f"{name}[{key!r}]") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item, f"{name}[{index}]") for index, item in enumerate(value)]
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, str | int | float | None):
+            raise DTypeError(
+                f"save: {name} must be a number, a string, None, a list or a dict; got "
+                f"{type(value).__name__}"
+            )
+        return value
+
+    if not isinstance(extra, Mapping):
+        raise DTypeError(f"save: extra must be a dict; got {type(extra).__name__}")
+    return json.dumps(plain(extra, "extra"))
+
+
+def _check(caller: str, path: object, model: object, optimizer: object, ema: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"{caller}: path must be a str or a Path; got {type(path).__name__}")
     if not isinstance(model, Layer):
@@ -199,86 +297,26 @@ def _check(caller: str, path: object, model: object, optimizer: object) -> None:
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         came = type(optimizer).__name__
         raise DTypeError(f"{caller}: optimizer must be nn.SGD, nn.Adam or nn.AdamW; got {came}")
+    if ema is not None and not isinstance(ema, EMA):
+        raise DTypeError(f"{caller}: ema must be an nn.EMA; got {type(ema).__name__}")
 
 
-def _trained(caller: str, model: Layer, optimizer: Optimizer | None) -> dict[str, str]:
+def _trained(model: Layer, optimizer: Optimizer | None) -> dict[str, str]:
     """From the optimizer's name for each of its parameters to the model's."""
     if optimizer is None:
         return {}
 
-    def place(name: str, array: Any) -> object:
+    def address(name: str, place: Place) -> object:
         # A recurrent layer's parameters are new views each time, so identity would not do.
-        opened = Opened.of(name, array)
+        opened = Opened.of(name, array_at(place))
         return opened.device, opened.pointer, opened.view
 
-    try:
-        optimizer._refuse_stale()
-    except ArgumentError as error:
-        raise prefixed(error, f"{caller}: ") from None
-    names = {place(name, a): name for name, a in reversed(model.parameters().items())}
-    places = {name: place(name, row[0]) for name, row in optimizer._state.items()}
+    optimizer._refresh()
+    names = {address(own[0], place): own[0] for place, own in reversed(list(model._uses()))}
+    places = {name: address(name, place) for name, place in optimizer._places().items()}
     if foreign := [name for name in places if places[name] not in names]:
         raise ArgumentError(
-            f"{caller}: the optimizer was made for another model: its {foreign[0]} is not a "
-            "parameter of this one. Pass the model that it trains, or leave the optimizer out"
+            f"the optimizer was made for another model: its {foreign[0]} is not a parameter of "
+            "this one. Pass the model that it trains, or leave the optimizer out"
         )
     return {name: names[places[name]] for name in places}
-
-
-def _as_json(names: dict[str, str]) -> str:
-    return json.dumps(names, sort_keys=True)
-
-
-def _checksum(tensors: Tensors) -> str:
-    crc = 0
-    for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, crc)
-    return str(crc)
-
-
-def _destination(path: str | os.PathLike[str]) -> tuple[Path, os.stat_result | None]:
-    """Where a save goes once links are followed, and the file that it would replace."""
-    given, old = os.path.expanduser(path), None
-    with suppress(FileNotFoundError):
-        old = os.stat(given)
-    if not os.path.basename(given) or (old and stat.S_ISDIR(old.st_mode)):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), given)
-    if old and not stat.S_ISREG(old.st_mode):
-        raise ArgumentError(f"save: {path}: {_SPECIAL}")
-    if old and not os.access(given, os.W_OK):  # renaming would ask only the folder
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), given)
-    return Path(given).resolve(), old
-
-
-def _read(path: Path) -> tuple[Tensors, dict[str, str]]:
-    import ml_dtypes  # noqa: F401  safetensors asks NumPy for bfloat16 by its name
-    import safetensors
-
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise ArgumentError(_SPECIAL)
-    with path.open("rb") as plain:
-        start = plain.read(9)
-    if start[8:] != b"{" and start.startswith((b"PK\x03\x04", b"\x80")):
-        raise ArgumentError(
-            "it is a pickle or a zip archive, as torch.save and numpy.savez write. A pickle can "
-            "run code, so only safetensors is read; open it with the library that wrote it, and "
-            "pass the tensors to model.load_state_dict"
-        )
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata: dict[str, str] = file.metadata() or {}
-            version = metadata.get("anydnn.format", str(FORMAT))
-            names = file.keys() if version == str(FORMAT) else ()
-            tensors = {name: file.get_tensor(name) for name in names}
-    except (safetensors.SafetensorError, ValueError) as error:  # NumPy refuses absurd shapes
-        raise ArgumentError(f"it is not a safetensors file, or it is damaged ({error})") from None
-    except (AttributeError, TypeError) as error:
-        raise DTypeError(f"it has a tensor of a type that NumPy lacks ({error})") from None
-    if version != str(FORMAT):
-        raise ArgumentError(
-            f"it has format {version}, and anydnn {dnn.__version__} reads format {FORMAT}; "
-            "upgrade anydnn"
-        )
-    if "anydnn.format" in metadata and metadata.get("anydnn.crc32") != _checksum(tensors):
-        raise ArgumentError("it is damaged: its tensors do not match its checksum")
-    return tensors, metadata

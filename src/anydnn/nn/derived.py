@@ -27,7 +27,7 @@ def forward_from(kind: Any) -> Callable[..., Any]:
             return replaced(self, replaced.bound(self), (x, *more), keywords, *inside[1])
         if more or keywords:
             raise DTypeError(f"{kind.__name__}: a layer that defines vjp takes one array, x")
-        training, lengths = calling.mode.get() or Mode()
+        training, lengths = (calling.mode.get() or Mode()).seen_by(self)
 
         def run(wrt: frozenset[str], x: Any, lengths: Any) -> Pass:
             mark = running.set((self, Mode(training, lengths)))

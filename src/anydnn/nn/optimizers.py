@@ -1,55 +1,120 @@
-"""Optimizers. On a GPU, one launch updates all the parameters."""
+"""Optimizers. On a GPU a few launches update all the parameters, and the host never waits."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
+import anydnn as dnn
 from anydnn.arrays import dtypes
-from anydnn.arrays.host import LiveData
 from anydnn.errors import ArgumentError, DTypeError
+from anydnn.graph.op import Arguments
 from anydnn.graph.scope import refuse_in_capture
+from anydnn.nn import groups, masters, scaling, update
+from anydnn.nn.held import Follower
 from anydnn.nn.layer import Layer
-from anydnn.nn.storage import describe, placed
-from anydnn.nn.update import Arrays, step
-from anydnn.nn.watch import Watch
+from anydnn.nn.storage import Place, array_at, as_operand, describe, placed
 from anydnn.problems import checks
-from anydnn.problems.update import Method
-from anydnn.runtime.undo import on_failure
+from anydnn.problems.update import COUNTS, FIRST_SCALE, Method, Setting
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Kind = Literal["SGD", "Adam", "AdamW"]
+Patterns = Mapping[str, Mapping[str, Any]]
 
 
-class Optimizer:
+class Optimizer(Follower):
     """What `SGD`, `Adam` and `AdamW` share."""
 
     # With no other attributes, setting a fixed value such as `momentum` fails, as it should.
-    __slots__ = ("__weakref__", "_lr", "_method", "_model", "_moves", "_seen", "_state", "_steps")
+    __slots__ = ("_default", "_groups", "_lr", "_method", "_names", "_settings")
 
-    def __init__(self, model: Layer, lr: float, method: Method) -> None:
-        if not isinstance(model, Layer):
-            raise DTypeError(
-                f"{method.kind}: model must be the layer itself; got {type(model).__name__}"
-            )
-        self._model, self._method, self._seen = model, method, _allocated(model)
-        self._moves, self._lr = Watch.changes, np.zeros(())
-        self.lr = lr
-        self._state = {
-            name: (parameter, *self._start(name, parameter))
-            for name, parameter in model.parameters().items()
-            if math.prod(parameter.shape)
-        }
-        self._steps = np.zeros(len(self._state), np.int64)
+    def __init__(
+        self,
+        kind: Kind,
+        model: Layer,
+        numbers: dict[str, Any],
+        clip_norm: float | None,
+        patterns: Patterns | None,
+        accumulate: int,
+        loss_scale: str | None,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(kind, model)
+        own = Setting(**groups.fields(f"{kind}: ", numbers))
+        self._lr, self._default = np.array(own.share), own._replace(share=1.0)
+        self._groups = () if patterns is None else groups.parse(kind, patterns, own.share, numbers)
+        places = self._places()
+        self._names, self._settings = tuple(places), self._resolved(kind, self._groups)
+        has_momentum = any(setting.momentum for setting in (own, *self._settings))
+        if checks.flag(f"{kind}: nesterov", nesterov) and not has_momentum:
+            raise ArgumentError(f"{kind}: nesterov needs a momentum above 0")
+        self._method = Method(
+            kind,
+            int(has_momentum) if kind == "SGD" else 2,
+            _limit(kind, clip_norm),
+            checks.integer(f"{kind}: accumulate", accumulate, 1),
+            bool(nesterov),
+        )
+        shared = {"steps": np.zeros(len(places), np.int32)}
+        shared["counts"] = np.zeros(len(COUNTS), np.int32)
+        if self._method.accumulate > 1:
+            shared["summed"] = shared["steps"].copy()
+        if loss_scale is not None:
+            checks.choice(f"{kind}: loss_scale", loss_scale, ("dynamic",))
+            shared["scale"] = np.array(FIRST_SCALE, np.float32)
+        lead = next(iter((model._variables() or places).values()), (self._lr,))[0]
+        self._state |= {name: dnn.to_device(a, describe(lead)[1]) for name, a in shared.items()}
+        self._refresh()
 
     @property
     def lr(self) -> float:
-        """The learning rate. It may be set at any time, also between the replays of a capture."""
+        """The learning rate. It may be set at any time, also between the replays of a capture.
+
+        The rates of the groups keep their proportions to it.
+        """
         return float(self._lr)
 
     @lr.setter
     def lr(self, value: float) -> None:
         refuse_in_capture(f"{self._method.kind}: lr")
-        self._lr[()] = _at_least_zero(f"{self._method.kind}: lr", value)
+        self._lr[()] = groups.at_least_zero(f"{self._method.kind}: lr", value)
+
+    @property
+    def steps(self) -> int:
+        """The most updates that any parameter has had. Reading it waits for the GPU."""
+        return int(dnn.to_numpy(self._state["steps"]).max(initial=0))
+
+    @property
+    def loss_scale(self) -> float | None:
+        """What the loss is multiplied by now, if it is scaled. Reading it waits for the GPU."""
+        return float(dnn.to_numpy(self._state["scale"])) if "scale" in self._state else None
+
+    def value_and_grad(
+        self, f: Callable[P, R], argnums: int = 0, has_aux: bool = False
+    ) -> Callable[P, tuple[R, dict[str, Any]]]:
+        """As `anydnn.value_and_grad`, for the model that is argument `argnums` of `f`.
+
+        With ``loss_scale="dynamic"`` the gradients are those of the loss times `loss_scale`, and
+        `step` takes no others. The loss itself is returned as `f` gives it. Pass each dict of
+        gradients to `step` before computing the next, since a step may change the scale.
+
+        Examples
+        --------
+        >>> from anydnn import nn
+        >>> model = nn.Dense(2, 1).to(dtype="float16")
+        >>> optimizer = nn.SGD(model, lr=0.1, loss_scale="dynamic")
+        >>> error = lambda model, x: (model(x) ** 2).mean()
+        >>> loss, gradients = optimizer.value_and_grad(error)(model, np.ones((4, 2), np.float16))
+        >>> optimizer.step(gradients)  # they overflow, so it only lowers the scale
+        >>> optimizer.steps, optimizer.loss_scale
+        (0, 32768.0)
+        """
+        if "scale" not in self._state:
+            return dnn.value_and_grad(f, argnums, has_aux)
+        return scaling.value_and_grad(f, argnums, has_aux, self._state["scale"])
 
     def step(self, gradients: Mapping[str, Any]) -> None:
         """Update, in place, the parameters that have a gradient. The others stay as they are.
@@ -58,79 +123,87 @@ class Optimizer:
         ----------
         gradients : dict
             By parameter name, as a model's backward pass gives them. Those of its inputs are
-            passed over. They may be of any library and memory order, and are not changed.
+            passed over. They may be of any library and memory order, and are not changed. A 16-bit
+            parameter's may be float32.
         """
-        kind = self._method.kind
-        self._refuse_stale()
+        kind, held = self._method.kind, self._refresh()
         if not isinstance(gradients, Mapping):
             raise DTypeError(f"{kind}: gradients must be a dict; got {type(gradients).__name__}")
-        if unknown := gradients.keys() - self._state.keys() - {"x"}:
-            unknown -= self._model._caller.signature.parameters.keys()
-        if unknown:
-            unknown -= self._model.parameters().keys()  # those that are empty
-        if unknown:
-            raise ArgumentError(f"{kind}: the model has no parameter {sorted(map(str, unknown))}")
-        rows, places = {}, []
-        for place, (name, (parameter, *state)) in enumerate(self._state.items()):
-            if gradients.get(name) is not None:
-                rows[name] = (parameter, gradients[name], *state)
-                places.append(place)
-        if not rows:
+        scaling.check(kind, gradients, "scale" in self._state)
+        if unknown := gradients.keys() - held.arrays.keys() - {"x"}:
+            self._refuse({name: gradients[name] for name in unknown})
+        given = {name: g for name in held.arrays if (g := gradients.get(name)) is not None}
+        if not given:
             raise ArgumentError(f"{kind}: got the gradient of no parameter; see the wrt of vjp")
-        rates = LiveData(partial(self._advance, np.array(places)), 3 * len(rows), dtypes.FLOAT64)
-        step(Arrays(rows), rates, self._method)
-
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """In a copy, a parameter that was a view no longer lies in the model."""
-        for name, value in state[1].items():
-            setattr(self, name, value)
-        own = self._model.parameters()
-        self._state = {name: (own[name], *row[1:]) for name, row in self._state.items()}
+        lr = as_operand(self._lr)
+        arguments = partial(self._arguments, held.arrays, given, lr)
+        held.shortcuts.call(update.step, tuple(given), [lr, *given.values()], arguments)
 
     def __repr__(self) -> str:
-        steps = self._steps.max(initial=0)
-        return f"<{self._method.kind} with lr={self.lr} after {steps} steps>"
+        return f"<{self._method.kind} with lr={self.lr} after {self.steps} steps>"
 
-    def _start(self, name: str, parameter: Any) -> list[Any]:
-        """A parameter's master and two moments, or None for those that it does not need."""
-        view, device = describe(parameter, name)
-        wide, zeros = dtypes.accumulator(view.dtype), np.broadcast_to(np.float32(0), view.shape)
-        sources = [parameter if wide != view.dtype else None]
-        sources += [zeros if index < self._method.moments else None for index in range(2)]
-        return [s if s is None else placed(name, s, device, wide, view.order) for s in sources]
+    @property
+    def _moments(self) -> tuple[str, str]:
+        """What the two are called, whether or not it has them."""
+        return "momentum_buffer" if self._method.kind == "SGD" else "exp_avg", "exp_avg_sq"
 
-    def _advance(self, places: np.ndarray) -> np.ndarray:
-        if self._moves != Watch.changes:
-            self._refuse_stale()
-        self._steps[places] += 1
-        on_failure(partial(np.subtract.at, self._steps, places, 1))
-        rates = np.full((len(places), 3), self._lr)
-        rates[:, 1:] = 1 - np.power(
-            (self._method.momentum, self._method.beta2), self._steps[places, None]
+    def _arguments(self, parameters: dict[str, Any], given: dict[str, Any], lr: Any) -> Arguments:
+        """For `update.step`. A parameter that has a sum takes part even with no new gradient."""
+        state, roles = self._state, ("master", *self._moments, "sum")
+        chosen = parameters if "summed" in state else given
+        places = tuple(place for place, name in enumerate(self._names) if name in chosen)
+        rows = {
+            name: (parameters[name], given.get(name), *(state.get(f"{r}/{name}") for r in roles))
+            for name in map(self._names.__getitem__, places)
+        }
+        table = update.Table(
+            update.STEPPED, rows, (places, tuple(self._settings[p] for p in places))
         )
-        return rates.ravel()
+        shared = {name: state.get(name) for name in ("steps", "counts", "summed", "scale")}
+        return {"table": table, "lr": lr, **shared, "method": self._method}
 
-    def _refuse_stale(self) -> None:
-        now = _allocated(self._model)
-        if now.keys() != self._seen.keys() or any(now[n] is not a for n, a in self._seen.items()):
-            raise ArgumentError(
-                f"{self._method.kind}: the model has other arrays than when this optimizer was "
-                "made. Make the optimizer after model.to(), and after replacing a layer or a "
-                "parameter; nn.save and nn.load can carry its state over"
-            )
-        self._moves = Watch.changes
+    def _refuse(self, others: dict[str, Any]) -> None:
+        """Unless these are the gradients of inputs or of empty parameters."""
+        kind, names = self._method.kind, others.keys() - self._model._caller.signature.parameters
+        if frozen := [name for name in self._names if others.get(name) is not None]:
+            raise ArgumentError(f"{kind}: got a gradient for {frozen[0]}, which is frozen")
+        if names and (unknown := names - {own[0] for _, own in self._model._uses()}):
+            raise ArgumentError(f"{kind}: the model has no parameter {sorted(map(str, unknown))}")
 
-    def _arrays(self) -> dict[str, Any]:
-        """All its state, to be read or written in place, under the names of a checkpoint."""
-        self._refuse_stale()
-        first = "momentum_buffer" if self._method.kind == "SGD" else "exp_avg"
-        found: dict[str, Any] = {"lr": self._lr}
-        for place, (name, (_, *state)) in enumerate(self._state.items()):
-            found[f"step/{name}"] = self._steps[place, ...]
-            for role, array in zip(("master", first, "exp_avg_sq"), state, strict=True):
-                if array is not None:
-                    found[f"{role}/{name}"] = array
-        return found
+    def _places(self) -> dict[str, Place]:
+        """Every parameter that it could train, frozen or not."""
+        return {names[0]: p for p, names in self._model._uses() if math.prod(p[0].shape)}
+
+    def _resolved(self, kind: str, chosen: groups.Groups) -> tuple[Setting, ...]:
+        names = (own for (array, _), own in self._model._uses() if math.prod(array.shape))
+        return groups.settings(kind, chosen, self._default, names)
+
+    def _prepare(self) -> dict[str, Place]:
+        """A parameter gets its state when it is first found unfrozen, and then keeps it."""
+        variables = self._model._variables()
+        places = {name: variables[name] for name in self._names if name in variables}
+        for name, place in places.items():
+            self._state |= self._lacking(name, place)
+            if masters.is_needed(place):
+                key = f"master/{name}"
+                self._state[key] = masters.claim(name, place, self._state.get(key))
+        return places
+
+    def _lacking(self, name: str, place: Place) -> dict[str, Any]:
+        """Zeros for the moments and the sum that a parameter does not have yet."""
+        roles = self._moments[: self._method.moments] + ("sum",) * ("summed" in self._state)
+        if not (keys := [k for role in roles if (k := f"{role}/{name}") not in self._state]):
+            return {}
+        view, device = describe(array_at(place), name)
+        wide, zeros = dtypes.accumulator(view.dtype), np.broadcast_to(np.float32(0), view.shape)
+        return {key: placed(name, zeros, device, wide, view.order) for key in keys}
+
+    def _stale(self) -> str:
+        return (
+            f"{self._method.kind}: the model has other arrays than when this optimizer was made. "
+            "Make the optimizer after model.to(), and after replacing a layer or a parameter; "
+            "nn.save and nn.load can carry its state over"
+        )
 
 
 class SGD(Optimizer):
@@ -140,8 +213,9 @@ class SGD(Optimizer):
         m = momentum * m + g
         p -= lr * (g + momentum * m if nesterov else m)
 
-    A 16-bit parameter is updated through a float32 master copy, which follows whatever else is
-    written into the parameter.
+    A 16-bit parameter is updated through a float32 master copy. That starts from the values which
+    `Layer.to` or loading rounded, and follows whatever else is written into the parameter.
+    A frozen parameter is left alone, and needs no state until it is unfrozen.
 
     Parameters
     ----------
@@ -150,13 +224,31 @@ class SGD(Optimizer):
     lr, momentum, weight_decay : float
     nesterov : bool
     clip_norm : float, optional
-        Scale the gradients down first, if their norm, taken all together, is above this.
+        Scale the gradients down first, if their norm, taken all together, is above this. It
+        applies to the gradients of an update: after averaging, and without the loss scale.
+    groups : dict, optional
+        Other numbers for some parameters, as in
+        ``{"head.*": {"lr": 1e-3}, "*.bias": {"weight_decay": 0}}``. Each key is a glob pattern for
+        whole names, in which ``*`` also matches dots. It must match a parameter, frozen or not,
+        under any of its names. Where patterns set the same number, the later one wins. Setting
+        `lr` afterwards scales every group's rate by the same factor.
+    accumulate : int
+        Only every n-th call of `step` updates. It uses the sum of the last n calls' gradients,
+        divided by n, so each call counts equally whatever the size of its batch. A gradient that
+        a call lacks counts as zero, and a parameter that gets none is not updated. The sums are
+        float32, or float64 for float64 parameters.
+    loss_scale : "dynamic", optional
+        For float16, whose small gradients would round to zero. The gradients must then come from
+        `value_and_grad`. An update with an infinite or NaN gradient is skipped, and halves the
+        scale. That starts at 65536, and doubles after 2000 updates in a row.
 
     Examples
     --------
     >>> from anydnn import nn
     >>> norm = nn.LayerNorm(2)
-    >>> nn.SGD(norm, lr=0.5).step({"bias": np.float32([2, -4])})
+    >>> optimizer = nn.SGD(norm, lr=1.0, groups={"bias": {"lr": 0.5}}, accumulate=2)
+    >>> for gradient in np.float32([[1, -4], [3, -4]]):
+    ...     optimizer.step({"bias": gradient})
     >>> norm.bias
     array([-1.,  2.], dtype=float32)
     """
@@ -172,17 +264,12 @@ class SGD(Optimizer):
         nesterov: bool = False,
         weight_decay: float = 0.0,
         clip_norm: float | None = None,
+        groups: Patterns | None = None,
+        accumulate: int = 1,
+        loss_scale: Literal["dynamic"] | None = None,
     ) -> None:
-        method = Method(
-            "SGD",
-            _at_least_zero("SGD: weight_decay", weight_decay),
-            _limit("SGD", clip_norm),
-            _fraction("SGD: momentum", momentum),
-            checks.flag("SGD: nesterov", nesterov),
-        )
-        if nesterov and not momentum:
-            raise ArgumentError("SGD: nesterov needs a momentum above 0")
-        super().__init__(model, lr, method)
+        numbers = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__("SGD", model, numbers, clip_norm, groups, accumulate, loss_scale, nesterov)
 
 
 class Adam(Optimizer):
@@ -193,7 +280,8 @@ class Adam(Optimizer):
         v = beta2 * v + (1 - beta2) * g**2
         p -= lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    `model`, `clip_norm` and 16-bit parameters are as for `SGD`.
+    `model`, `clip_norm`, `groups`, `accumulate`, `loss_scale` and 16-bit parameters are as for
+    `SGD`. A group may set `lr`, `betas`, `eps` and `weight_decay`.
     """
 
     __slots__ = ()
@@ -207,8 +295,12 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         clip_norm: float | None = None,
+        groups: Patterns | None = None,
+        accumulate: int = 1,
+        loss_scale: Literal["dynamic"] | None = None,
     ) -> None:
-        super().__init__(model, lr, _adam("Adam", betas, eps, weight_decay, clip_norm))
+        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__("Adam", model, numbers, clip_norm, groups, accumulate, loss_scale)
 
 
 class AdamW(Optimizer):
@@ -225,37 +317,12 @@ class AdamW(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         clip_norm: float | None = None,
+        groups: Patterns | None = None,
+        accumulate: int = 1,
+        loss_scale: Literal["dynamic"] | None = None,
     ) -> None:
-        super().__init__(model, lr, _adam("AdamW", betas, eps, weight_decay, clip_norm))
-
-
-def _adam(kind: Any, betas: Any, eps: float, decay: float, clip_norm: float | None) -> Method:
-    if np.array(betas, object).shape != (2,):
-        raise ArgumentError(f"{kind}: betas must be two numbers; got {betas!r}")
-    return Method(
-        kind,
-        _at_least_zero(f"{kind}: weight_decay", decay),
-        _limit(kind, clip_norm),
-        _fraction(f"{kind}: betas[0]", betas[0]),
-        beta2=_fraction(f"{kind}: betas[1]", betas[1]),
-        eps=_at_least_zero(f"{kind}: eps", eps),
-    )
-
-
-def _allocated(model: Layer) -> dict[str, Any]:
-    return {path: a for path, layer, name, a in model._allocations() if name not in layer.constants}
-
-
-def _at_least_zero(name: str, value: object) -> float:
-    if (number := checks.number(name, value)) < 0:
-        raise ArgumentError(f"{name} must not be negative; got {value!r}")
-    return number
-
-
-def _fraction(name: str, value: object) -> float:
-    if not 0 <= (number := checks.number(name, value)) < 1:
-        raise ArgumentError(f"{name} must lie in [0, 1); got {value!r}")
-    return number
+        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__("AdamW", model, numbers, clip_norm, groups, accumulate, loss_scale)
 
 
 def _limit(kind: str, clip_norm: float | None) -> float | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from anydnn.arrays import dtypes
 from anydnn.arrays.view import View
 from anydnn.errors import DTypeError
 from anydnn.graph.bundles import Bundle, Unpacked
@@ -32,8 +33,9 @@ def _pack(t: Trace, flat: Tensor, gradients: Bundle, *, reverse: bool) -> None:
         gradients.tensors.items(), gradients.description, strict=True
     ):
         checks.shaped(name, gradient, like.shape, "the parameter's")
-        if gradient.dtype != like.dtype:
-            raise DTypeError(f"{name} must have the parameter's {like.dtype}; got {gradient.dtype}")
+        if gradient.dtype not in dtypes.of_gradient(like.dtype):
+            allowed = " or ".join(map(str, dtypes.of_gradient(like.dtype)))
+            raise DTypeError(f"{name} must have the parameter's {allowed}; got {gradient.dtype}")
         # Row-major whatever the parameter's order, which depends on the rank's device.
         part = t.reading(flat.slice(0, start, start + like.size), like.shape)
         t.assist(Copy(part, gradient) if reverse else Copy(gradient, part))

@@ -11,10 +11,12 @@ from anydnn.arrays.array import empty
 from anydnn.arrays.view import View
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import current
+from anydnn.nn import checkpoint, scaling
 from anydnn.nn.agreement import agreed
+from anydnn.nn.held import Follower
 from anydnn.nn.optimizers import Optimizer
 from anydnn.nn.packing import Gradients, pack
-from anydnn.nn.storage import describe, overwrite, placed
+from anydnn.nn.storage import Place, array_at, describe, placed
 from anydnn.problems import checks
 
 _PIECE = 1 << 28
@@ -26,7 +28,11 @@ _ROUND = 32
 class DataParallel(Optimizer):
     """An optimizer that steps with the mean of every MPI rank's gradients.
 
-    Making it gives every rank the parameters, running statistics and optimizer state of rank 0.
+    Making it gives every rank the parameters, running statistics, frozen layers and optimizer
+    state of rank 0. With `accumulate`, every call of `step` averages over the ranks, so they all
+    hold the same sums and any rank's checkpoint is whole. With `loss_scale`, a gradient that is
+    not finite on one rank makes all skip the update.
+
     From then on it stands in for `optimizer`, whose state it shares, in `save` and `load` too.
     Every rank must make it, and call `step`, at the same points. If one fails there, or differs
     in its model, learning rate or choice of gradients, all raise an error and none has stepped.
@@ -62,19 +68,25 @@ class DataParallel(Optimizer):
                     "DataParallel: optimizer must be nn.SGD, nn.Adam or nn.AdamW; "
                     f"got {type(optimizer).__name__}"
                 )
-            for name in set(Optimizer.__slots__) - {"__weakref__"}:
+            for name in {*Optimizer.__slots__, *Follower.__slots__} - {"__weakref__"}:
                 setattr(self, name, getattr(optimizer, name))
-            arrays = {f"optimizer/{name}": array for name, array in self._arrays().items()}
-            arrays |= self._model.state_dict()
-            hosted = {name: np.array(dnn.to_numpy(a), order="C") for name, a in arrays.items()}
-            facts["the optimizer"] = self._method
-            facts |= {name: f"{a.dtype} {a.shape}" for name, a in sorted(hosted.items())}
-            if not self._state:
+            self._held = None
+            self._means: dict[str, tuple[Any, View]] = {}
+            tensors, metadata = checkpoint.contents(optimizer._model, optimizer)
+            facts["the optimizer"] = self._method, self._default, self.loss_scale is not None
+            facts["the groups"] = [pattern for pattern, _ in self._groups]
+            facts |= {n: f"{tensors[n].dtype} {tensors[n].shape}" for n in self._model.state_dict()}
+            if not self._names:
                 raise ArgumentError("DataParallel: the model has no parameters")
-            self._allocate()
-        for _, array in sorted(hosted.items()):
+            self._refresh()
+        listing = {name: (array.shape, array.dtype.name) for name, array in tensors.items()}
+        listing, metadata = comm.bcast((listing, metadata))
+        if comm.rank:
+            tensors = {n: np.empty(shape, dtypes.parse(t)) for n, (shape, t) in listing.items()}
+        for array in tensors.values():
             _broadcast(comm, array)
-        overwrite(arrays, hosted)
+        with agreed(comm, timeout):
+            checkpoint.restore(tensors, metadata, self._model, self, has_generators=False)
 
     def step(self, gradients: Mapping[str, Any]) -> None:
         """Average the gradients over the ranks, in float32 or better, and update the parameters.
@@ -95,14 +107,20 @@ class DataParallel(Optimizer):
                 "gradients, and pass them to step outside it"
             )
         with agreed(self._comm, self._timeout) as facts:
-            self._refuse_stale()
+            held = self._refresh()
             if not isinstance(gradients, Mapping):
                 came = type(gradients).__name__
                 raise DTypeError(f"DataParallel: gradients must be a dict; got {came}")
-            facts |= {"lr": self.lr, "the count of steps": self._steps.max()}
+            scaling.check("DataParallel", gradients, "scale" in self._state)
+            steps, counts = self.steps, dnn.to_numpy(self._state["counts"])
+            facts |= {"lr": self.lr, "the count of steps": steps, "the loss scale": self.loss_scale}
+            facts |= {
+                "the accumulated calls": counts[0],
+                "the unfrozen parameters": len(held.arrays),
+            }
             names = [name for name, a in gradients.items() if a is not None and name != "x"]
             facts |= {f"the gradient of {name}": "given" for name in names}
-            given = {name: gradients[name] for name in sorted(self._means.keys() & names)}
+            given = {name: gradients[name] for name in sorted(held.arrays.keys() & names)}
             views = tuple(self._means[name][1] for name in given)
             flat = self._flat[: sum(view.size for view in views)]
             pack(flat, Gradients(given, views))
@@ -111,7 +129,9 @@ class DataParallel(Optimizer):
             if self._cuda_aware:
                 dnn.to_numpy(flat[:1])  # waits for the stream, which MPI knows nothing of
             total = flat if self._cuda_aware else dnn.to_numpy(flat)
-            weights = {name: dnn.to_numpy(self._state[name][0]) for name in self._due(list(given))}
+            weights = {
+                name: dnn.to_numpy(held.arrays[name]) for name in self._due(list(given), steps)
+            }
         self._compare(weights)
         _, device = describe(flat)
         with device.active():  # a CUDA-aware MPI works in the thread's current context
@@ -119,19 +139,19 @@ class DataParallel(Optimizer):
                 self._comm.Allreduce(MPI.IN_PLACE, piece)
         means = {name: self._means[name][0] for name in given}
         pack(dnn.to_device(total, device), Gradients(means, views), reverse=True)
-        super().step({**gradients, **means})
+        super().step((scaling.Scaled if "scale" in self._state else dict)({**gradients, **means}))
         self._has_stepped = True
 
     def __repr__(self) -> str:
         return f"<DataParallel, rank {self._comm.rank} of {self._comm.size}: {super().__repr__()}>"
 
-    def _due(self, names: list[str]) -> list[str]:
+    def _due(self, names: list[str], steps: int) -> list[str]:
         """The parameters whose turn it is. Comparing all of them would double a step's traffic."""
         if not self._has_stepped:
             return names
         # The smallest costs little, and shows at once that one rank has loaded a file.
         smallest = sorted(names, key=lambda name: self._means[name][1].size)[:1]
-        return smallest + names[self._steps.max() % _ROUND :: _ROUND]
+        return smallest + names[steps % _ROUND :: _ROUND]
 
     def _compare(self, weights: dict[str, np.ndarray]) -> None:
         """Equal steps never bring together the weights that one rank alone has written."""
@@ -151,14 +171,18 @@ class DataParallel(Optimizer):
                     "making the DataParallel"
                 )
 
-    def _allocate(self) -> None:
-        """An array for each parameter's mean gradient, and a wide buffer that can hold them all."""
-        self._means: dict[str, tuple[Any, View]] = {}
-        for name, (parameter, *_) in self._state.items():
-            view, device = describe(parameter, name)
-            self._means[name] = placed(name, parameter, device, view.dtype, view.order), view
-        views = [view for _, view in self._means.values()]
-        dtype = np.result_type(*{dtypes.accumulator(view.dtype) for view in views})
+    def _prepare(self) -> dict[str, Place]:
+        """Also an array for each parameter's mean gradient, and a buffer that can hold them all."""
+        places = super()._prepare()
+        if self._means and places.keys() <= self._means.keys():
+            return places
+        means = dict(self._means)
+        for name in places.keys() - means.keys():
+            view, device = describe(parameter := array_at(places[name]), name)
+            wide = dtypes.accumulator(view.dtype)
+            means[name] = placed(name, parameter, device, wide, view.order), view
+        views, device = [view for _, view in means.values()], describe(self._state["steps"])[1]
+        dtype = np.result_type(np.float32, *{dtypes.accumulator(view.dtype) for view in views})
         size = sum(view.size for view in views)
         self._flat: Any
         if device.is_gpu:
@@ -169,6 +193,8 @@ class DataParallel(Optimizer):
                 )
         else:
             self._flat = np.empty(size, dtype)
+        self._means = means
+        return places
 
 
 def _is_near(own: np.ndarray, first: np.ndarray) -> bool:

@@ -7,10 +7,28 @@ import numpy as np
 
 import anydnn as dnn
 from anydnn.arrays import dtypes
+from anydnn.arrays.host import LiveData
+from anydnn.arrays.indexing import Steps
 from anydnn.arrays.operands import Opened, is_array
 from anydnn.arrays.view import Order, View, row_major
 from anydnn.cuda.device import CPU, Device
 from anydnn.errors import ArgumentError
+from anydnn.graph.traced import real_view
+
+Place = tuple[Any, Steps]
+"""A stored array, and the steps to a view of it."""
+
+
+def array_at(place: Place) -> Any:
+    """Never a traced value."""
+    return real_view(*place)[0]
+
+
+def as_operand(number: Any) -> Any:
+    """An array of shape (), such as a rate. One on the host is read again for each replay."""
+    if not isinstance(number, np.ndarray):
+        return number
+    return LiveData(number.item, 1, dtypes.FLOAT64)
 
 
 def describe(array: Any, name: str = "x") -> tuple[View, Device]:

@@ -1,97 +1,61 @@
-// An optimizer's step on many parameters, of any dtypes, and the sum of their gradients' squares.
+// An optimizer's step on many parameters. `sum_gradients` accumulates, and sums squares. `advance`
+// keeps the counts and the loss scale, and works out each parameter's rates. `update` applies them.
 //
-// A block takes one chunk of one tensor, which it finds by bisection in a table among the kernel's
-// parameters. All arrays of a tensor are packed in one order, so they are walked as flat arrays.
-#include "teams.cuh"
+// `advance` is one block, with a thread for each parameter. The others have a block for each chunk.
+#include "chunks.cuh"
 
-constexpr int kChunk = 4096, kWidth = 4, kPacks = kChunk / kWidth / kBlock;
 // Times kShrink, no finite gradient has a square that overflows.
 constexpr double kShrink = 0x1p-600;
 
 template <int N>
-struct Pointers {
-  void* at[N];
+struct Places {
+  int at[N];
 };
 
-// `type` indexes float16, bfloat16, float, double.
-struct Entry {
-  int64 size;
-  int first_block;
-  short type, is_aligned;
-};
-
+// The dtype in `table` is the gradient's, or the sum's if there is no gradient.
 template <int N>
-struct Table {
-  Entry entry[N];
-
-  // Unused entries begin past the last block.
-  int find() const {
-    int index = 0;
-    for (int step = N / 2; step; step /= 2) {
-      if (entry[index + step].first_block <= int(blockIdx.x)) index += step;
-    }
-    return index;
-  }
-};
-
-// A thread's share of a chunk: `Packs` packs of V elements, kBlock packs apart, from `start`.
-template <class Type, int V, int Packs>
-struct Share {
-  using T = Type;
-  static constexpr int width = V, packs = Packs;
-  int64 start;
-
-  int64 operator[](int pack) const { return start + pack * V * kBlock; }
-};
-
-template <class T, class Work>
-inline void share_out(Entry entry, Work work) {
-  int64 start = int64(blockIdx.x - entry.first_block) * kChunk;
-  int count = entry.size - start < kChunk ? entry.size - start : kChunk;
-  if (entry.is_aligned && count == kChunk) {
-    constexpr int packs = sizeof(T) == 8 ? 1 : 2;  // as many as leave registers for a full SM
-#pragma unroll 1
-    for (int pack = 0; pack < kPacks; pack += packs) {
-      work(Share<T, kWidth, packs>{start + (pack * kBlock + threadIdx.x) * kWidth});
-    }
-  } else {
-#pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += kBlock) work(Share<T, 1, 1>{start + i});
-  }
-}
-
-template <class Work>
-inline void each_share(Entry entry, Work work) {
-  if (entry.type == 0) share_out<float16>(entry, work);
-  if (entry.type == 1) share_out<bfloat16>(entry, work);
-  if (entry.type == 2) share_out<float>(entry, work);
-  if (entry.type == 3) share_out<double>(entry, work);
-}
-
-template <int N>
-__global__ void sum_squares(const __grid_constant__ Pointers<N> gradients, double* sums,
-                            double* shrunk_sums, Scale, const __grid_constant__ Table<N> table) {
+__global__ void sum_gradients(const __grid_constant__ Pointers<N> gradients,
+                              const __grid_constant__ Pointers<N> sums, const int* summed,
+                              double* squares, double* shrunk_squares, Scale,
+                              const __grid_constant__ Table<N> table,
+                              const __grid_constant__ Places<N> places) {
   int index = table.find();
+  void *gradient = gradients.at[index], *sum = sums.at[index];
+  bool has_begun = sum && summed[places.at[index]];
   double total = 0;
   each_share(table.entry[index], [&]<class S>(S share) {
     using T = typename S::T;
-    Wide<T> sum = 0;
-    for (int p = 0; p < S::packs; ++p) {
-      auto g = load<S::width>(static_cast<const T*>(gradients.at[index]) + share[p]);
-      for (int v = 0; v < S::width; ++v) sum += g[v] * g[v];
+    using A = Wide<T>;
+    constexpr int V = S::width;
+    Values<A, V> g[S::packs] = {}, old[S::packs] = {};
+#pragma unroll
+    for (int k = 0; k < S::packs; ++k) {
+      if (gradient) g[k] = load<V>(static_cast<const T*>(gradient) + share[k]);
+      if (has_begun) old[k] = load<V>(static_cast<const A*>(sum) + share[k]);
     }
-    total += sum;
+    A part = 0;
+#pragma unroll
+    for (int k = 0; k < S::packs; ++k) {
+      for (int i = 0; i < V; ++i) {
+        g[k][i] += old[k][i];
+        part += g[k][i] * g[k][i];
+      }
+      if (sum && gradient) store(static_cast<A*>(sum) + share[k], g[k]);
+    }
+    total += part;
   });
+  if (!squares) return;
   total = Team<false>::reduce(total, Add());
   double shrunk = total * kShrink * kShrink;
   if (total == infinity<double>()) {  // the same in every thread of the block
     total = shrunk = 0;
     each_share(table.entry[index], [&]<class S>(S share) {
       using T = typename S::T;
-      for (int p = 0; p < S::packs; ++p) {
-        auto g = load<S::width>(static_cast<const T*>(gradients.at[index]) + share[p]);
-        for (int v = 0; v < S::width; ++v) {
-          double wide = g[v], small = wide * kShrink;
+      for (int k = 0; k < S::packs; ++k) {
+        auto g = sum ? load<S::width>(static_cast<const Wide<T>*>(sum) + share[k])
+                     : load<S::width>(static_cast<const T*>(gradient) + share[k]);
+        for (int i = 0; i < S::width; ++i) {
+          double wide = g[i], small = wide * kShrink;
           total += wide * wide;
           shrunk += small * small;
         }
@@ -101,66 +65,150 @@ __global__ void sum_squares(const __grid_constant__ Pointers<N> gradients, doubl
     shrunk = Team<false>::reduce(shrunk, Add());
   }
   if (threadIdx.x == 0) {
-    sums[blockIdx.x] = total;
-    shrunk_sums[blockIdx.x] = shrunk;
+    squares[blockIdx.x] = total;
+    shrunk_squares[blockIdx.x] = shrunk;
   }
 }
 
-struct Method {
-  Real weight_decay, momentum, first_share, beta2, second_share, eps, clip_norm;
-  int64 is_decoupled, nesterov;
+struct Setting {
+  double share, weight_decay, momentum, beta2, eps;
+  int place, is_given;
 };
 
-struct Rates {
-  double lr, first_part, second_part;
+template <int N>
+struct Settings {
+  Setting at[N];
 };
+
+// Of several launches for one call, only the last changes what they all read.
+struct Method {
+  double clip_norm, least_scale, most_scale;
+  int accumulate, patience, is_adam, is_decoupled, count, model_count, is_last, unused;
+};
+
+struct Counts {
+  int accumulated, finite_steps, has_updated;
+};
+
+// The gradient is multiplied by both gains, whose product could underflow.
+template <class A>
+struct alignas(16) Rates {
+  A gain, second_gain, decay, keep, momentum, first_share, beta2, second_share, root, eps, lr;
+};
+
+// In both precisions, because most GPUs are slow to convert from double.
+struct Row {
+  Rates<double> doubles;
+  Rates<float> floats;
+  int is_updated;
+
+  template <class A>
+  const Rates<A>& rates() const {
+    if constexpr (same<A, double>) {
+      return doubles;
+    } else {
+      return floats;
+    }
+  }
+};
+static_assert(sizeof(Row) == 160);
+
+// The factors that multiply by `unit`, and then clip. A NaN passes into both.
+inline double2 gains(double unit, double clip_norm, const double* squares) {
+  if (clip_norm == 0) return {unit, 1};
+  double plain = squares[0];
+  if (plain < 1e30) return {unit * fmin(1.0, clip_norm / (unit * sqrt(plain) + 1e-6)), 1};
+  bool fits = plain < infinity<double>();
+  double root = sqrt(clip_norm / sqrt(fits ? plain : squares[1])) * (fits ? 1 : 0x1p-300);
+  return root * root >= unit ? double2{unit, 1} : double2{root, root};
+}
+
+inline double power(double base, int exponent) {
+  double result = 1;
+  for (; exponent; exponent /= 2, base *= base) {
+    if (exponent % 2) result *= base;
+  }
+  return result;
+}
+
+template <class A>
+inline Rates<A> rates_of(const Method& method, const Setting& own, double2 gain, double lr, int t) {
+  lr *= own.share;
+  return {A(gain.x),
+          A(gain.y),
+          A(method.is_decoupled ? 0 : own.weight_decay),
+          A(method.is_decoupled ? 1 - lr * own.weight_decay : 1),
+          A(own.momentum),
+          A(1 - own.momentum),
+          A(own.beta2),
+          A(1 - own.beta2),
+          A(sqrt(1 - power(own.beta2, t))),
+          A(own.eps),
+          A(method.is_adam ? lr / (1 - power(own.momentum, t)) : lr)};
+}
+
+template <int N, class L>
+__global__ void __launch_bounds__(N)
+    advance(const L* lr, const double* squares, int* steps, int* summed, Counts* counts,
+            float* scale, Row* rows, Scale, const __grid_constant__ Method method,
+            const __grid_constant__ Settings<N> settings) {
+  Counts old = *counts;
+  double factor = scale ? *scale : 1;
+  bool is_due = old.accumulated + 1 >= method.accumulate;
+  bool is_finite = !scale || isfinite(squares[1]);
+  if (threadIdx.x < method.count) {
+    Setting own = settings.at[threadIdx.x];
+    int terms = summed ? summed[own.place] += own.is_given : 1;
+    Row& row = rows[threadIdx.x];
+    row.is_updated = is_due && is_finite && terms;
+    if (is_due && is_finite && terms) {
+      int t = ++steps[own.place];
+      double2 gain = gains(1 / (method.accumulate * factor), method.clip_norm, squares);
+      row.doubles = rates_of<double>(method, own, gain, *lr, t);
+      row.floats = rates_of<float>(method, own, gain, *lr, t);
+    }
+  }
+  if (!method.is_last) return;
+  __syncthreads();
+  if (is_due && summed) {
+    for (int place = threadIdx.x; place < method.model_count; place += N) summed[place] = 0;
+  }
+  if (threadIdx.x == 0) {
+    int streak = old.finite_steps;
+    if (is_due && scale) {
+      streak = is_finite ? streak + 1 : 0;
+      factor *= streak >= method.patience ? 2 : is_finite ? 1 : 0.5;
+      *scale = fmin(fmax(factor, method.least_scale), method.most_scale);
+    }
+    *counts = {is_due ? 0 : old.accumulated + 1, streak % method.patience, is_due && is_finite};
+  }
+}
 
 template <int Moments, class A>
-struct Step {
-  const Method& method;
-  A shrink = 1, gain = 1, keep, lr, root;
-
-  Step(const Method& method, Rates rates, const double* squares) : method(method) {
-    if (squares) {
-      A sum = squares[0];
-      if (sum == infinity<A>()) {  // then clip the gradients times a power of two
-        shrink = same<A, double> ? kShrink : 0x1p-100;
-        sum = same<A, double> ? squares[1] : squares[0] * 0x1p-200;
-      }
-      gain = method.clip_norm.as<A>() / (sqrt(sum) + A(1e-6) * shrink);
-    }
-    if (gain * shrink > 1) gain = shrink = 1;
-    keep = method.is_decoupled ? 1 - rates.lr * method.weight_decay.as_double : 1;
-    lr = Moments == 2 ? A(rates.lr) / A(rates.first_part) : A(rates.lr);
-    root = sqrt(A(rates.second_part));
+inline void step(const Rates<A>& r, bool nesterov, A& p, A g, A& m, A& v) {
+  g = g * r.gain * r.second_gain;
+  if (r.decay != 0) g += r.decay * p;
+  if constexpr (Moments == 2) {
+    p *= r.keep;
+    m += r.first_share * (g - m);
+    v = r.beta2 * v + r.second_share * g * g;
+    g = m / (sqrt(v) / r.root + r.eps);
+  } else if constexpr (Moments == 1) {
+    m = r.momentum * m + g;
+    g = nesterov ? g + r.momentum * m : m;
   }
-
-  void operator()(A& p, A g, A& m, A& v) const {
-    A decay = method.is_decoupled ? 0 : method.weight_decay.as<A>();
-    g = g * shrink * gain;
-    if (decay != 0) g += decay * p;
-    if constexpr (Moments == 2) {
-      p *= keep;
-      m += method.first_share.as<A>() * (g - m);
-      v = method.beta2.as<A>() * v + method.second_share.as<A>() * g * g;
-      g = m / (sqrt(v) / root + method.eps.as<A>());
-    } else if constexpr (Moments == 1) {
-      m = method.momentum.as<A>() * m + g;
-      g = method.nesterov ? g + method.momentum.as<A>() * m : m;
-    }
-    p -= lr * g;
-  }
-};
+  p -= r.lr * g;
+}
 
 template <int N, int Moments>
 __global__ void update(const __grid_constant__ Pointers<N> parameters,
                        const __grid_constant__ Pointers<N> gradients,
                        const __grid_constant__ Pointers<N> masters,
                        const __grid_constant__ Pointers<N> firsts,
-                       const __grid_constant__ Pointers<N> seconds, const Rates* rates,
-                       const double* squares, Scale, const __grid_constant__ Method method,
-                       const __grid_constant__ Table<N> table) {
+                       const __grid_constant__ Pointers<N> seconds, const Row* rows, Scale,
+                       int64 nesterov, int64 may_skip, const __grid_constant__ Table<N> table) {
   int index = table.find();
+  if (may_skip && !rows[index].is_updated) return;
   each_share(table.entry[index], [&]<class S>(S share) {
     using T = typename S::T;
     using A = Wide<T>;
@@ -173,19 +221,25 @@ __global__ void update(const __grid_constant__ Pointers<N> parameters,
 #pragma unroll
     for (int k = 0; k < S::packs; ++k) {
       p[k] = load<V>(parameter + share[k]);
-      g[k] = load<V>(static_cast<const T*>(gradients.at[index]) + share[k]);
       if constexpr (has_master) exact[k] = load<V>(master + share[k]);
       if constexpr (Moments > 0) m[k] = load<V>(first + share[k]);
       if constexpr (Moments > 1) v[k] = load<V>(second + share[k]);
     }
-    Step<Moments, A> step(method, rates[index], squares);
+    auto load_gradients = [&]<class G>(const G* gradient) {
+#pragma unroll
+      for (int k = 0; k < S::packs; ++k) g[k] = load<V>(gradient + share[k]);
+    };
+    if (has_master && table.entry[index].is_mixed) {
+      load_gradients(static_cast<const A*>(gradients.at[index]));
+    } else {
+      load_gradients(static_cast<const T*>(gradients.at[index]));
+    }
+    Rates<A> rates = rows[index].template rates<A>();
 #pragma unroll
     for (int k = 0; k < S::packs; ++k) {
       for (int i = 0; i < V; ++i) {
-        if constexpr (has_master) {
-          if (widen(narrow<T>(exact[k][i])) == p[k][i]) p[k][i] = exact[k][i];
-        }
-        step(p[k][i], g[k][i], m[k][i], v[k][i]);
+        if constexpr (has_master) p[k][i] = exact_value<T>(p[k][i], exact[k][i]);
+        step<Moments>(rates, nesterov, p[k][i], g[k][i], m[k][i], v[k][i]);
       }
       store(parameter + share[k], p[k]);
       if constexpr (has_master) store(master + share[k], p[k]);

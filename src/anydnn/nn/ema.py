@@ -1,0 +1,119 @@
+"""A moving average of a model's weights."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anydnn.arrays import dtypes
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.graph.op import Arguments
+from anydnn.graph.scope import refuse_in_capture
+from anydnn.nn import masters, update
+from anydnn.nn.held import Follower, Held
+from anydnn.nn.layer import Layer
+from anydnn.nn.optimizers import Optimizer
+from anydnn.nn.storage import Place, array_at, as_operand, describe, placed
+from anydnn.problems import checks
+
+
+class EMA(Follower):
+    """An exponential moving average of a model's parameters and running statistics.
+
+    It starts as a copy of them, and each `update` does::
+
+        average = decay * average + (1 - decay) * value
+
+    The averages are float32, or float64 for a float64 model. The value of a 16-bit parameter is its
+    master weight, while an optimizer trains it. On a GPU one launch updates them all.
+
+    Parameters
+    ----------
+    model : Layer
+        Already on its device, in its dtype and with its first weights.
+    decay : float
+        From 0 to 1.
+    optimizer : optimizer, optional
+        `update` then does nothing unless this optimizer's last `step` changed the weights. Give it
+        if that has `accumulate` or `loss_scale`, and call `update` after every step.
+
+    Examples
+    --------
+    >>> from anydnn import nn
+    >>> model, averaged = nn.LayerNorm(2), nn.LayerNorm(2)
+    >>> optimizer, ema = nn.SGD(model, lr=1.0), nn.EMA(model, 0.75)
+    >>> optimizer.step({"bias": np.float32([4, -8])})
+    >>> ema.update()
+    >>> _ = averaged.load_state_dict(ema.state_dict())
+    >>> averaged.bias
+    array([-1.,  2.], dtype=float32)
+    """
+
+    __slots__ = ("_counts", "_decay")
+
+    def __init__(self, model: Layer, decay: float, *, optimizer: Optimizer | None = None) -> None:
+        super().__init__("EMA", model)
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            came = type(optimizer).__name__
+            raise DTypeError(f"EMA: optimizer must be nn.SGD, nn.Adam or nn.AdamW; got {came}")
+        self._counts = optimizer and optimizer._state["counts"]
+        self._decay = np.zeros(())
+        self.decay = decay
+        for name, place in self._places().items():
+            view, device = describe(array_at(place), name)
+            wide = dtypes.accumulator(view.dtype)
+            self._state[name] = placed(name, masters.exact(name, place), device, wide, view.order)
+        if not self._refresh().arrays:
+            raise ArgumentError("EMA: the model has no parameters")
+
+    @property
+    def decay(self) -> float:
+        """It may be set at any time, as for a warm-up, also between the replays of a capture."""
+        return float(self._decay)
+
+    @decay.setter
+    def decay(self, value: float) -> None:
+        refuse_in_capture("EMA: decay")
+        if not 0 <= (number := checks.number("EMA: decay", value)) <= 1:
+            raise ArgumentError(f"EMA: decay must lie in [0, 1]; got {value!r}")
+        self._decay[()] = number
+
+    def update(self) -> None:
+        """Move the averages toward the model's values. It may be part of a captured function."""
+        held, decay = self._refresh(), as_operand(self._decay)
+        held.shortcuts.call(update.average, (), [decay], partial(self._arguments, held, decay))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The model's `state_dict`, with the averages in place of its floating-point arrays.
+
+        They are not copies. To evaluate them, load them into a second model.
+        """
+        self._refresh()
+        found = self._model.state_dict()
+        for _, names in self._model._aliases(Layer._floats):
+            found |= dict.fromkeys(names, self._state[names[0]])
+        return found
+
+    def __repr__(self) -> str:
+        return f"<EMA with decay={self.decay}>"
+
+    def _arguments(self, held: Held, decay: Any) -> Arguments:
+        rows = {n: (a, held.masters.get(n), self._state[n]) for n, a in held.arrays.items()}
+        table = update.Table(update.AVERAGED, rows)
+        return {"table": table, "decay": decay, "counts": self._counts}
+
+    def _places(self) -> dict[str, Place]:
+        return {names[0]: place for place, names in self._model._aliases(Layer._floats)}
+
+    def _prepare(self) -> dict[str, Place]:
+        places = self._places()
+        if places.keys() != self._state.keys():
+            raise ArgumentError(self._stale())
+        return {name: place for name, place in places.items() if math.prod(place[0].shape)}
+
+    def _stale(self) -> str:
+        return (
+            "EMA: the model has other arrays than when this average was made. Make it after "
+            "model.to(), and after replacing a layer or a parameter"
+        )

@@ -1,0 +1,106 @@
+"""How an optimizer or an `EMA` keeps up with its model, without walking it at every step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import is_
+from typing import Any
+
+from anydnn.errors import ArgumentError, DTypeError
+from anydnn.graph.op import current
+from anydnn.graph.scope import symbolic_graph
+from anydnn.nn import masters
+from anydnn.nn.layer import Layer
+from anydnn.nn.shortcut import Shortcuts
+from anydnn.nn.storage import Place, array_at
+from anydnn.nn.watch import Watch
+
+
+class Held:
+    """The arrays at some `places` of a model, and their masters, as they are now."""
+
+    def __init__(self, model: Layer, places: dict[str, Place]) -> None:
+        self.arrays = {name: array_at(place) for name, place in places.items()}
+        trained = {id(array) for array, _ in model._variables().values()}
+        self._places = {name: place for name, place in places.items() if id(place[0]) in trained}
+        self.masters = {name: masters.live(place) for name, place in self._places.items()}
+        """Of the parameters that are not frozen. Whether others have any depends on the past."""
+        self.allocated = _allocated(model)
+        self.shortcuts = Shortcuts()
+        self._seen, self._watch = masters.changes, Watch()
+        for _, layer in model._layers():
+            self._watch.add(layer, vars(layer))
+
+    def is_current(self) -> bool:
+        if not self._watch():
+            return False
+        if self._seen != masters.changes:
+            with _untraced():
+                found = list(map(masters.live, self._places.values()))
+            if not all(map(is_, found, self.masters.values())):
+                return False
+            self._seen = masters.changes
+        return True
+
+
+class Follower:
+    """The base of what keeps arrays of its own for a model's."""
+
+    __slots__ = ("__weakref__", "_held", "_model", "_state")
+
+    _state: dict[str, Any]
+    """All that changes from step to step, as plain arrays on the model's device."""
+
+    def __init__(self, kind: str, model: Layer) -> None:
+        if not isinstance(model, Layer):
+            raise DTypeError(f"{kind}: model must be the layer itself; got {type(model).__name__}")
+        self._model, self._state = model, {}
+        self._held: Held | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In a copy, a parameter that was a view would no longer lie in the model."""
+        self._refresh()
+        own, slots = super().__getstate__()  # type: ignore[misc]
+        return (own or {}) | slots | {"_held": None}  # type: ignore[has-type,no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+        self._refresh()
+
+    def _prepare(self) -> dict[str, Place]:
+        """The places that it follows now. It makes whatever state they still lack."""
+        raise NotImplementedError
+
+    def _stale(self) -> str:
+        """The message for a model that has been given other arrays."""
+        raise NotImplementedError
+
+    def _refresh(self) -> Held:
+        """Catch up with freezing and with new masters. A capture does so before each replay."""
+        held = self._held
+        if held is None or not held.is_current():
+            with _untraced():
+                if held and not _are_same(held.allocated, _allocated(self._model)):
+                    raise ArgumentError(self._stale())
+                self._held = held = Held(self._model, self._prepare())
+        if graph := symbolic_graph():
+            graph.guards[held] = lambda: self._held is held and held.is_current()
+        return held
+
+
+def _allocated(model: Layer) -> dict[str, Any]:
+    return {path: a for path, layer, name, a in model._allocations() if name not in layer.constants}
+
+
+def _are_same(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    return old.keys() == new.keys() and all(new[name] is array for name, array in old.items())
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    """State is made once, and so is no part of a function that is being traced."""
+    token = current.set(None)
+    try:
+        yield
+    finally:
+        current.reset(token)
