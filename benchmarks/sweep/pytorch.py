@@ -126,11 +126,18 @@ def _cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int | None) -> 
     return functional.cross_entropy(logits, labels, ignore_index=ignored)
 
 
-def _resize(x: Tensor, size: tuple[int, ...], mode: str, align_corners: bool) -> Tensor:
-    if mode == "nearest":
-        return functional.interpolate(x, size)
-    mode = ("linear", "bilinear", "trilinear")[x.ndim - 3]
-    return functional.interpolate(x, size, mode=mode, align_corners=align_corners)
+def _resize(
+    x: Tensor, size: tuple[int, ...], mode: str, align_corners: bool, antialias: bool
+) -> Tensor:
+    if mode in ("nearest", "area"):
+        return functional.interpolate(x, size, mode=mode)
+    mode = ("", "bi", "tri")[x.ndim - 3] + mode
+    return functional.interpolate(x, size, None, mode, align_corners, antialias=antialias)
+
+
+def _adaptive_avg_pool(x: Tensor, size: int) -> Tensor:
+    y: Tensor = getattr(functional, f"adaptive_avg_pool{x.ndim - 2}d")(x, size)
+    return y
 
 
 def _grid_sample(
@@ -171,6 +178,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "ctc_loss": functional.ctc_loss,
     "max_pool": partial(_pool, "max_pool"),
     "avg_pool": partial(_pool, "avg_pool"),
+    "adaptive_avg_pool": _adaptive_avg_pool,
     "resize": _resize,
     "grid_sample": _grid_sample,
     "pad": _pad,

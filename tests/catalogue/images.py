@@ -78,12 +78,15 @@ def pad(d):
         lambda torch, x: torch.nn.functional.interpolate(x, (5, 4), mode="bilinear"),
         lambda op, x: op(x, (5, 4), mode="linear"),
     ),
-    kernels=lambda a: [call(a.x, 1), call(a.x, 99)],
+    kernels=lambda a: [call(a.x, 1), call(a.x, 999, mode="cubic", antialias=True)],
     odd=lambda a: [
         call(a.x, (2, 3), mode="nearest"),
         call(a.x, (23, 41), mode="nearest"),
         call(a.x, (23, 41), mode="linear"),
         call(a.x, (201, 183), mode="linear"),
+        call(a.x, scale=(1.7, 0.6), mode="cubic"),
+        call(a.x, (3, 5), mode="cubic", antialias=True),
+        call(a.floats(2, a.c, 3, 5, 7), (7, 4, 9), mode="linear", antialias=True),
     ],
 )
 def resize(d):
@@ -97,7 +100,7 @@ def resize(d):
 
 
 @record(
-    sample=lambda a: call(a.x, 2),
+    sample=lambda a: call(a.x, 3),
     scaled=lambda a: {"x": a.x, "size": (a.length // 2 + 1, 7)},
     peer=Peer(
         [IMAGE],
@@ -136,6 +139,7 @@ def affine_grid(d):
 
 def _odd_samplings(a):
     yield call(a.x, a.floats(3, 11, 13, 2))
+    yield call(a.x, a.floats(3, 1, 3, 2))
     for mode, padding in ("linear", "replicate"), ("nearest", "zeros"), ("cubic", "reflect"):
         yield call(
             a.floats(2, a.c, 3, 5, 7), a.floats(2, 3, 5, 7, 3), mode=mode, padding_mode=padding
@@ -147,7 +151,7 @@ def _odd_samplings(a):
     scaled=lambda a: {"x": a.x, "grid": a.floats(a.batch, a.length, 32, 2)},
     peer=same("nn.functional.grid_sample", IMAGE, (2, 2, 3, 2), align_corners=True),
     kernels=lambda a: [
-        call(a.array(*a.image, dtype=np.float32), a.array(2, 8, 8, 2, dtype=np.float32))
+        call(a.array(*a.image, dtype=np.float32), a.array(2, 8, 8, 2, dtype=np.float32)),
     ],
     odd=_odd_samplings,
 )

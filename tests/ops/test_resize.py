@@ -17,48 +17,130 @@ from tests.samples import (
 )
 
 F = torch.nn.functional
-WAYS = ({"mode": "nearest"}, {"mode": "linear"}, {"mode": "linear", "align_corners": True})
+WAYS = {
+    "nearest": {"mode": "nearest"},
+    "exact": {"mode": "nearest_exact"},
+    "area": {"mode": "area"},
+    "linear": {"mode": "linear"},
+    "aligned": {"mode": "linear", "align_corners": True},
+    "antialiased": {"mode": "linear", "antialias": True},
+    "cubic": {"mode": "cubic"},
+    "aligned-cubic": {"mode": "cubic", "align_corners": True},
+    "antialiased-cubic": {"mode": "cubic", "antialias": True},
+    "both-cubic": {"mode": "cubic", "align_corners": True, "antialias": True},
+}
 
 
 def nearest_cells(inputs, outputs):
     return torch.arange(outputs) * inputs // outputs
 
 
-def resize(x, size, mode, align_corners=False, layout="channels_first"):
-    if layout == "channels_last":
-        return resize(x.movedim(-1, 1), size, mode, align_corners).movedim(1, -1)
-    if mode == "linear":
-        name = ("linear", "bilinear", "trilinear")[x.ndim - 3]
-        return F.interpolate(x, size, mode=name, align_corners=align_corners)
-    for axis, n in enumerate(size, 2):
-        x = x.index_select(axis, nearest_cells(x.shape[axis], n))
+def _last_axis(x, size, scale, mode, **flags):
+    if mode.startswith("nearest") and size:
+        halves = 2 * torch.arange(size) + (mode == "nearest_exact")
+        return x[..., halves * x.shape[-1] // (2 * size)]
+    name = {"linear": "bilinear", "cubic": "bicubic", "nearest_exact": "nearest-exact"}
+    rows = x.reshape(-1, 1, 1, x.shape[-1])
+    y = F.interpolate(rows, size and (1, size), scale and (1, scale), name.get(mode, mode), **flags)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def resize(x, size=None, scale=None, layout="channels_first", **way):
+    """PyTorch's on one axis after another, since it has cubics and antialiasing only for two."""
+    first = 1 if layout == "channels_last" else 2
+    for axis, n in enumerate(size or scale, first):
+        x = _last_axis(x.movedim(axis, -1), size and n, scale and n, **way).movedim(-1, axis)
     return x
 
 
-@examples(30)
+@examples(40)
 @given(draw=draws())
 def test_any_size_and_form(draw):
     dtype = draw.one_of(*DTYPES)
     ones = (1,) * draw.between(1, 3)
     shape = (draw.between(1, 2), draw.one_of(1, 3, 8, 10), *draw.spatial(ones))
     arrays, keywords = draw.placed({"x": random(shape, dtype)}, has_blend=False)
-    check(dnn.resize, resize, arrays, size=draw.spatial(ones), **draw.one_of(*WAYS), **keywords)
+    way = draw.one_of(*WAYS.values())
+    check(dnn.resize, resize, arrays, size=draw.spatial(ones), **way, **keywords)
 
 
-@pytest.mark.parametrize("form", [row_major, channels_last])
-@pytest.mark.parametrize("way", WAYS, ids=["nearest", "linear", "aligned"])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
-    ("before", "after"), [((20, 24), (40, 48)), ((1, 2), (33, 65)), ((65, 33), (2, 1))], ids=str
+    ("before", "after", "form"),
+    [
+        ((20, 24), (40, 48), row_major),
+        ((20, 24), (13, 9), channels_last),
+        ((1, 2), (33, 65), channels_last),
+        ((65, 33), (2, 1), row_major),
+    ],
+    ids=["doubled", "shrunk", "from-few", "to-few"],
 )
-def test_usual_resizes_are_pytorchs(before, after, way, form):
-    check(dnn.resize, resize, {"x": form(random((2, 8, *before)))}, size=after, **way)
+def test_usual_resizes_are_pytorchs(before, after, form, way):
+    check(dnn.resize, resize, {"x": form(random((2, 8, *before)))}, size=after, **WAYS[way])
+
+
+@pytest.mark.parametrize("way", ["nearest", "exact", "linear", "cubic", "antialiased-cubic"])
+def test_a_scale_also_sets_the_coordinates(way):
+    x = random((1, 2, 37, 11), np.float64)
+    check(dnn.resize, resize, {"x": x}, scale=(16.1 / 37, 3**0.5), **WAYS[way])
+
+
+@pytest.mark.parametrize("way", ["nearest", "exact", "area", "linear", "cubic", "both-cubic"])
+@pytest.mark.parametrize("scale", [1.2, 2.2])
+def test_a_scale_that_keeps_or_doubles_the_size_gives_pytorchs_values(way, scale):
+    x = random((1, 1, 4), np.float64)
+    expected = resize(torch.tensor(x), scale=(scale,), **WAYS[way])
+    assert_close(dnn.resize(x, scale=scale, **WAYS[way]), expected.numpy())
+
+
+def test_a_scale_is_read_as_a_fraction(device):
+    y = dnn.resize(on(device, np.arange(1000.0)[None, None]), scale=0.6)
+    assert_equal(y, [[np.arange(600) * 5 // 3]])
+
+
+@pytest.mark.parametrize(("mode", "number"), [("linear", 2), ("cubic", 3)])
+def test_antialiasing_is_pillows(mode, number, device):
+    image, x = pytest.importorskip("PIL.Image"), random((1, 1, 211, 333))
+    y = dnn.resize(on(device, x), (48, 75), mode=mode, antialias=True)
+    assert_close(y[0, 0], np.asarray(image.fromarray(x[0, 0]).resize((75, 48), number)))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint16, np.int32, np.int64])
+def test_labels_keep_every_bit(dtype, device):
+    bits = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 1, 9, 14))
+    x = bits > 0 if dtype is np.bool_ else bits.astype(dtype)
+    y = dnn.to_numpy(dnn.resize(on(device, x), (20, 8)))
+    expected = x[:, :, np.arange(20) * 9 // 20][..., np.arange(8) * 14 // 8]
+    np.testing.assert_array_equal(y, expected, strict=True)
+
+
+@pytest.mark.parametrize("engine", ["tables", "teams", "by_axis"])
+@pytest.mark.parametrize(
+    ("shape", "size", "form"),
+    [((2, 3, 90, 41), (23, 100), row_major), ((2, 8, 9, 30, 21), (20, 11, 8), channels_last)],
+    ids=["image", "volume"],
+)
+def test_every_way_of_a_gpu(shape, size, form, engine, gpu):
+    arrays, way = {"x": form(random(shape, np.float16))}, WAYS["antialiased-cubic"]
+    check(dnn.resize, resize, arrays, size=size, on=[(gpu, f"kernels:{engine}")], **way)
+
+
+@pytest.mark.parametrize("way", ["nearest", "aligned-cubic"])
+def test_a_gradient_that_is_mostly_zeros(way):
+    check(
+        dnn.resize,
+        resize,
+        {"x": random((1, 1, 1201, 1101), np.float16)},
+        size=(31, 50),
+        **WAYS[way],
+    )
 
 
 @pytest.mark.parametrize("form", [row_major, channels_last])
-@pytest.mark.parametrize("way", WAYS[:2], ids=["nearest", "linear"])
+@pytest.mark.parametrize("way", ["nearest", "linear", "antialiased-cubic"])
 def test_images_of_many_tiles(way, form):
     x = form(random((1, 6, 250, 130), np.float16))
-    check(dnn.resize, resize, {"x": x}, size=(170, 300), **way)
+    check(dnn.resize, resize, {"x": x}, size=(170, 300), **WAYS[way])
 
 
 @pytest.mark.parametrize("form", [row_major, channels_last])
@@ -109,10 +191,21 @@ def test_long_float32_signals_keep_their_digits(device):
     assert_close(y, [[np.interp(places, np.arange(300_007), x.ravel())]])
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_the_gradient_of_a_long_stretch_does_not_drift(mode, device):
     x, dy = on(device, [[[0, 1]]], np.full((1, 1, 200_000), 0.1, np.float32))
     assert_close(dnn.vjp(dnn.resize, x, 200_000, mode=mode)[1](dy)["x"], [[[1e4, 1e4]]])
+
+
+@pytest.mark.parametrize("way", ["area", "antialiased", "antialiased-cubic"])
+def test_the_mean_of_a_long_stretch_does_not_drift(way, device):
+    x = on(device, np.full((1, 1, 600_001), 0.1, np.float32))
+    assert_close(dnn.resize(x, 3, **WAYS[way]), [[[0.1] * 3]])
+
+
+def test_a_cubic_keeps_the_cells_that_it_lands_on_beside_an_infinity(device):
+    y = dnn.resize(on(device, [[[1, np.inf, 3]]]), 5, mode="cubic", align_corners=True)
+    assert_equal(y, [[[1, np.inf, np.inf, np.inf, 3]]])
 
 
 def test_an_infinity_stays_where_it_has_weight(device):
@@ -143,6 +236,14 @@ def test_plans_graphs_and_blended_gradients(device):
         ({"size": (1, 2, 8, 8)}, "size must be an integer, or one for each of the 2 spatial"),
         ({"mode": "bilinear"}, "mode must be one of 'nearest', 'nearest_exact', 'linear'"),
         ({"align_corners": True}, "align_corners is for mode='linear'"),
+        ({"antialias": True, "mode": "area"}, "antialias is for mode='linear' or 'cubic'"),
+        ({"antialias": None}, "antialias must be True or False"),
+        ({"scale": 2}, "pass either size or scale"),
+        ({"size": None}, "pass either size or scale"),
+        ({"size": None, "scale": 0.2}, "scale must leave each axis at least 1 cell"),
+        ({"size": None, "scale": 1e308}, "scale must leave each axis at least 1 cell"),
+        ({"size": None, "scale": np.nan}, "scale must be a finite number"),
+        ({"size": None, "scale": (1, 1, 2, 2)}, "scale must be a number, or one for each of the 2"),
         ({"x": random((4, 4))}, r"x must have shape \(N, C, \*spatial\)"),
         ({"x": random((1, 2, 0, 4))}, "x has spatial size"),
     ],
@@ -150,3 +251,8 @@ def test_plans_graphs_and_blended_gradients(device):
 def test_bad_arguments_are_named(change, words):
     with pytest.raises(dnn.ArgumentError, match=f"resize: {words}"):
         dnn.resize(**{"x": random((1, 2, 4, 4)), "size": 8} | change)
+
+
+def test_integers_are_not_blended():
+    with pytest.raises(dnn.DTypeError, match="uint8, which mode='cubic' cannot blend"):
+        dnn.resize(np.zeros((1, 1, 4), np.uint8), 8, mode="cubic")

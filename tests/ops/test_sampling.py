@@ -159,6 +159,23 @@ def test_a_large_volume_of_an_odd_size():
     )
 
 
+@pytest.mark.parametrize("wrt", [("x",), ("x", "grid")], ids=["data", "both"])
+@pytest.mark.parametrize(
+    ("shape", "form", "mode"),
+    [
+        ((2, 3, 61, 75), row_major, "linear"),
+        ((2, 8, 40, 50), channels_last, "cubic"),
+        ((1, 3, 15, 21, 33), channels_last, "linear"),
+    ],
+    ids=["planes", "packs", "volume"],
+)
+def test_a_few_points_in_a_large_16_bit_image(shape, form, mode, wrt):
+    grid = points((shape[0], *[2] * (len(shape) - 3), 5))
+    grid[..., 0, :] = grid[..., 1, :]  # two points on the same cells
+    arrays = {"x": form(random(shape, np.float16)), "grid": grid}
+    check(dnn.grid_sample, grid_sample, arrays, wrt=wrt, mode=mode)
+
+
 def test_a_batch_of_65536():
     arrays = {"x": random((65_536, 1, 2, 1)), "grid": points((65_536, 1, 1))}
     check(dnn.grid_sample, grid_sample, arrays)

@@ -36,6 +36,20 @@ _RESIZES = [
     ("DeepLab", 21, (65, 65), "linear", 7.9),
     ("3-D U-Net", 32, (48, 48, 48), "linear", 2),
     ("preprocessing", 3, (480, 640), "linear", 0.47),
+    ("depth map", 1, (480, 640), "linear", 0.6),
+    ("super-resolution", 3, (128, 128), "cubic", 4),
+    ("position embeddings", 384, (37, 37), "cubic", 0.43),
+    ("photos", 3, (768, 1024), "antialiased cubic", 0.29),
+    ("FID", 3, (512, 512), "antialiased linear", 0.58),
+    ("StyleGAN", 3, (1024, 1024), "area", 0.22),
+]
+# The model, channels, sides, and the side of the result.
+_ADAPTIVE_MEANS = [
+    ("ResNet", 2048, (7, 7), 1),
+    ("VGG", 512, (12, 16), 7),
+    ("PSPNet", 2048, (65, 65), 6),
+    ("SlowFast", 256, (8, 14, 14), 3),
+    ("audio tagger", 128, (1000,), 64),
 ]
 # The model, channels and sides.
 _WARPS = [
@@ -67,8 +81,15 @@ def _resize(draw: Draw) -> Case:
     model, channels, sides, mode, factor = draw.deal(_RESIZES)
     x = draw.image(draw.width(channels), sides, factor ** len(sides))
     size = tuple(math.ceil(side * factor) for side in x.shape[2:])
-    aligned = draw.chance(0.3) and mode == "linear"
-    return draw.case(model, "resize", {"x": x}, size=size, mode=mode, align_corners=aligned)
+    aligned = draw.chance(0.3) and mode in ("linear", "cubic")
+    way = {"mode": mode.removeprefix("antialiased "), "antialias": mode.startswith("antialiased")}
+    return draw.case(model, "resize", {"x": x}, size=size, align_corners=aligned, **way)
+
+
+def _adaptive_avg_pool(draw: Draw) -> Case:
+    model, channels, sides, size = draw.deal(_ADAPTIVE_MEANS)
+    x = draw.image(draw.width(channels), sides)
+    return draw.case(model, "adaptive_avg_pool", {"x": x}, size=size)
 
 
 def _grid_sample(draw: Draw) -> Case:
@@ -87,7 +108,8 @@ def _pad(draw: Draw) -> Case:
 FAMILIES = {
     "max-pool": (partial(_pool, "max_pool", _MAXIMA), 10),
     "avg-pool": (partial(_pool, "avg_pool", _MEANS), 8),
-    "resize": (_resize, 10),
+    "adaptive-avg-pool": (_adaptive_avg_pool, 5),
+    "resize": (_resize, 14),
     "grid-sample": (_grid_sample, 6),
     "pad": (_pad, 6),
 }

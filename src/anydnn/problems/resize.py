@@ -109,8 +109,8 @@ class Stretch(NamedTuple):
     @property
     def reach(self) -> int:
         """A bound on the integers that come up."""
-        longest = max((self.inputs + 1) * self.unit, (self.outputs + 1) * self.step)
-        return longest + abs(self.start) + 2 * self.radius
+        longest = max(self.inputs * self.unit, self.outputs * self.step)
+        return longest + abs(self.start) + 2 * (self.step + self.unit + self.radius)
 
 
 def _heeds_scale(inputs: int, outputs: int, mode: str, antialias: bool) -> bool:

@@ -12,11 +12,11 @@ _PACK_BYTES = 16
 _NARROW = (1 << 31) - (1 << 24)  # with room for the threads that run past the end
 
 
-def divisor(value: int) -> bytes:
-    """A ``Divisor``, by Granlund and Montgomery's method."""
-    shift = min((value - 1).bit_length(), 31)
-    multiplier = ((1 << 32) * ((1 << shift) - value) // value + 1) % (1 << 32)
-    return struct.pack("qII", value, multiplier, shift)
+def divisor(value: int, bits: int = 32) -> bytes:
+    """A ``Divisor``, or with 64 `bits` a ``LongDivisor``, by Granlund and Montgomery's method."""
+    shift = min((value - 1).bit_length(), bits - 1)
+    multiplier = ((1 << bits) * ((1 << shift) - value) // value + 1) % (1 << bits)
+    return struct.pack("qII" if bits == 32 else "qQQ", value, multiplier, shift)
 
 
 def index_type(*views: View | None, reach: int = 0) -> str:

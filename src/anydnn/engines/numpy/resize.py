@@ -29,12 +29,14 @@ class _Taps(NamedTuple):
 def _curve(s: Stretch, weighting: Weighting, gaps: np.ndarray) -> np.ndarray:
     """The weights at these distances, before the edges are seen to."""
     if weighting in (Weighting.ONE, Weighting.MEAN):
-        return (abs(gaps) < s.radius).astype(np.float64)
+        return np.asarray(abs(gaps) < s.radius, np.float64)
     t, u = abs(gaps) / s.width, (s.width - abs(gaps)) / s.width
     if weighting in (Weighting.TENT, Weighting.WIDE_TENT):
         return np.asarray(np.maximum(u, 0))
     a = -0.75 if weighting is Weighting.CUBIC else -0.5
-    return np.where(u >= 0, u * (1 + t - (a + 2) * t * t), -a * u * np.maximum(2 - t, 0) ** 2)
+    return np.asarray(
+        np.where(u >= 0, u * (1 + t - (a + 2) * t * t), -a * u * np.maximum(2 - t, 0) ** 2)
+    )
 
 
 def _runs(s: Stretch, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
