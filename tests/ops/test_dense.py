@@ -17,6 +17,8 @@ def test_any_leading_axes_form_and_epilogue(dtype, draw):
     arrays = {"x": random(x, dtype), "w": filters((outputs, inputs), dtype)}
     if draw.one_of(False, True):
         arrays["bias"] = random(outputs, dtype, 0.5)
+    if draw.one_of(False, True):
+        arrays["residual"] = random((*x[:-1], outputs), dtype, 0.5)
     arrays, keywords = draw.placed(arrays, has_layout=False, has_blend=False)
     check(dnn.dense, formulas.dense, arrays, **keywords, **draw.activation())
 

@@ -157,7 +157,7 @@ def test_group_and_instance_norm_in_any_form(draw):
     if size:
         check_drawn(draw, dnn.group_norm, arrays, groups=groups, **draw.activation())
     else:
-        check_drawn(draw, dnn.instance_norm, arrays)
+        check_drawn(draw, dnn.instance_norm, arrays, **draw.activation())
 
 
 @examples(30)

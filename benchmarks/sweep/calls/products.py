@@ -44,6 +44,8 @@ def _dense(draw: Draw) -> Case:
     operands = {"x": Operand((*rows, inputs)), "w": Operand((outputs, inputs), scale=inputs**-0.5)}
     if draw.chance(0.75):
         operands["bias"] = Operand((outputs,))
+    if not activation and draw.chance(0.25):
+        operands["residual"] = Operand((*rows, outputs))
     return draw.case(model, "dense", operands, activation=activation)
 
 
