@@ -4,6 +4,7 @@ import fcntl
 import importlib
 import os
 import pickle
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ _HERE = Path(__file__).parent
 for _path in _HERE.glob("translate_*.py"):
     importlib.import_module(f"tests.conformance.op_db.{_path.stem}")
 
+_FEW = 3
+"""The samples of each entry in a brief run, where nearly each compiles kernels."""
 _CASES = [
     (name, dtype)
     for name, entry in sorted(ENTRIES.items())
@@ -51,7 +54,11 @@ def test_the_samples_of_an_entry_pass(name, kind, device, samples):
     entry, failures = ENTRIES[name], []
     kept = entry.kept(samples(name, kind))
     assert kept
-    for sample in kept[:: 1 if os.environ.get("ANYDNN_FULL_TESTS") else entry.step]:
+    if cases.IS_BRIEF:
+        kept = random.Random(0).sample(kept, min(len(kept), _FEW))
+    elif not os.environ.get("ANYDNN_FULL_TESTS"):
+        kept = kept[:: entry.step]
+    for sample in kept:
         try:
             sample.check(entry.translate, device)
         except Exception as error:
