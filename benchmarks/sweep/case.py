@@ -20,7 +20,8 @@ class Operand:
     values
         How `data.py` fills it.
     scale
-        The standard deviation of normal values, or the bound of integers.
+        The standard deviation of normal values, the mean of positive ones, or the bound of
+        integers.
     order
         Its axes from the outermost in memory to the innermost, if it is not row-major.
     dtype

@@ -23,7 +23,7 @@ def _values(operand: Operand, device: str) -> Tensor:
         case "normal":
             return torch.randn(shape, device=device) * operand.scale
         case "positive":
-            return torch.rand(shape, device=device) + 0.5
+            return (torch.rand(shape, device=device) + 0.5) * operand.scale
         case "integers":
             return torch.randint(int(operand.scale), shape, device=device)
         case "log_probs":

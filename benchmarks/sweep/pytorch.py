@@ -121,9 +121,9 @@ def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, training: bool, **runnin
     return functional.batch_norm(x, *statistics, scale, bias, training)
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
+def _cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int | None, **more: Any) -> Tensor:
     ignored = -100 if ignore_index is None else ignore_index
-    return functional.cross_entropy(logits, labels, ignore_index=ignored)
+    return functional.cross_entropy(logits, labels, ignore_index=ignored, **more)
 
 
 def _resize(
@@ -175,6 +175,10 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "log_softmax": lambda x, axis: x.log_softmax(axis),
     "cross_entropy": _cross_entropy,
     "mse_loss": lambda x, target: functional.mse_loss(x, target),
+    "l1_loss": lambda x, target: functional.l1_loss(x, target),
+    "binary_cross_entropy": lambda logits, **more: functional.binary_cross_entropy_with_logits(
+        logits, **more
+    ),
     "ctc_loss": functional.ctc_loss,
     "max_pool": partial(_pool, "max_pool"),
     "avg_pool": partial(_pool, "avg_pool"),

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         conv_transpose_backward_filter,
     )
     from anydnn.ops.creation import ones_like, zeros_like
+    from anydnn.ops.cross_entropy import cross_entropy
     from anydnn.ops.ctc import ctc_loss
     from anydnn.ops.dense import dense
     from anydnn.ops.dropout import dropout
@@ -55,10 +56,10 @@ if TYPE_CHECKING:
     from anydnn.ops.embedding import embedding
     from anydnn.ops.fill import fill
     from anydnn.ops.local_response import local_response_norm
-    from anydnn.ops.loss import cross_entropy, mse_loss
     from anydnn.ops.matmul import matmul
     from anydnn.ops.norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
     from anydnn.ops.pad import pad
+    from anydnn.ops.pointwise_losses import binary_cross_entropy, l1_loss, mse_loss
     from anydnn.ops.pool import avg_pool, max_pool
     from anydnn.ops.random import Generator
     from anydnn.ops.reduce import reduce
@@ -93,6 +94,7 @@ else:
             "conv_transpose conv_transpose_backward_data conv_transpose_backward_filter"
         ),
         "ops.creation": "ones_like zeros_like",
+        "ops.cross_entropy": "cross_entropy",
         "ops.ctc": "ctc_loss",
         "ops.dense": "dense",
         "ops.dropout": "dropout",
@@ -100,10 +102,10 @@ else:
         "ops.embedding": "embedding",
         "ops.fill": "fill",
         "ops.local_response": "local_response_norm",
-        "ops.loss": "cross_entropy mse_loss",
         "ops.matmul": "matmul",
         "ops.norm": "batch_norm group_norm instance_norm layer_norm rms_norm",
         "ops.pad": "pad",
+        "ops.pointwise_losses": "binary_cross_entropy l1_loss mse_loss",
         "ops.pool": "avg_pool max_pool",
         "ops.random": "Generator",
         "ops.reduce": "reduce",
@@ -150,6 +152,7 @@ __all__ = [
     "attention",
     "avg_pool",
     "batch_norm",
+    "binary_cross_entropy",
     "broadcast_to",
     "cache",
     "capture",
@@ -179,6 +182,7 @@ __all__ = [
     "group_norm",
     "imag",
     "instance_norm",
+    "l1_loss",
     "layer_norm",
     "local_response_norm",
     "log",

@@ -4,10 +4,19 @@ It imports without PyTorch and without a GPU.
 """
 
 import anydnn as dnn
-from tests.catalogue import convolutions, images, indexing, norms, pointwise, sequences, tensors
+from tests.catalogue import (
+    convolutions,
+    images,
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    sequences,
+    tensors,
+)
 from tests.catalogue.record import Record
 
-_FAMILIES = convolutions, images, indexing, norms, pointwise, sequences, tensors
+_FAMILIES = convolutions, images, indexing, losses, norms, pointwise, sequences, tensors
 RECORDS = {
     name: value
     for family in _FAMILIES

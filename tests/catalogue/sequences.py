@@ -166,28 +166,6 @@ def embedding(d):
     return {"indices": d.integers(rows, *shape), "w": d.floats(rows, d.channels())}
 
 
-@record(
-    sample=lambda a: call(a.rows, a.integers(32)),
-    scaled=lambda a: {"logits": a.rows, "labels": a.labels, "axis": 2},
-    peer=Peer(
-        [ROWS],
-        lambda torch, x: torch.nn.functional.cross_entropy(x, _labels(x, 0, 3, 1)),
-        lambda op, x: op(x, _labels(x, 0, 3, 1)),
-    ),
-    kernels=lambda a: [call(a.rows, a.integers(32), ignore_index=0)],
-    odd=lambda a: [call(x, a.integers(x.shape[1], x.shape[0]), ignore_index=1) for x in a.scores()],
-)
-def cross_entropy(d):
-    shape = d.shape(2)
-    axis = d.between(1 - len(shape), -1)
-    labels = d.integers(shape[axis], *np.delete(shape, axis))
-    ignored = d.one_of(None, None, 0, -100)
-    if ignored is not None:
-        labels[d.values.random(labels.shape) < 0.2] = ignored
-    keywords = {"axis": axis, "ignore_index": ignored, "reduction": d.one_of(*_REDUCTIONS)}
-    return {"logits": d.floats(*shape, scale=2), "labels": labels} | keywords
-
-
 def _ctc(op, x):
     return op(x.log_softmax(2), _labels(x, [1, 2], [2, 2]), [4, 3], [2, 1])
 

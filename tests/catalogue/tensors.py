@@ -94,18 +94,6 @@ def matmul(d):
 
 
 @record(
-    sample=lambda a: call(a.x, a.x),
-    scaled=lambda a: {"x": a.x, "target": a.x},
-    peer=same("nn.functional.mse_loss", ROWS, ROWS),
-    odd=lambda a: [call(a.x, a.x)],
-    allocates=False,
-)
-def mse_loss(d):
-    shape, reduction = d.shape(0), d.one_of("mean", "sum", "none")
-    return {"x": d.floats(*shape), "target": d.floats(*shape), "reduction": reduction}
-
-
-@record(
     sample=lambda a: call(a.rows, "sum", axis=1),
     scaled=lambda a: {"x": a.x, "kind": "max", "axis": 3},
     peer=Peer([ROWS], lambda torch, x: x.sum(1), lambda op, x: op(x, "sum", axis=1)),

@@ -110,6 +110,26 @@ def shard_map_sums_the_gradients_of_weights():
             assert_trees_close(jax.jit(jax.value_and_grad(mean, (0, 1)))(*arrays), expected)
 
 
+def means_of_losses_are_those_of_the_whole_batch():
+    """Each piece of the batch has other classes, and so another share of the weight."""
+    logits, soft, rows = random((8, 4)), abs(random((8, 4))), abs(random((8, 1)))
+    hard, weight = np.arange(8, dtype=np.int32) // 2, [1, 2, 4, 8]
+    mesh = mesh_of(AxisType.Auto)
+    for f, *arrays in (
+        (partial(dnn.cross_entropy, weight=weight, label_smoothing=0.1), hard),
+        (partial(dnn.cross_entropy, weight=weight, reduction="sum"), hard),
+        (partial(dnn.cross_entropy, ignore_index=0, label_smoothing=0.1), hard),
+        (partial(dnn.cross_entropy, weight=weight), soft),
+        (lambda x, y, w: dnn.binary_cross_entropy(x, y, weight=w, pos_weight=weight), soft, rows),
+    ):
+        step, arrays = jax.value_and_grad(f), (logits, *arrays)
+        expected = dnn.value_and_grad(f)(*arrays)
+        assert_trees_close(jax.jit(step)(*(put(mesh, a, "data") for a in arrays)), expected)
+        halves = [a.reshape(2, 4, *a.shape[1:]) for a in arrays]
+        each = [dnn.value_and_grad(f)(*half) for half in zip(*halves, strict=True)]
+        assert_trees_close(jax.vmap(step)(*halves), tuple(map(np.stack, zip(*each, strict=True))))
+
+
 def is_divided(call):
     with jax.enable_x64(True):
         jaxpr = jax.make_jaxpr(call)(call.arrays)

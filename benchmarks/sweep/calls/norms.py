@@ -16,6 +16,7 @@ _CLASSES = [
     ("GPT-2", (1024,), 50257),
     ("wav2vec 2", (500,), 29),
 ]
+_TAGS = [("DLRM", (), 1), ("RetinaNet", (1000,), 80), ("AudioSet tagger", (), 527)]
 _SCORES = [("ViT", (12, 197), 197), ("GPT-2", (12, 1024), 1024), ("Swin", (192, 49), 49)]
 # The model, classes and sides.
 _SEGMENTS = [("DeepLab", 21, (513, 513)), ("U-Net", 2, (256, 256)), ("3-D U-Net", 14, (96, 96, 96))]
@@ -79,14 +80,31 @@ def _cross_entropy(draw: Draw) -> Case:
     batch, classes, *sides = logits.shape
     operands = {"logits": logits, "labels": integers((batch, *sides), classes)}
     ignored = classes - 1 if draw.chance(0.4) and classes > 2 else None
-    return draw.case(model, "cross_entropy", operands, ignore_index=ignored)
+    if draw.chance(0.25):
+        ignored = None
+        operands["labels"] = replace(logits, values="positive", scale=1 / classes, is_constant=True)
+    if draw.chance(0.3):
+        operands["weight"] = Operand((classes,), "positive", is_constant=True)
+    keywords = {"ignore_index": ignored, "label_smoothing": draw.choice((0.0, 0.0, 0.1))}
+    return draw.case(model, "cross_entropy", operands, **keywords)
 
 
-def _mse_loss(draw: Draw) -> Case:
+def _binary_cross_entropy(draw: Draw) -> Case:
+    model, logits = _logits(draw, _TAGS)
+    target = replace(logits, values="integers", scale=2, is_constant=True)
+    operands = {"logits": logits, "target": target}
+    if draw.chance(0.4):
+        shape = (logits.shape[1], *[1] * (len(logits.shape) - 2))
+        operands["pos_weight"] = Operand(shape, "positive", is_constant=True)
+    return draw.case(model, "binary_cross_entropy", operands)
+
+
+def _regression(draw: Draw) -> Case:
     images = [("diffusion U-Net", 4, (64, 64)), ("denoiser", 3, (256, 256)), ("TTS", 80, (800,))]
     model, channels, sides = draw.deal(images)
     x = draw.image(channels, sides)
-    return draw.case(model, "mse_loss", {"x": x, "target": replace(x, is_constant=True)})
+    op = draw.choice(("mse_loss", "l1_loss"))
+    return draw.case(model, op, {"x": x, "target": replace(x, is_constant=True)})
 
 
 def _ctc_loss(draw: Draw) -> Case:
@@ -104,7 +122,8 @@ def _ctc_loss(draw: Draw) -> Case:
 
 
 def _loss(draw: Draw) -> Case:
-    return draw.deal([_cross_entropy] * 4 + [_mse_loss] * 2 + [_ctc_loss])(draw)
+    kinds = [_cross_entropy] * 4 + [_regression] * 2 + [_binary_cross_entropy, _ctc_loss]
+    return draw.deal(kinds)(draw)
 
 
 FAMILIES = {

@@ -261,8 +261,8 @@ def _launch(node: Call, reading: Reading, keeps: bool, extents: Extents | None =
 def _untraced_parameters(graph: Graph, op: Op, arguments: Arguments) -> Arguments:
     """A parameter such as `scale` may be given as a small array, which is read as numbers."""
     changes = {}
-    for name in op.from_host if graph.is_symbolic else ():
-        if isinstance(items := arguments[name], list):
+    for name in op.inputs if graph.is_symbolic else ():
+        if isinstance(items := arguments[name], list) and name not in op.traits.get("bundles", ()):
             graph.guards[id(items)] = partial(eq, items, items.copy())
     for name in (*op.parameter_names, *("alpha", "beta") * op.blends):
         value = arguments[name]

@@ -93,11 +93,15 @@ def _rows(call: Call) -> Batch | None:
     return Batch({"x": 0}, kind == "mean") if kind in ("sum", "mean") else None
 
 
-def _pointwise(call: Call) -> Batch | None:
-    shape = call.results[0].shape
-    whole = [
+def _whole(call: Call, shape: tuple[int, ...]) -> list[str]:
+    """The operands that have the first axis of `shape`, to which they broadcast."""
+    return [
         n for n, s in call.shapes.items() if shape and (len(s), *s[:1]) == (len(shape), shape[0])
     ]
+
+
+def _pointwise(call: Call) -> Batch | None:
+    whole = _whole(call, call.results[0].shape)
     return _first(*whole) if whole else None
 
 
@@ -140,15 +144,20 @@ def _loss(call: Call, axes: dict[Key, int]) -> Batch:
 
 
 def _cross_entropy(call: Call) -> Batch | None:
-    parameters = call.parameters
-    is_counted = parameters["reduction"] == "mean" and parameters["ignore_index"] is not None
-    if is_counted or not parameters["axis"] % len(call.shapes["logits"]):
+    """The pieces of a batch may count for different parts of a mean over integer labels."""
+    parameters, shapes = call.parameters, call.shapes
+    is_uneven = parameters["ignore_index"] is not None or "weight" in shapes
+    is_counted = is_uneven and parameters["reduction"] == "mean"
+    if is_counted and shapes["labels"] != shapes["logits"]:
+        return None
+    if not parameters["axis"] % len(shapes["logits"]):
         return None
     return _loss(call, {"logits": 0, "labels": 0})
 
 
-def _mse_loss(call: Call) -> Batch | None:
-    return _loss(call, {"x": 0, "target": 0}) if call.shapes["x"] else None
+def _pointwise_loss(call: Call) -> Batch | None:
+    whole = _whole(call, call.shapes["target"])
+    return _loss(call, dict.fromkeys(whole, 0)) if whole else None
 
 
 def _ctc_loss(call: Call) -> Batch | None:
@@ -191,6 +200,7 @@ _ON_IMAGES = (
 _RULES: dict[str, Callable[[Call], Batch | None]] = {
     **dict.fromkeys(_ANY_RANK, _rows),
     **dict.fromkeys(_ON_IMAGES, _images),
+    **dict.fromkeys(("binary_cross_entropy", "l1_loss", "mse_loss"), _pointwise_loss),
     "attention": _attention,
     "batch_norm": _batch_norm,
     "conv_backward_bias": _summed,
@@ -199,7 +209,6 @@ _RULES: dict[str, Callable[[Call], Batch | None]] = {
     "cross_entropy": _cross_entropy,
     "ctc_loss": _ctc_loss,
     "matmul": _matmul,
-    "mse_loss": _mse_loss,
     "ndimage": _ndimage,
     "rnn": _rnn,
     "take": _take,

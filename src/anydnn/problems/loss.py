@@ -1,6 +1,6 @@
 """Cross-entropy, and the reductions that every loss has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from anydnn.problems import checks
 from anydnn.problems.problem import Problem, Tensor
@@ -12,50 +12,80 @@ def parse_reduction(reduction: object) -> str:
 
 @dataclass(frozen=True)
 class CountLabels(Problem):
-    """`counts`, floating-point and on one axis, add up to the number of labels not `ignored`."""
+    """`counts`, floating-point and on one axis, add up to the number of labels not `ignored`.
+
+    With a `weight` for each class, a label counts for that much, and one out of range for 1.
+    """
 
     labels: Tensor
+    weight: Tensor | None
     counts: Tensor
-    ignored: int
+    ignored: int | None
 
     outputs = ("counts",)
 
 
 @dataclass(frozen=True)
-class CrossEntropy(Problem):
-    """``losses = factor / count * (log_sum + peak - logits[label])``, or 0 / count if `ignored`.
+class CrossEntropyPass(Problem):
+    """Each item gives class c the share ``weight[c] * ((1 - smoothing) * p[c] + smoothing / C)``.
 
-    `count` is one number, 1 if absent. The other tensors are shaped as `logits` with size 1 on
-    `axis`. `peak` is the largest logit and `log_sum` is ``log(sum(exp(logits - peak)))``; they are
-    kept apart because their sum would round the smaller away. A label out of range gives NaN.
+    `labels` hold p if they are floating-point or bool, and are then shaped as `logits`. Integers
+    give the class at which p is 1. One that is `ignored` gives no shares, and one out of range NaN.
+    `weight` has one axis, and `count` is one number. Each is 1 if absent.
+
+    The other tensors are shaped as `logits` with size 1 on `axis`, unless they are its gradient.
+    `peak` is the largest logit and `log_sum` is ``log(sum(exp(logits - peak)))``; they are kept
+    apart because their sum would round the smaller away. `mass` is the sum of the shares, and is
+    present only if the pass `spreads` them. The three lie alike.
     """
 
     logits: Tensor
     labels: Tensor
+    weight: Tensor | None
     count: Tensor | None
-    losses: Tensor
     peak: Tensor | None
     log_sum: Tensor | None
+    mass: Tensor | None
     axis: int
     ignored: int | None
+    smoothing: float
     factor: float
 
-    outputs = ("losses", "peak", "log_sum")
+    @property
+    def has_probabilities(self) -> bool:
+        return self.labels.dtype.kind not in "iu"
+
+    @property
+    def spreads(self) -> bool:
+        """Whether more than one class of an item may have a share."""
+        return self.has_probabilities or self.smoothing > 0
+
+    @property
+    def even_share(self) -> float:
+        return self.smoothing / self.logits.shape[self.axis]
 
 
 @dataclass(frozen=True)
-class CrossEntropyBackward(Problem):
-    """``dx = factor / count * dy * (softmax(logits) - one_hot(label))``, or 0 if `ignored`."""
+class CrossEntropy(CrossEntropyPass):
+    """``losses = factor / count * sum(shares * (log_sum + peak - logits))``.
+
+    A class with no share adds nothing, even if its logit is -inf.
+    """
+
+    losses: Tensor
+
+    outputs = ("losses", "peak", "log_sum", "mass")
+
+    def backward(self, dy: Tensor, dx: Tensor) -> "CrossEntropyBackward":
+        shared = {field.name: getattr(self, field.name) for field in fields(CrossEntropyPass)}
+        return CrossEntropyBackward(**shared, dy=dy, dx=dx)
+
+
+@dataclass(frozen=True)
+class CrossEntropyBackward(CrossEntropyPass):
+    """``dx = factor / count * dy * (mass * softmax(logits) - shares)``, or 0 if `ignored`."""
 
     dy: Tensor
-    logits: Tensor
-    labels: Tensor
-    count: Tensor | None
-    peak: Tensor
-    log_sum: Tensor
     dx: Tensor
-    axis: int
-    ignored: int | None
-    factor: float
 
     outputs = ("dx",)

@@ -31,6 +31,7 @@ __all__ = [
     "attention",
     "avg_pool",
     "batch_norm",
+    "binary_cross_entropy",
     "broadcast_to",
     "clip",
     "concat",
@@ -54,6 +55,7 @@ __all__ = [
     "group_norm",
     "imag",
     "instance_norm",
+    "l1_loss",
     "layer_norm",
     "local_response_norm",
     "log",
@@ -93,6 +95,7 @@ affine_grid = _twin(_dnn.affine_grid, _widest)
 attention = _twin(_dnn.attention, _lower)
 avg_pool = _twin(_dnn.avg_pool, _widest)
 batch_norm = _twin(_dnn.batch_norm, _widest, wide=_AFFINE)
+binary_cross_entropy = _twin(_dnn.binary_cross_entropy, _float32)
 broadcast_to = _twin(_dnn.broadcast_to, _widest)
 clip = _twin(_dnn.clip, _widest)
 concat = _twin(_dnn.concat, _widest)
@@ -116,6 +119,7 @@ grid_sample = _twin(_dnn.grid_sample, _float32_on("cpu"))
 group_norm = _twin(_dnn.group_norm, _float32_on_gpu, wide=_AFFINE)
 imag = _twin(_dnn.imag, _widest)
 instance_norm = _twin(_dnn.instance_norm, _widest, wide=_AFFINE)
+l1_loss = _twin(_dnn.l1_loss, _float32)
 layer_norm = _twin(_dnn.layer_norm, _float32_on_gpu, wide=_AFFINE)
 local_response_norm = _twin(_dnn.local_response_norm, _float32)
 log = _twin(_dnn.log, _float32_on_gpu)
