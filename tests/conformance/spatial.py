@@ -97,31 +97,50 @@ def _resize(
     keep_aspect_ratio_policy="stretch",
     antialias=0,
     axes=None,
-    **of_excluded_modes,
+    cubic_coeff_a=-0.75,
+    exclude_outside=0,
+    extrapolation_value=None,
 ):
     coordinates = coordinate_transformation_mode
-    exclude_if(mode == "cubic", "`resize` has no cubic mode")
-    exclude_if(antialias, "`resize` has no antialiasing")
     exclude_if(coordinates == "tf_crop_and_resize", "`resize` does not crop")
-    assert not of_excluded_modes
     old = np.array(x.shape)
     new, axes = old.astype(np.float64), axes or slice(None)
     new[axes] = old[axes] * scales if sizes is None else sizes
     if keep_aspect_ratio_policy != "stretch":
         pick = min if keep_aspect_ratio_policy == "not_larger" else max
         new[axes] = old[axes] * pick(new[axes] / old[axes])
-    exclude_if((new % 1).any(), "`resize` takes a size, so no scale that gives a fractional one")
+        exclude_if((new % 1 >= 0.5).any(), "`resize` rounds a scaled size down")
+    is_whole = not (new % 1).any()
+    exclude_if(
+        not is_whole and coordinates in ("align_corners", "half_pixel_symmetric"),
+        "`resize` lines up no output of a fractional size with the input's far end",
+    )
+    extent = (
+        {"size": new[2:].astype(int).tolist()} if is_whole else {"scale": (new / old)[2:].tolist()}
+    )
     if mode == "nearest":
-        rounding = coordinates, nearest_mode
-        # Growing by a whole factor, ONNX's default reads the same cells as rounding down does.
-        coincides = rounding == ("half_pixel", "round_prefer_floor") and not (new % old).any()
-        is_ours = rounding == ("asymmetric", "floor") or coincides
-        exclude_if(not is_ours, "Nearest `resize` reads at `floor(o * n / m)`")
-    else:
-        is_cornered = coordinates == "pytorch_half_pixel" and (new[2:] == 1).any()
-        exclude_if(is_cornered, "Linear `resize` to one cell reads the centre, not the first cell")
-    size = new[2:].astype(int).tolist()
-    return ops.resize(x, size, mode=mode, align_corners=coordinates == "align_corners")
+        return _nearest(ops, x, extent, coordinates, nearest_mode)
+    is_cornered = coordinates == "pytorch_half_pixel" and (new[2:] == 1).any()
+    exclude_if(is_cornered, "Linear `resize` to one cell reads the centre, not the first cell")
+    exclude_if(coordinates == "asymmetric", "Cubic `resize` lines up the centres or the corners")
+    if (new >= old).all():  # a filter is widened only where an axis shrinks
+        antialias = exclude_outside
+    exclude_if(
+        antialias != exclude_outside or (mode == "cubic" and (cubic_coeff_a == -0.5) != antialias),
+        "`resize` leaves outside cells out, and takes a = -0.5, just when it antialiases",
+    )
+    flags = {"align_corners": coordinates == "align_corners", "antialias": bool(antialias)}
+    return ops.resize(x, **extent, mode=mode, **flags)
+
+
+def _nearest(ops, x, extent, *rounding):
+    if rounding == ("asymmetric", "floor"):
+        return ops.resize(x, **extent, mode="nearest")
+    reason = "Nearest `resize` reads at `floor(o * r)` or `floor((o + 0.5) * r)`"
+    exclude_if(rounding != ("half_pixel", "round_prefer_floor"), reason)
+    # Halfway between two cells ours takes the later one. In a mirror image that is the earlier one.
+    mirrored = tuple(range(2, x.ndim)) if "size" in extent else ()
+    return np.flip(ops.resize(np.flip(x, mirrored), **extent, mode="nearest_exact"), mirrored)
 
 
 @operator("Upsample", "resize")

@@ -14,9 +14,17 @@ def _activation(kind, ops, x, *, alpha=None, approximate="none"):
     return ops.activation(x, "gelu_tanh" if approximate == "tanh" else kind, coef=alpha)
 
 
-for _name in ("Elu", "Gelu", "Relu", "Sigmoid", "Softplus", "Swish", "Tanh"):
+for _name in ("Elu", "Gelu", "HardSwish", "Mish", "Relu", "Sigmoid", "Softplus", "Swish", "Tanh"):
     operator(_name, "activation")(partial(_activation, _name.lower()))
 operator("LeakyRelu", "activation")(partial(_activation, "leaky_relu"))
+
+
+@operator("HardSigmoid", "activation, multiply, add")
+def _hardsigmoid(ops, x, *, alpha=0.2, beta=0.5):
+    """Ours is ``clip(x / 6 + 1 / 2, 0, 1)``."""
+    return ops.activation(ops.add(ops.multiply(x, 6 * alpha), 6 * beta - 3), "hardsigmoid")
+
+
 operator("Softmax", "softmax")(lambda ops, x, axis=-1: ops.softmax(x, axis))
 operator("LogSoftmax", "log_softmax")(lambda ops, x, axis=-1: ops.log_softmax(x, axis))
 operator("Concat", "concat", any_dtype=True)(lambda ops, *xs, axis: ops.concat(list(xs), axis))
@@ -96,9 +104,8 @@ def _dropout(ops, x, p=0.5, training=False, *, seed=0, ratio=None):
 
 @operator("SoftmaxCrossEntropyLoss", "cross_entropy")
 def _cross_entropy(ops, x, labels, weights=None, *, reduction="mean", ignore_index=None):
-    exclude_if(weights is not None, "`cross_entropy` has no class weights")
-    loss = ops.cross_entropy(x, labels, reduction=reduction, ignore_index=ignore_index)
-    return [loss, ops.log_softmax(x, 1)]
+    keywords = {"weight": weights, "reduction": reduction, "ignore_index": ignore_index}
+    return [ops.cross_entropy(x, labels, **keywords), ops.log_softmax(x, 1)]
 
 
 @operator("BatchNormalization", "batch_norm")
