@@ -80,12 +80,14 @@ def _cross_entropy(draw: Draw) -> Case:
     batch, classes, *sides = logits.shape
     operands = {"logits": logits, "labels": integers((batch, *sides), classes)}
     ignored = classes - 1 if draw.chance(0.4) and classes > 2 else None
-    if draw.chance(0.25):
+    if is_soft := draw.chance(0.25):
         ignored = None
         operands["labels"] = replace(logits, values="positive", scale=1 / classes, is_constant=True)
     if draw.chance(0.3):
         operands["weight"] = Operand((classes,), "positive", is_constant=True)
-    keywords = {"ignore_index": ignored, "label_smoothing": draw.choice((0.0, 0.0, 0.1))}
+    # To smooth weighted classes PyTorch waits for the GPU, so no CUDA graph could time it.
+    smoothing = draw.choice((0.0, 0.1)) if is_soft or "weight" not in operands else 0.0
+    keywords = {"ignore_index": ignored, "label_smoothing": smoothing}
     return draw.case(model, "cross_entropy", operands, **keywords)
 
 
