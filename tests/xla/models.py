@@ -5,6 +5,7 @@ import numpy as np
 
 import anydnn as dnn
 from anydnn import nn
+from anydnn.jax import apply, average, step
 from tests.samples import assert_close
 
 
@@ -43,6 +44,40 @@ def small(seed=0):
         drop=nn.Dropout(0.25, rng=rng),
         head=nn.Dense(6, 3, rng=rng),
     )
+
+
+def started(dtype="float16", seed=0):
+    """The first scales overflow in float16, so some updates are skipped."""
+    model = small(seed).to(dtype=dtype)
+    groups = {"head.*": {"lr": 0.03}, "*.bias": {"weight_decay": 0}}
+    optimizer = nn.AdamW(
+        model, 0.01, weight_decay=0.1, groups=groups, accumulate=2, loss_scale="dynamic"
+    )
+    return model, optimizer, nn.EMA(model, 0.75, optimizer=optimizer)
+
+
+def error(y):
+    return (y.astype(np.float32) ** 2).sum() / 8
+
+
+def eager_step(state, x):
+    model, optimizer, ema = state
+    value, gradients = optimizer.value_and_grad(lambda m: error(m(x, training=True)))(model)
+    optimizer.step(gradients)
+    ema.update()
+    return value
+
+
+def pure_step(state, x):
+    model, optimizer, ema = state
+
+    def loss(model):
+        y, model = apply(model, x, training=True)
+        return error(y), model
+
+    (value, model), gradients = optimizer.value_and_grad(loss, has_aux=True)(model)
+    model, optimizer = step(model, optimizer, gradients)
+    return (model, optimizer, average(model, ema, optimizer)), value
 
 
 def assert_alike(found, expected, **keywords):

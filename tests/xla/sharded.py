@@ -1,6 +1,7 @@
 """Checks on four CPU devices, which a process must ask for before it uses JAX."""
 
 import re
+import tempfile
 from functools import partial
 
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
 import anydnn as dnn
+from anydnn import nn
 from anydnn.jax import _batches
 from anydnn.jax._primitive import primitive
 from tests.samples import assert_close, random
+from tests.xla import models
 from tests.xla.drawn import PURE, Drawn, assert_same
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -88,6 +91,24 @@ def weights_need_not_be_on_the_mesh():
     assert_trees_close(jax.jit(step)(weights, *arrays), expected)
     jax.set_mesh(mesh)
     assert_trees_close(jax.jit(step)(weights, *arrays), expected)
+
+
+def a_model_trains_on_a_sharded_batch():
+    batches = random((4, 8, 4))
+    eager = models.started("float32")
+    values = [models.eager_step(eager, x) for x in batches]
+    for kind in AxisType.Auto, AxisType.Explicit:
+        state, train = models.started("float32"), jax.jit(models.pure_step)
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            for x, expected in zip(batches, values, strict=True):
+                state, value = train(state, put(mesh, x, "data"))
+                assert_close(np.asarray(value), expected)
+        with tempfile.TemporaryDirectory() as folder:
+            model, optimizer, ema = models.started("float32", seed=1)
+            nn.save(f"{folder}/state", *state[:2], ema=state[2])
+            nn.load(f"{folder}/state", model, optimizer, ema=ema)
+        models.assert_alike(models.state_of(model), models.state_of(eager[0]))
+        models.assert_alike(ema.state_dict(), eager[2].state_dict())
 
 
 def shard_map_sums_the_gradients_of_weights():

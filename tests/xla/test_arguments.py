@@ -144,6 +144,16 @@ def test_batch_norm_returns_its_statistics_and_changes_no_argument():
     assert (mean.tolist(), var.tolist()) == ([0] * 3, [1] * 3)
 
 
+def test_batch_norm_takes_statistics_that_are_slices():
+    def updated(x, both):
+        return anydnn.jax.batch_norm(x, running_mean=both[0], running_var=both[1], training=True)
+
+    x, both = random((4, 256)), abs(random((2, 256)))
+    _, mean, var = jax.jit(updated)(x, both)
+    assert_close(np.asarray(mean), 0.9 * both[0] + 0.1 * x.mean(0))
+    assert_close(np.asarray(var), 0.9 * both[1] + 0.1 * x.var(0, ddof=1))
+
+
 @pytest.mark.brief_on_cpu
 def test_a_python_number_that_jit_traced_takes_the_dtype_of_the_array():
     x = np.ones(2, jnp.bfloat16)

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gc
 import subprocess
 import sys
 import weakref
@@ -19,9 +20,9 @@ from tests.xla.models import Mixed, assert_alike, small, state_of
 pytestmark = [pytest.mark.usefixtures("place"), pytest.mark.brief_on_cpu]
 
 
-def test_training_calls_follow_eager_ones_and_are_traced_once():
-    eager, traces = Mixed(momentum=None), []
-    model = copy.deepcopy(eager)
+def test_training_calls_follow_eager_ones_and_are_traced_once(device):
+    eager, traces = Mixed(momentum=None).to(device), []
+    model = eager
 
     def loss(y):
         return (y * y * y).sum()
@@ -38,7 +39,8 @@ def test_training_calls_follow_eager_ones_and_are_traced_once():
     for lengths in np.int32([[5, 2, 4, 5], [1, 5, 3, 5], [5, 5, 5, 2]]):
         x = random((4, 5, 3))
         gradients, model = step(model, x, lengths)
-        expected = dnn.grad(lambda m, x, n: loss(m(x, training=True, lengths=n)))(eager, x, lengths)
+        given = dnn.to_device(x, device), dnn.to_device(lengths, device)
+        expected = dnn.grad(lambda m, x, n: loss(m(x, training=True, lengths=n)))(eager, *given)
         assert_alike(gradients, dict(sorted(expected.items())), least_scale=10)
         assert_alike(state_of(model), state_of(eager), least_scale=1)
     assert len(traces) == 1
@@ -115,7 +117,7 @@ class Child(nn.Layer):
 
 
 class Unusual(nn.Layer):
-    """It reaches its arrays by a record, a method and a weak reference, and keeps a total."""
+    """It reaches its arrays in every indirect way, and keeps a total."""
 
     constants = ("total",)
 
@@ -123,7 +125,8 @@ class Unusual(nn.Layer):
         self.gain, self.total = np.float32([2, 3]), np.zeros(2, np.float32)
         self.settings = Settings(1.0, {"child": Child()})
         self.settings.layers["child"].parent = weakref.ref(self)
-        self.first, self.tags = self.scaled, {"unhashable"}
+        self.first, self.tags = partial(self.scaled), {"unhashable"}
+        self.last = lambda y, power=1: y * dnn.stop_gradient(self.gain) ** power
 
     def scaled(self, x):
         return jnp.sin(x) * self.gain
@@ -132,7 +135,7 @@ class Unusual(nn.Layer):
         y = self.settings.layers["child"](self.first(x)) + self.settings.shift
         if training:
             self.total += dnn.stop_gradient(y)
-        return {"y": y * dnn.stop_gradient(self.gain)}
+        return {"y": self.last(y)}
 
 
 def test_a_forward_may_use_jax_numpy_and_assign_its_state():
@@ -148,6 +151,33 @@ def test_a_forward_may_use_jax_numpy_and_assign_its_state():
     assert_close(np.asarray(new(x)["y"]), np.asarray(new.total) * [2, 3])
     assert_close(np.asarray(apply(new.scaled, x)[0]), np.sin(x) * [2, 3])
     assert not model.total.any()
+
+
+class Recomputed(nn.Layer):
+    """Calls its body twice, the second time under ``jax.checkpoint``."""
+
+    def __init__(self, body):
+        self.body = body
+
+    def forward(self, x):
+        x = self.body(x)
+        x, self.body = jax.checkpoint(partial(apply, training=self.training))(self.body, x)
+        return x
+
+
+def test_a_forward_may_transform_a_part_that_changes():
+    body = nn.Sequential(nn.Dense(4, 4, bias=False, rng=0), nn.BatchNorm(4), nn.Dropout(0.3, rng=1))
+    x = random((8, 4))
+
+    def loss(model):
+        y, model = apply(model, x, training=True)
+        return (y**3).sum(), model
+
+    gradients, new = jax.jit(jax.grad(loss, has_aux=True, allow_int=True))(Recomputed(body))
+    twice = nn.Sequential(body, body)
+    expected = dnn.grad(lambda body: (twice(x, training=True) ** 3).sum())(body)
+    assert_alike(gradients.body.parameters(), expected)
+    assert_alike(state_of(new.body), state_of(body))
 
 
 class Steep(nn.Layer):
@@ -187,6 +217,15 @@ def test_a_model_keeps_its_structure_whatever_its_leaves():
     assert {".stem.1.running_var", ".stem.2.rng", ".blocks.1.weights", ".gain"} < set(paths)
 
 
+def test_a_model_that_is_dropped_frees_its_arrays_without_a_collection():
+    gc.disable()
+    try:
+        weight = weakref.ref(jax.device_put(small()).head.weight)
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
 def test_a_layer_is_a_pytree_though_jax_is_imported_after_it():
     code = "from anydnn.nn import Dense; import jax; print(len(jax.tree.leaves(Dense(2, 2))))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2\n"
@@ -206,12 +245,29 @@ class Counting(nn.Layer):
         return x
 
 
-class Reaching(nn.Layer):
-    def __init__(self, other):
-        self.call = lambda x: other(x, training=True)
+def reaching(other):
+    """A layer that calls one which it does not hold."""
 
+    class Reaching(nn.Layer):
+        def forward(self, x):
+            return other(x)
+
+    return Reaching()
+
+
+class Mapping(nn.Dropout):
     def forward(self, x):
-        return self.call(x)
+        return jax.vmap(super().forward)(x)
+
+
+def sharing_a_generator():
+    rng = dnn.Generator(0)
+    return nn.Sequential(Recomputed(nn.Dropout(0.5, rng=rng)), nn.Dropout(0.5, rng=rng))
+
+
+def constant(model, x):
+    snapshot = jax.device_put(model)
+    return jax.jit(lambda x: apply(snapshot, x, training=True))(x)
 
 
 def tied_by_a_view():
@@ -249,9 +305,9 @@ _APPLY = r".* in place.*anydnn\.jax\.apply"
 REFUSED = [
     (closed_over, partial(nn.Dense, 2, 2), *_OUTSIDE),
     (untraced, partial(nn.BatchNorm, 2), *_OUTSIDE),
-    (passed, lambda: Reaching(nn.Dense(2, 2)), *_OUTSIDE),
-    (passed, lambda: Reaching(nn.Dropout(0.5)), dnn.ArgumentError, "Generator.*cannot draw"),
-    (passed, lambda: Reaching(jax.device_put(nn.BatchNorm(2))), dnn.ArgumentError, "be set here"),
+    (passed, lambda: reaching(nn.Dense(2, 2)), *_OUTSIDE),
+    (passed, lambda: reaching(nn.Dropout(0.5)), dnn.ArgumentError, "Generator.*cannot draw"),
+    (passed, lambda: reaching(jax.device_put(nn.BatchNorm(2))), dnn.ArgumentError, "be set here"),
     (passed, partial(nn.BatchNorm, 2), dnn.ArgumentError, "running_mean" + _APPLY),
     (differentiated, partial(nn.BatchNorm, 2), dnn.ArgumentError, "running_mean" + _APPLY),
     (on_its_own, partial(nn.BatchNorm, 2), dnn.ArgumentError, "running_mean" + _APPLY),
@@ -260,6 +316,9 @@ REFUSED = [
     (closed_over, Remembering, dnn.ArgumentError, "last" + _APPLY),
     (closed_over, Counting, dnn.ArgumentError, "an attribute" + _APPLY),
     (assigned, partial(nn.Dense, 2, 2), dnn.ArgumentError, r"Dense\.bias.*anydnn\.jax\.replace"),
+    (constant, partial(nn.Dropout, 0.5), dnn.ArgumentError, "rng is a constant.*as an argument"),
+    (passed, partial(Mapping, 0.5), dnn.ArgumentError, r"began in forward.*anydnn\.jax\.apply"),
+    (passed, sharing_a_generator, dnn.ArgumentError, "generator that is shared"),
     (passed, tied_by_a_view, dnn.ArgumentError, r"0\.weight and 1\.weight overlap"),
 ]
 

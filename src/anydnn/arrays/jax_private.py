@@ -18,7 +18,7 @@ try:
     from jax._src.interpreters.mlir import aval_to_ir_type
     from jax._src.sharding_impls import ShardingContext, SPMDAxisContext
     from jax._src.xla_bridge import backends_are_initialized
-    from jax.extend.core import Primitive
+    from jax.extend.core import Primitive, get_opaque_trace_state
     from jax.interpreters.ad import (
         Zero,
         instantiate_zeros,
@@ -38,6 +38,7 @@ __all__ = [
     "Primitive",
     "Zero",
     "backends_are_initialized",
+    "get_opaque_trace_state",
     "instantiate_zeros",
     "is_undefined_primal",
     "lower_fun",

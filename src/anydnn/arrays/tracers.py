@@ -32,11 +32,14 @@ def is_jax_array(value: object) -> bool:
     return _has_jax() and isinstance(value, sys.modules["jax"].Array)
 
 
+def is_transforming() -> bool:
+    """Whether any of JAX's transformations is running."""
+    return _has_jax() and bool((private := _private()) and private.is_transforming())
+
+
 def takes_calls_of(layer: object) -> bool:
     """Whether JAX is transforming a function, or has made the layer of its own arrays."""
-    if not (_has_jax() and (private := _private())):
-        return False
-    return bool(private.is_transforming() or object.__getattribute__(layer, "_holds_jax_arrays"))
+    return _has_jax() and (object.__getattribute__(layer, "_holds_jax_arrays") or is_transforming())
 
 
 def bridge(part: str = "entry") -> Any:

@@ -14,7 +14,7 @@ import jax
 
 import anydnn
 from anydnn.arrays import tracers
-from anydnn.errors import ArgumentError
+from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import of
 from anydnn.jax import (
     _derivatives,
@@ -24,16 +24,20 @@ from anydnn.jax import (
     _linear,
     _lowering,
     _replacing,
+    _training,
     _vmap,
 )
+from anydnn.nn.ema import EMA
 from anydnn.nn.layer import Layer
+from anydnn.nn.optimizers import Optimizer
 
-__all__ = ["apply", "batch_norm", "export_checks", "replace"]
+__all__ = ["apply", "average", "batch_norm", "export_checks", "replace", "step"]
 
 A = TypeVar("A")
 L = TypeVar("L", bound=Layer)
+Optimizing = TypeVar("Optimizing", bound=Optimizer)
 
-for _part in (_handler, _lowering, _vmap, _linear, _derivatives):
+for _part in (_handler, _lowering, _vmap, _linear, _derivatives, _training):
     _part.register()
 tracers.register_tree(anydnn.RNNWeights)
 tracers.register_models()
@@ -67,8 +71,7 @@ def apply(model: L | Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[
     """
     owner, method = (model.__self__, model.__func__) if ismethod(model) else (model, call)
     layer = _layers.checked("apply", owner)
-    result, new, _ = _layers.applied(layer, lambda copy: method(copy, *args, **kwargs))
-    return result, new
+    return _layers.applied(layer, lambda copy: method(copy, *args, **kwargs))
 
 
 def replace(model: L, tensors: Mapping[str, Any] | None = None, *, rng: object = None) -> L:
@@ -97,6 +100,72 @@ def replace(model: L, tensors: Mapping[str, Any] | None = None, *, rng: object =
     layer = _layers.checked("replace", model)
     replaced: L = _replacing.replaced(layer, {} if tensors is None else tensors, rng)
     return replaced
+
+
+def step(model: L, optimizer: Optimizing, gradients: Mapping[str, Any] | L) -> tuple[L, Optimizing]:
+    """``optimizer.step(gradients)``, which returns the new model and optimizer and writes neither.
+
+    An optimizer is a pytree of its own state and its `lr`, without the model. One that has been
+    through JAX works only with this function and `anydnn.nn.save`. Its `lr` may be set between
+    steps, or to a traced value, and its ``value_and_grad`` differentiates with JAX.
+
+    Parameters
+    ----------
+    model : Layer
+        The one that the optimizer was made for, as it is now.
+    optimizer : SGD, Adam or AdamW
+    gradients : dict or Layer
+        By parameter name, or as ``jax.grad`` gives them for the model. With ``loss_scale`` they
+        must come from ``optimizer.value_and_grad``.
+
+    Examples
+    --------
+    >>> import jax
+    >>> import anydnn.jax
+    >>> from anydnn import nn
+    >>> @jax.jit
+    ... def train(model, optimizer, x):
+    ...     gradients = jax.grad(lambda model: model(x).sum())(model)
+    ...     return anydnn.jax.step(model, optimizer, gradients)
+    >>> model = nn.LayerNorm(2)
+    >>> model, optimizer = train(model, nn.SGD(model, lr=0.5), np.float32([1, 3]))
+    >>> model.bias.tolist(), optimizer.steps
+    ([-0.5, -0.5], 1)
+    """
+    _check_optimizer("step", optimizer)
+    return _training.stepped(_layers.checked("step", model), optimizer, gradients)
+
+
+def average(model: Layer, ema: EMA, optimizer: Optimizer | None = None) -> EMA:
+    """``ema.update()``, which returns the new `EMA` and does not write it.
+
+    An `EMA` is a pytree of its averages and its `decay`. To evaluate them, call
+    ``replace(model, ema.state_dict())``.
+
+    Parameters
+    ----------
+    model : Layer
+    ema : EMA
+    optimizer : SGD, Adam or AdamW, optional
+        As `step` has just returned it. It is needed if `ema` was made with one. For a 16-bit model
+        it has the master weights, which are then averaged in place of the rounded ones.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from anydnn import nn
+    >>> from anydnn.jax import average, replace
+    >>> model = nn.LayerNorm(1)
+    >>> moved = replace(model, {"bias": np.float32([8])})
+    >>> jax.jit(average)(moved, nn.EMA(model, 0.75)).state_dict()["bias"].tolist()
+    [2.0]
+    """
+    if not isinstance(ema, EMA):
+        raise DTypeError(f"average: ema must be an nn.EMA; got {type(ema).__name__}")
+    if optimizer is not None:
+        _check_optimizer("average", optimizer)
+    new: EMA = _training.averaged(_layers.checked("average", model), ema, optimizer)
+    return new
 
 
 def batch_norm(
@@ -147,3 +216,9 @@ def export_checks() -> list[Any]:
     [0.5, 0.5]
     """
     return [jax.export.DisabledSafetyCheck.custom_call(t.name) for t in _handler.TARGETS]
+
+
+def _check_optimizer(caller: str, optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        came = type(optimizer).__name__
+        raise DTypeError(f"{caller}: optimizer must be nn.SGD, nn.Adam or nn.AdamW; got {came}")

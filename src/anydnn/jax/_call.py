@@ -15,6 +15,7 @@ from anydnn.arrays.placeholder import Placeholder
 from anydnn.arrays.view import Shape, View, packed_strides
 from anydnn.cuda.device import CPU, Device
 from anydnn.graph import adjoint
+from anydnn.graph.bundles import Unpacked
 from anydnn.graph.op import Arguments, Op, Planned
 from anydnn.graph.trace import Trace
 from anydnn.lazy import lazy
@@ -42,6 +43,15 @@ class Port(NamedTuple):
     key: Key
     shape: Shape
     dtype: dtypes.DType
+
+
+@dataclass(frozen=True)
+class _Table:
+    arrays: dict[str, Any]
+    description: Hashable
+
+    def _unpacked(self, _: str) -> Unpacked:
+        return Unpacked(self.arrays, self.description, list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +115,10 @@ class Call:
         """Those of the public function."""
         arguments = {name: operands.get(name) for name in self.op.array_names} | self.parameters
         for name, description in self.bundles.items():
+            if isinstance(description, tuple):  # a table, whose parts have names of their own
+                rows = {part: a for part, a in operands.items() if part not in self.op.array_names}
+                arguments[name] = _Table(rows, description)
+                continue
             parts = [array for part, array in operands.items() if input_of(part) == name]
             is_list = not isinstance(description, Network)
             arguments[name] = parts if is_list else weights_over(description, *parts)  # type: ignore[arg-type]

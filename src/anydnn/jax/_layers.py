@@ -42,10 +42,7 @@ class Pure(Scope):
         """Of the arrays of `given`, a gradient reaches only those that are `trained`."""
         super().__init__(name, Graph(is_symbolic=False))
         parts, flowing = _trees.Parts(given), set(map(id, trained))
-        if jax_private.is_staging():
-            for place, held in enumerate(parts.held):
-                if is_array(held) and not isinstance(held, jax.Array):
-                    raise DTypeError(f"{name}: {_trees.names(parts.form)[place]} {_CLOSED_OVER}")
+        refuse_closed_over(name, dict(zip(_trees.names(parts.form), parts.held, strict=True)))
         leaves = [
             x if id(held) in flowing else jax.lax.stop_gradient(x)
             for held, x in zip(parts.held, map(jnp.asarray, parts.leaves), strict=True)
@@ -57,12 +54,18 @@ class Pure(Scope):
         self._next: dict[int, Any] = {}
         """What has become of each array that was written."""
         self._words = self._start.leaves
+        self._trace = jax_private.get_opaque_trace_state()
         self._hides_gradients = False
 
     def finished(self) -> tuple[Any, list[str]]:
         """The copy as it is now, and the names of what has changed in it."""
         end = _trees.Parts(self.copy)
-        leaves = [self._latest(leaf) for leaf in end.leaves]
+        if end.ties < self._start.ties:
+            raise ArgumentError(
+                f"{self.name}: the call has replaced an array, a layer or a generator that is "
+                "shared, in only some of its places. Give each layer its own"
+            )
+        leaves = list(map(self.latest, end.leaves))
         before = dict(zip(_trees.names(self._start.form), self._words, strict=True))
         named = zip(_trees.names(end.form), leaves, strict=True)
         changed = [name for name, leaf in named if before.get(name) is not leaf]
@@ -71,16 +74,16 @@ class Pure(Scope):
         return _trees.unflatten(end.form, leaves), changed
 
     def call(self, op: Op, arguments: Arguments) -> Any:
-        arguments = arguments | {name: self._latest(arguments[name]) for name in op.inputs}
+        arguments = arguments | {name: self.latest(arguments[name]) for name in op.inputs}
         rng: Any = arguments.get("rng")
-        is_drawn = isinstance(rng, _random.Keyed) and id(rng) in self._own
+        is_drawn = isinstance(rng, _random.Keyed) and self.owns(rng)
         if is_drawn:
             arguments["rng"] = _random.Drawn(rng.words)
-        done = _entry.call_purely(op, arguments, lambda array: id(array) in self._own)
+        done = _entry.call_purely(op, arguments, self.owns)
         if is_drawn and done.has_drawn:
-            rng.words = _random.advanced(rng.words)
+            rng.words = self.adopted(_random.advanced(rng.words))
         for old, new in done.written:
-            self._next[id(old)] = self._own[id(new)] = new
+            self._next[id(old)] = self.adopted(new)
         return done.result
 
     def lift(self, name: str, array: Any) -> None:
@@ -92,14 +95,22 @@ class Pure(Scope):
     def attribute(self, name: str, array: Any) -> Any:
         if not isinstance(array, jax.Array):
             raise DTypeError(f"{name} ({users_line()}) {_CLOSED_OVER}")
-        array = self._latest(array)
+        array = self.latest(array)
         return jax.lax.stop_gradient(array) if self._hides_gradients else array
 
-    def adopts(self, layer: Layer, value: Any) -> bool:
-        """Whether the layer is part of the copy, to which `value` then belongs too."""
-        if is_own := id(layer) in self._own:
-            self._own[id(value)] = value
-        return is_own
+    def owns(self, value: object) -> bool:
+        """Whether it is a part of the copy."""
+        return id(value) in self._own
+
+    def adopted(self, array: Any) -> Any:
+        """For an array that becomes one."""
+        if self._trace != jax_private.get_opaque_trace_state():
+            raise ArgumentError(
+                f"{self.name}: a layer cannot change inside a transformation that began in forward "
+                f"({users_line()}). Call anydnn.jax.apply there, and assign the layer that it gives"
+            )
+        self._own[id(array)] = array
+        return array
 
     def custom(
         self, name: str, inputs: Mapping[str, Any], forward: Callable[..., Any], arguments: Any
@@ -121,7 +132,7 @@ class Pure(Scope):
             traced = jax.make_jaxpr(gradients)(y)
         return _linked(traced.jaxpr, y, list(given.values()), traced.consts)
 
-    def _latest(self, value: Any) -> Any:
+    def latest(self, value: Any) -> Any:
         while id(value) in self._next:
             value = self._next[id(value)]
         return value
@@ -141,13 +152,22 @@ def checked(caller: str, model: object) -> Layer:
     return model
 
 
+def refuse_closed_over(caller: str, held: Mapping[str, Any]) -> None:
+    for name, array in held.items() if jax_private.is_staging() else ():
+        if is_array(array) and not isinstance(array, jax.Array):
+            raise DTypeError(f"{caller}: {name} {_CLOSED_OVER}")
+
+
 def check_assignment(layer: Layer, name: str, old: Any, value: Any) -> None:
     """Refuses a change that would be lost, or would leave a tracer in a layer that outlives it."""
     scope = current.get()
+    if isinstance(scope, Pure) and scope.owns(layer):
+        scope.adopted(value)
+        return
     if isinstance(scope, Pure):
-        is_safe = scope.adopts(layer, value) or not is_array(old)
+        is_safe = not is_array(old)
     else:
-        is_safe = _is_tracer(old) or not (is_array(old) and _is_tracer(value))
+        is_safe = is_tracer(old) or not (is_array(old) and is_tracer(value))
     if not is_safe:
         raise ArgumentError(
             f"{type(layer).__name__}.{name} cannot be set here, as the layer is not a part of what "
@@ -156,8 +176,21 @@ def check_assignment(layer: Layer, name: str, old: Any, value: Any) -> None:
         )
 
 
-def applied(layer: Layer, run: Callable[[Any], Any]) -> tuple[Any, Any, list[str]]:
-    """``run(layer)``, the layer after it, and the names of what has changed."""
+def applied(layer: Layer, run: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """``run(layer)``, and the layer after it."""
+    result, new, changed = _ran(layer, run)
+    parts = _trees.Parts(layer)
+    for name, leaf in zip(_trees.names(parts.form), parts.leaves, strict=True):
+        if name in changed and not is_tracer(leaf) and jax_private.is_staging():
+            raise ArgumentError(
+                f"apply: {name} is a constant of the compiled function, so every call would start "
+                "from the same state. Pass the model as an argument, and return the new one"
+            )
+    return result, new
+
+
+def _ran(layer: Layer, run: Callable[[Any], Any]) -> tuple[Any, Any, list[str]]:
+    """As `applied`, with the names of what has changed."""
     trained = [array for array, _ in layer._variables().values()]
     scope = Pure(type(layer).__name__, layer, trained)
     with scope.entered():
@@ -167,7 +200,7 @@ def applied(layer: Layer, run: Callable[[Any], Any]) -> tuple[Any, Any, list[str
 
 def call(layer: Layer, run: Callable[[Any], Any]) -> Any:
     """A plain call, which has no way to return a change."""
-    result, _, changed = applied(layer, run)
+    result, _, changed = _ran(layer, run)
     if changed:
         more = f" and {len(changed) - 1} more" if changed[1:] else ""
         raise ArgumentError(
@@ -178,7 +211,7 @@ def call(layer: Layer, run: Callable[[Any], Any]) -> Any:
     return result
 
 
-def _is_tracer(value: object) -> bool:
+def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT, prefixed
+from anydnn.cuda import memory
 from anydnn.cuda.device import Device
 from anydnn.engines import engine, precedents
 from anydnn.errors import UnsupportedError
@@ -75,6 +76,8 @@ class Program:
         """From each input that is updated in place to its output."""
 
         buffers = [*taken, *dys, *made, *saved]
+        first = len(taken) + len(dys)
+        self._in_place = [(i, first + o, made[o].nbytes) for i, o in self.aliases.items()]
         self._numbers = list(numbers.values())
         self._host = [number.ctypes.data for number in self._numbers]
         storages = [*numbers, *buffers]
@@ -108,6 +111,10 @@ class Program:
     def launch(self, buffers: Sequence[int], stream: int) -> None:
         """The caller makes the device current."""
         pointers = [*self._host, *buffers]
+        # On a GPU, XLA may fuse a slice into the call, and then gives the two different buffers.
+        for source, target, size in self._in_place if self.device.is_gpu else ():
+            if buffers[source] != buffers[target]:
+                memory.copy(buffers[target], buffers[source], size, stream)
         try:
             for seen, check in self._checks:
                 check(*(t.at(pointers[slot] + t.offset, writable=False) for slot, t in seen))

@@ -16,10 +16,11 @@ from anydnn.problems import expression
 from anydnn.problems.activation import Activation
 from anydnn.problems.expression import Constant, Expression, Input, Part, Primitive, Slope
 from anydnn.problems.network import Network
+from anydnn.problems.update import Method
 from anydnn.settings import Options
 
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Activation, Constant, Input, Network, Recipe)
+    kind.__name__: kind for kind in (Activation, Constant, Input, Method, Network, Recipe)
 }
 
 
@@ -42,7 +43,7 @@ def read(text: str) -> tuple[Pass, list[Any], int]:
         _ops()[name],
         {key: plain(value) for key, value in parameters.items()},
         tuple(Operand(*plain(operand)) for operand in operands),
-        bundles,
+        {key: plain(value) for key, value in bundles.items()},
         alpha,
         Options(*options),
         tuple(wrt),

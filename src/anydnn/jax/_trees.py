@@ -8,12 +8,11 @@ generators. All else is its *form*: nested tuples, which `jax.jit` compares.
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import combinations
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -22,34 +21,25 @@ import numpy as np
 from anydnn.arrays.operands import is_array
 from anydnn.arrays.transfer import to_numpy
 from anydnn.errors import ArgumentError
-from anydnn.graph.op import plain
+from anydnn.graph.op import current, plain
 from anydnn.jax._random import Keyed, words_of
+from anydnn.nn.held import Follower
 from anydnn.nn.state import Stateful
 from anydnn.nn.watch import fields_of, is_record
 from anydnn.ops.random import Generator
 from anydnn.ops.rnn_weights import RNNWeights, weights_over
+from anydnn.problems.update import Method
 
 _ATOMS = frozenset([type(None), bool, int, float, str])
 _MARK = "_holds_jax_arrays"
+_is_jax: Callable[[type], bool] = cache(lambda kind: issubclass(kind, (jax.Array, jax.core.Tracer)))
 
 
-class _Is(Enum):
-    """The first item of a form that is no atom."""
+class _Is:
+    """The first item of a form that is no atom. Those of an `Enum` would be slow to look up."""
 
-    ARRAY = auto()
-    GENERATOR = auto()
-    AGAIN = auto()
-    CONSTANT = auto()
-    KEYWORDS = auto()
-    OBJECT = auto()
-    DICT = auto()
-    LIST = auto()
-    TUPLE = auto()
-    WEIGHTS = auto()
-    METHOD = auto()
-    WEAK = auto()
-
-    __hash__ = object.__hash__
+    ARRAY, GENERATOR, AGAIN, CONSTANT, KEYWORDS, OBJECT, DICT, LIST, TUPLE = range(9)
+    WEIGHTS, METHOD, PARTIAL, CLOSURE, WEAK = range(9, 14)
 
 
 @dataclass(eq=False)
@@ -79,22 +69,30 @@ class Parts:
         Its arrays and generators themselves, each once.
     places : dict
         Has the identity of those, and of the layers and containers on the way to them.
+    ties : int
+        How often one of those is reached again.
     """
 
     def __init__(self, root: Any) -> None:
         self.held: list[Any] = []
         self.places: dict[int, int] = {}
+        self.ties = 0
         self.form = self._formed(root)
 
     @property
     def leaves(self) -> list[Any]:
         self._refuse_overlap()
-        return list(map(leaf_of, self.held))
+        latest = getattr(current.get(), "latest", None)  # inside a call that has written some
+        return list(map(leaf_of, map(latest, self.held) if latest else self.held))
 
     def _formed(self, value: Any) -> Any:
         kind, places = type(value), self.places
         if id(value) in places:
+            self.ties += 1
             return _Is.AGAIN, places[id(value)]
+        if _is_jax(kind) or issubclass(kind, Stateful):  # most are, and this runs in every call
+            places[id(value)] = len(places)
+            return self._leaf(value) if _is_jax(kind) else self._object(kind, vars(value).copy())
         if isinstance(value, tuple):
             return _Is.TUPLE, kind, None, self._each(value)
         if kind is MethodType and isinstance(value.__self__, Stateful):
@@ -105,14 +103,12 @@ class Parts:
             (flat,), network = value.tree_flatten()
             return _Is.WEIGHTS, network, None, self._each([flat])
         places[id(value)] = len(places)
-        if isinstance(value, Stateful):
-            return self._object(kind, vars(value).copy())
+        if isinstance(value, Follower):
+            return self._follower(value)
         if kind is _Other or _is_array(value):
-            self.held.append(value)
-            return (_Is.ARRAY,)
+            return self._leaf(value)
         if isinstance(value, Generator):
-            self.held.append(value)
-            return (_Is.GENERATOR,)
+            return self._leaf(value, _Is.GENERATOR)
         if isinstance(value, dict):
             maker = (kind, value.default_factory) if isinstance(value, defaultdict) else (kind,)
             return _Is.DICT, maker, tuple(value), self._each(value.values())
@@ -120,8 +116,18 @@ class Parts:
             return _Is.LIST, kind, None, self._each(value)
         if is_record(value):
             return self._object(kind, dict(fields_of(value)))
+        if kind is partial:
+            return _Is.PARTIAL, None, None, self._each([value.func, value.args, value.keywords])
+        if kind is FunctionType and any(isinstance(item, Stateful) for item in _cells(value)):
+            made_of = value.__code__, _Unhashable(value.__globals__)
+            parts = value.__defaults__, value.__kwdefaults__, *_cells(value)
+            return _Is.CLOSURE, made_of, None, self._each(parts)
         del places[id(value)]
         return _Is.CONSTANT, value if isinstance(value, Hashable) else _Unhashable(value)
+
+    def _leaf(self, value: Any, tag: int = _Is.ARRAY) -> Any:
+        self.held.append(value)
+        return (tag,)
 
     def _object(self, kind: type, attributes: dict[str, Any]) -> Any:
         attributes.pop(_MARK, None)
@@ -134,13 +140,22 @@ class Parts:
         known = _Is.KEYWORDS, tuple(keywords), tuple(values)
         return _Is.OBJECT, kind, (*names, "_keywords"), (*forms, known)
 
+    def _follower(self, follower: Follower) -> Any:
+        """Its model is a tree of its own. Its settings are many, and need no looking into."""
+        attributes = follower._apart()
+        forms = [
+            (_Is.CONSTANT, value) if isinstance(value, tuple | Method) else self._each([value])[0]
+            for value in attributes.values()
+        ]
+        return _Is.OBJECT, type(follower), tuple(attributes), tuple(forms)
+
     def _each(self, values: Iterable[Any]) -> tuple[Any, ...]:
         return tuple([value if type(value) in _ATOMS else self._formed(value) for value in values])
 
     def _refuse_overlap(self) -> None:
         by_base: dict[int, list[int]] = {}
         for place, array in enumerate(self.held):
-            if isinstance(array, np.ndarray):
+            if issubclass(type(array), np.ndarray):
                 base = array if array.base is None else array.base
                 by_base.setdefault(id(base), []).append(place)
         for one, other in (pair for group in by_base.values() for pair in combinations(group, 2)):
@@ -163,27 +178,28 @@ def flatten_with_keys(root: Any) -> tuple[list[tuple[Any, Any]], Any]:
 
 
 def unflatten(form: Any, leaves: Sequence[Any]) -> Any:
-    made: list[Any] = []
-    rest = iter(_distinct(leaves))
-    mark = {_MARK: True} if any(isinstance(leaf, jax.Array) for leaf in leaves) else {}
+    return _Builder(leaves).built(form)
 
-    def each(forms: Iterable[Any]) -> list[Any]:
-        return [built(form) if type(form) is tuple else form for form in forms]
 
-    def kept(value: Any) -> Any:
-        made.append(value)
-        return value
+class _Builder:
+    """It is in no cycle, which would keep each step's arrays until a collection."""
 
-    def built(form: tuple[Any, ...]) -> Any:
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self._leaves = iter(_distinct(leaves))
+        self._holds_jax = any(_is_jax(type(leaf)) for leaf in leaves)
+        self._made: list[Any] = []
+
+    def built(self, form: tuple[Any, ...]) -> Any:
+        kept, each = self._kept, self._each
         match form:
             case (_Is.ARRAY,):
-                return kept(next(rest))
+                return kept(next(self._leaves))
             case _Is.OBJECT, kind, keys, forms:
                 found = kept(kind.__new__(kind))
                 for key, value in zip(keys, each(forms), strict=True):
                     object.__setattr__(found, key, value)
-                if isinstance(found, Stateful):
-                    vars(found).update(mark)
+                if self._holds_jax and issubclass(kind, Stateful):
+                    object.__setattr__(found, _MARK, True)
                 return found
             case _Is.KEYWORDS, keys, values:
                 return dict(zip(keys, values, strict=True))
@@ -196,18 +212,34 @@ def unflatten(form: Any, leaves: Sequence[Any]) -> Any:
                 (found := kept([])).extend(each(forms))
                 return found
             case (_Is.GENERATOR,):
-                return kept(Keyed.over(next(rest)))
+                return kept(Keyed.over(next(self._leaves)))
             case _Is.AGAIN, place:
-                return made[place]
+                return self._made[place]
             case _Is.WEIGHTS, network, _, forms:
                 return weights_over(network, *each(forms))
             case _Is.METHOD, function, _, forms:
                 return MethodType(function, *each(forms))
+            case _Is.PARTIAL, _, _, forms:
+                found = kept(partial(print))
+                found.__setstate__((*each(forms), None))
+                return found
+            case _Is.CLOSURE, (code, names), _, forms:
+                cells = tuple(CellType() for _ in forms[2:])
+                found = kept(FunctionType(code, names.value, closure=cells))
+                found.__defaults__, found.__kwdefaults__, *values = each(forms)
+                for cell, value in zip(cells, values, strict=True):
+                    cell.cell_contents = value
+                return found
             case _Is.WEAK, _, _, forms:
                 return weakref.ref(*each(forms))
         return form[1].value if type(form[1]) is _Unhashable else form[1]
 
-    return built(form)
+    def _each(self, forms: Iterable[Any]) -> list[Any]:
+        return [self.built(form) if type(form) is tuple else form for form in forms]
+
+    def _kept(self, value: Any) -> Any:
+        self._made.append(value)
+        return value
 
 
 @lru_cache(maxsize=16)
@@ -227,19 +259,24 @@ def names(form: Any) -> list[str]:
     return list(below(form, ()))
 
 
+def _cells(function: FunctionType) -> list[Any]:
+    """What it closes over."""
+    return [None if c == CellType() else c.cell_contents for c in function.__closure__ or ()]
+
+
 def _is_array(value: Any) -> bool:
-    return isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) or is_array(value)
+    return _is_jax(type(value)) or isinstance(value, jax.ShapeDtypeStruct) or is_array(value)
 
 
 def leaf_of(held: Any) -> Any:
     """An array that can be written is copied, since JAX may go on using its memory."""
-    if isinstance(held, jax.Array):
+    if _is_jax(type(held)):
         return held
     if isinstance(held, Generator):
         held = words_of(held)
     if type(held) is _Other:
         return held.value
-    if isinstance(held, jax.Array) or not is_array(held):
+    if _is_jax(type(held)) or not is_array(held):
         return held
     return np.array(held if isinstance(held, np.ndarray) else to_numpy(held))
 
@@ -250,7 +287,7 @@ def _distinct(leaves: Sequence[Any]) -> list[Any]:
     for leaf in leaves:
         if not _is_array(leaf):
             leaf = _Other(leaf)
-        elif id(leaf) in found or (isinstance(leaf, np.ndarray) and not leaf.flags.writeable):
+        elif id(leaf) in found or (type(leaf) is np.ndarray and not leaf.flags.writeable):
             leaf = copy.copy(leaf)
         found[id(leaf)] = leaf
     return list(found.values())

@@ -65,6 +65,7 @@ from typing import Any
 import numpy as np
 
 import anydnn as dnn
+from anydnn.arrays import tracers
 from anydnn.arrays.operands import Opened, prefixed
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.nn import files, resuming
@@ -118,6 +119,8 @@ def save(
     True
     """
     _check("save", path, model, optimizer, ema)
+    if model._holds_jax_arrays or any(part and part._is_apart for part in (optimizer, ema)):
+        model, optimizer, ema = tracers.bridge("training").hosted(model, optimizer, ema)
     metadata = {} if extra is None else {"anydnn.extra": _extra_as_json(extra)}
     try:
         tensors, own = contents(model, optimizer)

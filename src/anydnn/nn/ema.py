@@ -2,19 +2,18 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import Arguments
-from anydnn.graph.scope import refuse_in_capture
 from anydnn.nn import masters, update
 from anydnn.nn.held import Follower, Held
 from anydnn.nn.layer import Layer
 from anydnn.nn.optimizers import Optimizer
-from anydnn.nn.storage import Place, array_at, as_operand, describe, placed
+from anydnn.nn.storage import Place, array_at, as_operand, describe, largest, placed
 from anydnn.problems import checks
 
 
@@ -70,14 +69,11 @@ class EMA(Follower):
     @property
     def decay(self) -> float:
         """It may be set at any time, as for a warm-up, also between the replays of a capture."""
-        return float(self._decay)
+        return cast(float, largest(self._decay))
 
     @decay.setter
     def decay(self, value: float) -> None:
-        refuse_in_capture("EMA: decay")
-        if not 0 <= (number := checks.number("EMA: decay", value)) <= 1:
-            raise ArgumentError(f"EMA: decay must lie in [0, 1]; got {value!r}")
-        self._decay[()] = number
+        self._decay = self._number("EMA: decay", self._decay, value, _fraction)
 
     def update(self) -> None:
         """Move the averages toward the model's values. It may be part of a captured function."""
@@ -89,6 +85,8 @@ class EMA(Follower):
 
         They are not copies. To evaluate them, load them into a second model.
         """
+        if self._is_apart:
+            return dict(self._state)
         self._refresh()
         found = self._model.state_dict()
         for _, names in self._model._aliases(Layer._floats):
@@ -97,6 +95,10 @@ class EMA(Follower):
 
     def __repr__(self) -> str:
         return f"<EMA with decay={self.decay}>"
+
+    def _apart(self) -> dict[str, Any]:
+        """The counts are the optimizer's, so only whether it has any is kept."""
+        return super()._apart() | {"_counts": None if self._counts is None else True}
 
     def _arguments(self, held: Held, decay: Any) -> Arguments:
         rows = {n: (a, held.masters.get(n), self._state[n]) for n, a in held.arrays.items()}
@@ -117,3 +119,9 @@ class EMA(Follower):
             "EMA: the model has other arrays than when this average was made. Make it after "
             "model.to(), and after replacing a layer or a parameter"
         )
+
+
+def _fraction(decay: object) -> float:
+    if not 0 <= (number := checks.number("EMA: decay", decay)) <= 1:
+        raise ArgumentError(f"EMA: decay must lie in [0, 1]; got {decay!r}")
+    return number

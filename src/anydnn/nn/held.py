@@ -1,13 +1,14 @@
 """How an optimizer or an `EMA` keeps up with its model, without walking it at every step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
 
+from anydnn.arrays import tracers
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import current
-from anydnn.graph.scope import symbolic_graph
+from anydnn.graph.scope import refuse_in_capture, symbolic_graph
 from anydnn.nn import masters
 from anydnn.nn.layer import Layer
 from anydnn.nn.shortcut import Shortcuts
@@ -53,19 +54,43 @@ class Follower:
     def __init__(self, kind: str, model: Layer) -> None:
         if not isinstance(model, Layer):
             raise DTypeError(f"{kind}: model must be the layer itself; got {type(model).__name__}")
+        tracers.register_models()
         self._model, self._state = model, {}
         self._held: Held | None = None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        tracers.register_models(cls)
+
     def __getstate__(self) -> dict[str, Any]:
         """In a copy, a parameter that was a view would no longer lie in the model."""
-        self._refresh()
+        if not self._is_apart:
+            self._refresh()
         own, slots = super().__getstate__()  # type: ignore[misc]
         return (own or {}) | slots | {"_held": None}  # type: ignore[has-type,no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        self._refresh()
+        if not self._is_apart:
+            self._refresh()
+
+    @property
+    def _is_apart(self) -> bool:
+        """Whether JAX has put it together, which it does without the model."""
+        return self._model is None
+
+    def _apart(self) -> dict[str, Any]:
+        """The attributes that JAX is to keep."""
+        return self.__getstate__() | {"_model": None}
+
+    def _number(self, name: str, own: Any, value: Any, check: Callable[[Any], float]) -> Any:
+        """The array `own` of shape (), set to `value`."""
+        if self._is_apart:
+            return tracers.bridge("training").number(name, own, value, check)
+        refuse_in_capture(name)
+        own[()] = check(value)
+        return own
 
     def _prepare(self) -> dict[str, Place]:
         """The places that it follows now. It makes whatever state they still lack."""
@@ -78,6 +103,12 @@ class Follower:
     def _refresh(self) -> Held:
         """Catch up with freezing and with new masters. A capture does so before each replay."""
         held = self._held
+        if held is None and self._is_apart:
+            raise ArgumentError(
+                f"this {type(self).__name__} has been through JAX, and cannot be written in place. "
+                "Call anydnn.jax.step and anydnn.jax.average, which return the new one; to resume, "
+                "load into one that is newly made"
+            )
         if held is None or not held.is_current():
             with _untraced():
                 if held and not _are_same(held.allocated, _allocated(self._model)):

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 import anydnn as dnn
-from anydnn.arrays import dtypes
+from anydnn.arrays import dtypes, tracers
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import Arguments
-from anydnn.graph.scope import refuse_in_capture
 from anydnn.nn import groups, masters, scaling, update
 from anydnn.nn.held import Follower
 from anydnn.nn.layer import Layer
-from anydnn.nn.storage import Place, array_at, as_operand, describe, placed
+from anydnn.nn.storage import Place, array_at, as_operand, describe, largest, placed
 from anydnn.problems import checks
 from anydnn.problems.update import COUNTS, FIRST_SCALE, Method, Setting
 
@@ -75,22 +74,22 @@ class Optimizer(Follower):
 
         The rates of the groups keep their proportions to it.
         """
-        return float(self._lr)
+        return cast(float, largest(self._lr))
 
     @lr.setter
     def lr(self, value: float) -> None:
-        refuse_in_capture(f"{self._method.kind}: lr")
-        self._lr[()] = groups.at_least_zero(f"{self._method.kind}: lr", value)
+        name = f"{self._method.kind}: lr"
+        self._lr = self._number(name, self._lr, value, partial(groups.at_least_zero, name))
 
     @property
     def steps(self) -> int:
         """The most updates that any parameter has had. Reading it waits for the GPU."""
-        return int(dnn.to_numpy(self._state["steps"]).max(initial=0))
+        return cast(int, largest(self._state["steps"]))
 
     @property
     def loss_scale(self) -> float | None:
         """What the loss is multiplied by now, if it is scaled. Reading it waits for the GPU."""
-        return float(dnn.to_numpy(self._state["scale"])) if "scale" in self._state else None
+        return largest(self._state["scale"]) if "scale" in self._state else None
 
     def value_and_grad(
         self, f: Callable[P, R], argnums: int = 0, has_aux: bool = False
@@ -112,9 +111,11 @@ class Optimizer(Follower):
         >>> optimizer.steps, optimizer.loss_scale
         (0, 32768.0)
         """
-        if "scale" not in self._state:
-            return dnn.value_and_grad(f, argnums, has_aux)
-        return scaling.value_and_grad(f, argnums, has_aux, self._state["scale"])
+        differentiate: Any = (tracers.bridge("training") if self._is_apart else dnn).value_and_grad
+        if "scale" in self._state:
+            differentiate = partial(scaling.value_and_grad, differentiate, self._state["scale"])
+        both: Callable[P, tuple[R, dict[str, Any]]] = differentiate(f, argnums, has_aux)
+        return both
 
     def step(self, gradients: Mapping[str, Any]) -> None:
         """Update, in place, the parameters that have a gradient. The others stay as they are.

@@ -88,6 +88,11 @@ class DataParallel(Optimizer):
         with agreed(comm, timeout):
             checkpoint.restore(tensors, metadata, self._model, self, has_generators=False)
 
+    def _apart(self) -> dict[str, Any]:
+        raise DTypeError(
+            "DataParallel: MPI cannot run inside JAX. Pass a plain optimizer, and shard the batch"
+        )
+
     def step(self, gradients: Mapping[str, Any]) -> None:
         """Average the gradients over the ranks, in float32 or better, and update the parameters.
 

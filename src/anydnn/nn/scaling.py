@@ -9,7 +9,6 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.operands import is_array
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.scope import name_of
-from anydnn.graph.traced import described
 from anydnn.problems import checks
 
 
@@ -18,8 +17,13 @@ class Scaled(dict[str, Any]):
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int, has_aux: bool, scale: Any
+    differentiate: Callable[..., Any],
+    scale: Any,
+    f: Callable[..., Any],
+    argnums: int,
+    has_aux: bool,
 ) -> Callable[..., Any]:
+    """`differentiate` is `anydnn.value_and_grad`, or what stands for it inside JAX."""
     dnn.value_and_grad(f, checks.integer("grad: argnums", argnums), has_aux)  # for its errors
 
     @wraps(f, updated=())
@@ -29,11 +33,11 @@ def value_and_grad(
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise DTypeError(f"grad: with has_aux, {name_of(f)} must return a pair")
             loss = result[0]
-        if is_array(loss) and (dtype := described("the loss", loss)[0].dtype) in dtypes.FLOATS:
+        if is_array(loss) and (dtype := dtypes.parse(loss.dtype)) in dtypes.FLOATS:
             loss = dnn.multiply(loss, dnn.transform(scale, dtype=dtype))
         return loss, result
 
-    differentiated = dnn.value_and_grad(scaled, argnums, has_aux=True)
+    differentiated = differentiate(scaled, argnums, has_aux=True)
 
     @wraps(f, updated=())
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Scaled]:

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from anydnn.arrays import tracers
 from anydnn.arrays.array import Array
 from anydnn.arrays.operands import Reading
 from anydnn.cuda import memory
 from anydnn.engines.engine import Call, Kernel
+from anydnn.errors import ArgumentError
 from anydnn.graph.op import BY_FUNCTION, Arguments, current
 from anydnn.problems.problem import Blend, Problem, Tensor
 from anydnn.runtime.loans import Writes
@@ -40,9 +42,14 @@ class Shortcuts:
         arguments: Callable[[], Arguments],
     ) -> None:
         """``function(**arguments())``. Calls of one `kind` differ only in the inputs `varying`."""
+        if tracers.is_transforming():
+            raise ArgumentError(
+                "an optimizer or an EMA cannot write in place inside JAX's transformations. Pass "
+                f"it as an argument, and return what anydnn.jax.{function.__name__} gives"
+            )
         try:
             reading = None if current.get() else Reading(varying, [""] * len(varying))
-        except Exception:  # the plain call has the message, or a bridge for such arrays
+        except Exception:  # the plain call has the message
             reading = None
         key = reading and (kind, reading.key)
         if reading and (bound := self._known.get(key)):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import anydnn as dnn
-from anydnn.arrays import dtypes
+from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.host import LiveData
 from anydnn.arrays.indexing import Steps
 from anydnn.arrays.operands import Opened, is_array
@@ -29,6 +29,14 @@ def as_operand(number: Any) -> Any:
     if not isinstance(number, np.ndarray):
         return number
     return LiveData(number.item, 1, dtypes.FLOAT64)
+
+
+def largest(array: Any) -> Any:
+    """The greatest of 0 and an array's elements, as Python's number unless JAX traces it."""
+    if tracers.are_among({"": array}):
+        return array.max(initial=0)
+    values = np.asarray(array) if tracers.is_jax_array(array) else dnn.to_numpy(array)
+    return values.max(initial=0).item()
 
 
 def describe(array: Any, name: str = "x") -> tuple[View, Device]:
@@ -65,6 +73,9 @@ def mismatches(
         if not is_array(source) and not isinstance(source, np.generic):
             found.append(f"{name} must be an array; got {type(source).__name__}")
             continue
+        if tracers.is_jax_array(target):
+            advice = "load into a model that is newly made, or call anydnn.jax.replace"
+            return [f"the model's {name} is a JAX array, and those never change; {advice}"]
         came, _ = describe(source.detach() if hasattr(source, "detach") else source, name)
         own, _ = describe(target, name)
         if isinstance(target, np.ndarray) and not target.flags.writeable:

@@ -11,7 +11,7 @@ from anydnn.problems import checks
 from anydnn.problems.elementwise import Copy
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
-from anydnn.problems.update import CHUNK, COUNTS, Average, Method, SumGradients, Update
+from anydnn.problems.update import CHUNK, COUNTS, Average, Method, Setting, SumGradients, Update
 
 STEPPED = ("parameter", "gradient", "master", "first moment", "second moment", "sum")
 AVERAGED = ("value", "master", "average")
@@ -71,7 +71,7 @@ def _step(
         t.assist(Reduce(parts, squares := parts.like((2, 1))))
     arrays = parameters, sums if summed else gradients, masters, first, second
     shared = squares, steps, summed, counts, scale
-    rows = places, tuple(map(bool, given)), settings
+    rows = places, tuple(map(bool, given)), tuple(map(Setting._make, settings))
     t.assist(Update(*arrays, t.on_device(lr), *shared, *rows, method))
 
 
