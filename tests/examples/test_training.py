@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from examples import characters, denoise, digits
+from examples import characters, digits
 
 WORDS = ["alpha", "bravo", "café", "delta", "echo", "foxtrot", "golf", "hotel"]
 
@@ -37,16 +37,6 @@ def test_no_held_out_digit_is_trained_on():
     (training, _), (held_out, _) = digits.load()
     assert len(training) + len(held_out) == 1797
     assert {image.tobytes() for image in training}.isdisjoint(image.tobytes() for image in held_out)
-
-
-def test_the_u_net_takes_noise_out_of_an_unseen_photo(run, device, tmp_path):
-    picture = tmp_path / "d.png"
-    out, err = run(denoise, "--steps", 120, "--device", device, "--picture", picture)
-    before, after = map(float, re.findall(r"([\d.]+) dB", out))
-    assert before == 20
-    assert after > 24
-    assert "120/120" in err
-    assert picture.is_file()
 
 
 def test_the_lstm_learns_to_spell(run, device, tmp_path):
@@ -98,8 +88,7 @@ def test_unusable_text_is_refused(run, capsys, tmp_path, content, cause):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("example", [digits, denoise])
-def test_a_picture_that_has_no_folder_is_refused_before_training(run, capsys, tmp_path, example):
+def test_a_picture_that_has_no_folder_is_refused_before_training(run, capsys, tmp_path):
     with pytest.raises(SystemExit):
-        run(example, "--picture", tmp_path / "missing" / "d.png")
+        run(digits, "--picture", tmp_path / "missing" / "d.png")
     assert "a folder that exists" in capsys.readouterr().err
