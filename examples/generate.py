@@ -5,11 +5,9 @@ the filled part of that, and picks the next token, all without leaving the devic
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -22,17 +20,12 @@ import anydnn as dnn
 
 if __package__:
     from examples.gpt2 import GPT2
-    from examples.hub import fetch
+    from examples.hub import ModelError, read_config, read_file
 else:  # a script sees its own folder, not the one above
     from gpt2 import GPT2
-    from hub import fetch
+    from hub import ModelError, read_config, read_file
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-FILES = {
-    "config.json": lambda path: json.loads(path.read_bytes()),
-    "tokenizer.json": lambda path: Tokenizer.from_file(str(path)),
-    "model.safetensors": load_file,
-}
 # A config that says otherwise is for a variant that gpt2.py does not compute.
 USUAL = {
     "model_type": "gpt2",
@@ -44,28 +37,14 @@ USUAL = {
 
 
 class InputError(Exception):
-    """A model or a prompt cannot be used."""
+    """A prompt cannot be used."""
 
 
 def load(name: str) -> tuple[GPT2, Tokenizer, dict[str, Any]]:
     """Return the model, tokenizer and config of a folder, or of a repository on the hub."""
-    folder = Path(name)
-    if not folder.is_dir() and (folder.exists() or name[:1] in "./~" or name.count("/") > 1):
-        raise InputError(f"{name}: no such folder")
-
-    def read(file: str) -> Any:
-        try:
-            return FILES[file](folder / file if folder.is_dir() else fetch(name, file))
-        except ConnectionError as error:
-            raise InputError(f"{name} is not a folder, and {error}") from error
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise InputError(f"{name}: cannot read {file} ({error})") from error
-
-    config = read("config.json")
-    for key, usual in USUAL.items():
-        if config.get(key, usual) != usual:
-            raise InputError(f"{name}: not a plain GPT-2: its {key} is {config[key]!r}")
-    tokenizer, stored = read("tokenizer.json"), read("model.safetensors")
+    config = read_config(name, USUAL)
+    tokenizer = read_file(name, "tokenizer.json", lambda path: Tokenizer.from_file(str(path)))
+    stored = read_file(name, "model.safetensors", load_file)
     stored = {key.removeprefix("transformer."): array for key, array in stored.items()}
     try:
         model = GPT2(config)
@@ -74,7 +53,7 @@ def load(name: str) -> tuple[GPT2, Tokenizer, dict[str, Any]]:
             {key: stored[key].T if ".c_" in key else stored[key] for key in model.state_dict()}
         )
     except KeyError as error:
-        raise InputError(f"{name}: not a GPT-2: it has no {error}") from error
+        raise ModelError(f"{name}: not a GPT-2: it has no {error}") from error
     return model, tokenizer, config
 
 
@@ -148,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         device = args.device or next((name for name in dnn.devices() if name != "cpu"), "cpu")
         model, tokenizer, config = load(args.model)
         prompt = tokenizer.encode(args.prompt).ids
-        model.to(device, dtype=args.dtype)
+        model.to(device, dtype=args.dtype, masters=False)
         tokens = generate(model, prompt, args.tokens, device, args.temperature, args.seed)
         text, stream = args.prompt, DecodeStream(skip_special_tokens=False)
         for token in takewhile(lambda token: token != config.get("eos_token_id"), tokens):
@@ -156,7 +135,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(text + (stream.step(tokenizer, token) or ""), end="", flush=True)
             text = ""
         print(text)
-    except (InputError, dnn.Error) as error:
+    except (InputError, ModelError, dnn.Error) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0

@@ -58,7 +58,7 @@ def test_the_pretrained_model_picks_the_tokens_that_transformers_does():
     name = generate.parse([]).model
     try:
         model, tokenizer, _ = generate.load(name)
-    except generate.InputError as error:
+    except generate.ModelError as error:
         if not isinstance(error.__cause__, ConnectionError):
             raise
         pytest.skip(str(error))
