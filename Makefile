@@ -2,12 +2,14 @@
 #
 #   make demo                    train a CNN on handwritten digits, on a GPU if there is one
 #   make demo ARGS=--seed=1      ARGS goes to the example, or to pytest for `make test`
+#   make demo EXAMPLE=finetune   fine-tune a pretrained DINOv2, which it downloads (88 MB)
 #   make demo CUDA=              leave the CUDA libraries out, or name them: CUDA=cu12
 #   make onednn-AVX2             test oneDNN on one instruction set, as `make test` does on each
 #   make docs                    build the manual, which starts at build/site/index.html
 
 PYTHON ?= python3
 BIN := .venv/bin
+EXAMPLE := digits
 
 # The newest CUDA that the driver supports, as 13000 or 12080; empty where there is no driver.
 DRIVER := $(shell $(PYTHON) -c 'from ctypes import *; version = c_int(); \
@@ -29,7 +31,7 @@ LOWER_ISAS := $(filter-out $(firstword $(ISAS)),$(ISAS))
 .NOTPARALLEL:
 
 demo: $(DEMO_ENV)/installed-examples+onednn$(addprefix +,$(CUDA))
-	$(DEMO_ENV)/bin/python examples/digits.py $(ARGS)
+	$(DEMO_ENV)/bin/python examples/$(EXAMPLE).py $(ARGS)
 
 test: suite $(if $(ARGS),,$(addprefix onednn-,$(LOWER_ISAS)))
 

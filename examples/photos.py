@@ -28,10 +28,15 @@ def positive(text: str) -> float:
     return float(text)
 
 
-def read_photo(path: Path | str, white: float | None = None) -> Image.Image:
-    """Return the picture as a viewer shows it: upright, 8-bit RGB, on white where transparent."""
+def read_photo(path: Path | str, white: float | None = None, least: int = 0) -> Image.Image:
+    """Return the picture as a viewer shows it: upright, 8-bit RGB, on white where transparent.
+
+    With `least`, a JPEG is decoded faster at a smaller size, whose sides are still that long.
+    """
     try:
         with Image.open(path) as file:
+            if least:
+                file.draft(None, (least, least))
             image = _in_8_bits(file, white)
     except UnidentifiedImageError as error:
         is_tiff = Path(path).suffix.lower() in (".tif", ".tiff")
