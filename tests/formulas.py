@@ -91,8 +91,15 @@ def _per_channel(bias, z):
 
 
 @_in_any_layout
-def pad(x, padding, mode="zeros"):
-    return _padded(x, _pairs(padding, x), mode)
+def pad(x, padding, mode="zeros", value=0.0):
+    return _padded(x, _pairs(padding, x), mode, value)
+
+
+@_in_any_layout
+def adaptive_max_pool(x, size):
+    sizes = size if isinstance(size, tuple) else (size,) * (x.ndim - 2)
+    sizes = [m or n for n, m in zip(x.shape[2:], sizes, strict=True)]
+    return getattr(F, f"adaptive_max_pool{x.ndim - 2}d")(x, sizes)
 
 
 @_in_any_layout

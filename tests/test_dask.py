@@ -78,6 +78,19 @@ def test_any_geometry_on_any_chunks(xp, name):
         _compare(xp, name, seed)
 
 
+def test_indices_count_the_cells_of_the_whole_array(xp):
+    for seed in range(30 if xp is np else 1):
+        rng = np.random.default_rng(seed)
+        arrays, keywords = _case(rng, "max_pool")
+        x, keywords["return_indices"] = (3 * arrays["x"]).astype(np.int16), True
+        if rng.random() < 0.5:
+            x, keywords["layout"] = np.moveaxis(x, 1, -1), "channels_last"
+        found = chunked.max_pool(_divided(rng, xp.asarray(x)), **keywords)
+        for y, expected in zip(found, dnn.max_pool(x, **keywords), strict=True):
+            assert y.dtype == expected.dtype
+            assert_equal(y.compute(scheduler="sync"), expected)
+
+
 def test_the_adjoints_with_any_geometry_on_any_chunks(xp):
     for seed in range(60 if xp is np else 1):
         rng = np.random.default_rng(seed)

@@ -87,10 +87,15 @@ class Trial:
         self._call = mapped(self._place, self.arguments)
         if self.manner == "vjp":
             self._place_gradients()
-        elif "out" in self._parameters and "out" not in self._call and self.draw.flag():
+        elif self._takes_out and self.draw.flag():
             if self._definition.blends and self.values.may_blend and self.draw.flag():
                 self._blend = self._call["alpha"], self._call["beta"] = self.draw.one_of(*BLENDS)
             self._call["out"] = self._out("y", self._result_dtype)
+
+    @property
+    def _takes_out(self):
+        is_free = "out" in self._parameters and "out" not in self._call
+        return is_free and not self.arguments.get("return_indices")
 
     @property
     def given(self):
@@ -190,7 +195,7 @@ class Trial:
         kind, shapes = self.arguments.get("activation"), self._reference(activation=None, coef=None)
         dys = {}
         for name, z in shapes.items():
-            if name not in _WRITTEN:
+            if name not in _WRITTEN and z.dtype in DTYPES:
                 dy = dys[name] = self._viewed(
                     "dy", self.draw.floats(*z.shape, dtype=self._result_dtype)
                 )
@@ -250,9 +255,11 @@ class Trial:
     def _compare(self, name, actual, dtype):
         expected, (alpha, beta) = self._expected[name], self._blend
         source = arrays(self.arguments).get(name.removeprefix("gradient of "))
-        form = expected.shape, self._result_dtype if source is None else source.dtype
+        is_index = self.arguments.get("return_indices") and name == "y1"
+        own = np.int64 if is_index else self._result_dtype
+        form = expected.shape, own if source is None else source.dtype
         assert (actual.shape, actual.dtype) == form, f"{name} is {actual.dtype}{actual.shape}"
-        if self._record.dtype:
+        if self._record.dtype or is_index:
             assert np.array_equal(actual, expected), f"{name} is {actual}, not {expected}"
             return
         if actual.dtype == np.float32 and dtype == np.float64:  # a mask may be the narrower

@@ -73,10 +73,10 @@ def _of_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
     return getattr(functional, f"{name}{x.ndim - 2}d")
 
 
-def _pad(x: Tensor, padding: int | tuple[int, ...], mode: str) -> Tensor:
+def _pad(x: Tensor, padding: int | tuple[int, ...], mode: str, value: float = 0) -> Tensor:
     cells = (padding,) * (x.ndim - 2) if isinstance(padding, int) else padding
     edges = [n for n in reversed(cells) for _ in range(2)]
-    return functional.pad(x, edges, "constant" if mode == "zeros" else mode)
+    return functional.pad(x, edges, "constant" if mode == "zeros" else mode, value)
 
 
 def _conv(x: Tensor, w: Tensor, padding: Any, padding_mode: str = "zeros", **more: Any) -> Tensor:
@@ -181,6 +181,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     ),
     "ctc_loss": functional.ctc_loss,
     "max_pool": partial(_pool, "max_pool"),
+    "adaptive_max_pool": lambda x, size: _of_rank("adaptive_max_pool", x)(x, size),
     "avg_pool": partial(_pool, "avg_pool"),
     "adaptive_avg_pool": _adaptive_avg_pool,
     "resize": _resize,

@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from anydnn.ops.norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
     from anydnn.ops.pad import pad
     from anydnn.ops.pointwise_losses import binary_cross_entropy, l1_loss, mse_loss
-    from anydnn.ops.pool import avg_pool, max_pool
+    from anydnn.ops.pool import adaptive_max_pool, avg_pool, max_pool
     from anydnn.ops.random import Generator
     from anydnn.ops.reduce import reduce
     from anydnn.ops.resize import adaptive_avg_pool, resize
@@ -106,7 +106,7 @@ else:
         "ops.norm": "batch_norm group_norm instance_norm layer_norm rms_norm",
         "ops.pad": "pad",
         "ops.pointwise_losses": "binary_cross_entropy l1_loss mse_loss",
-        "ops.pool": "avg_pool max_pool",
+        "ops.pool": "adaptive_max_pool avg_pool max_pool",
         "ops.random": "Generator",
         "ops.reduce": "reduce",
         "ops.resize": "adaptive_avg_pool resize",
@@ -146,6 +146,7 @@ __all__ = [
     "abs",
     "activation",
     "adaptive_avg_pool",
+    "adaptive_max_pool",
     "add",
     "affine_grid",
     "argmax",

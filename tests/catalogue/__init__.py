@@ -11,12 +11,13 @@ from tests.catalogue import (
     losses,
     norms,
     pointwise,
+    pooling,
     sequences,
     tensors,
 )
 from tests.catalogue.record import Record
 
-_FAMILIES = convolutions, images, indexing, losses, norms, pointwise, sequences, tensors
+_FAMILIES = convolutions, images, indexing, losses, norms, pointwise, pooling, sequences, tensors
 RECORDS = {
     name: value
     for family in _FAMILIES

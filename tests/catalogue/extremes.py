@@ -16,6 +16,7 @@ _ENDLESS = 1e100
 _PRODUCTS = ("conv", "conv_transpose", "dense", "matmul")
 _ADJOINTS = tuple(f"{op}_backward_{of}" for op in _PRODUCTS[:2] for of in ("data", "filter"))
 _SCALABLE = (*_PRODUCTS, *_ADJOINTS, "conv_backward_bias", "max_pool", "avg_pool", "pad", "resize")
+_CHOOSING = ("max_pool", "adaptive_max_pool", "minimum", "maximum", "pad", "concat", "transform")
 _NORMS = ("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm")
 
 
@@ -177,7 +178,5 @@ def applied(name, d, arguments, is_differentiated):
     kinds += [_shifted] * (name in ("softmax", "log_softmax", "cross_entropy"))
     kinds += [_hidden] * (name in ("softmax", "log_softmax"))
     kinds += [_limits] * (name == "activation")
-    kinds += [_infinite] * (
-        name in ("max_pool", "minimum", "maximum", "pad", "concat", "transform")
-    )
+    kinds += [_infinite] * (name in _CHOOSING)
     return d.one_of(*kinds)(name, d, arguments) if kinds else ORDINARY

@@ -1,73 +1,10 @@
-"""The records of the ops that pool, pad and resample images."""
+"""The records of the ops that resample images."""
 
 import numpy as np
 
 from anydnn.arrays import dtypes
-from tests.cases import MODES, extents
-from tests.catalogue import far
 from tests.catalogue.operands import IMAGE
 from tests.catalogue.record import Peer, call, record, same
-
-
-def _pool(d, gaps, **others):
-    if d.is_far:
-        shape, geometry = far.pool(d, is_dilated=max(gaps) > 1)
-        return d.laid_out({"x": d.floats(*shape), **geometry, **others, "ceil_mode": d.flag()}, "x")
-    rank = d.one_of(1, 2, 2, 3)
-    window = d.one_of((d.between(2, 3),) * rank, d.each(rank, 1, 2, 3, 4))
-    dilation = d.each(rank, *gaps)
-    x = d.floats(d.batch(), d.channels(), *d.extent(extents(window, dilation), (1000, 30, 8)))
-    arguments = {"x": x, "window": window, "stride": d.one_of(None, 2, d.strides(rank))}
-    arguments |= {"padding": d.padding([k - 1 for k in window], "same", "valid")}
-    arguments |= {"dilation": dilation} if max(dilation) > 1 else {}
-    return d.laid_out(arguments | others | {"ceil_mode": d.chance(0.3)}, "x")
-
-
-def _odd_pools(a):
-    yield call(a.x, 3, stride=2, padding=1, ceil_mode=True)
-    yield call(a.x, (37, 19))
-    yield call(a.x, 9, stride=4)
-
-
-@record(
-    sample=lambda a: call(a.x, 2),
-    scaled=lambda a: {"x": a.x, "window": 3, "stride": 2},
-    peer=Peer(
-        [IMAGE], lambda torch, x: torch.nn.functional.max_pool2d(x, 2), lambda op, x: op(x, 2)
-    ),
-    kernels=lambda a: [call(a.x, 8)],
-    odd=_odd_pools,
-)
-def max_pool(d):
-    return _pool(d, d.one_of((1,), (1,), (1, 2)))
-
-
-@record(
-    sample=lambda a: call(a.x, 2),
-    scaled=lambda a: {"x": a.x, "window": 3, "stride": 2},
-    peer=Peer(
-        [IMAGE], lambda torch, x: torch.nn.functional.avg_pool2d(x, 2), lambda op, x: op(x, 2)
-    ),
-    odd=_odd_pools,
-)
-def avg_pool(d):
-    return _pool(d, (1,), count_padding=d.flag())
-
-
-@record(
-    sample=lambda a: call(a.x, 1, mode="reflect"),
-    scaled=lambda a: {"x": a.x, "padding": 2, "mode": "reflect"},
-    peer=Peer(
-        [IMAGE],
-        lambda torch, x: torch.nn.functional.pad(x, [1] * 4, mode="reflect"),
-        lambda op, x: op(x, 1, mode="reflect"),
-    ),
-)
-def pad(d):
-    x = d.image()
-    return d.laid_out(
-        {"x": x, "padding": d.padding([5] * (x.ndim - 2)), "mode": d.one_of(*MODES)}, "x"
-    )
 
 
 @record(

@@ -81,7 +81,7 @@ def test_lists_and_numpy_scalars_mean_the_same(name):
         arguments = catalogue.arguments(name, draw)
         respelt = {key: _respelt(v) for key, v in mapped(lambda _, a: a.copy(), arguments).items()}
         results = [getattr(dnn, name)(**given) for given in (arguments, respelt)]
-        plain, other = (result[0] if name == "rnn" else result for result in results)
+        plain, other = (y[0] if isinstance(y, tuple) else y for y in results)
         assert_equal(other, values(plain))
 
 
@@ -125,6 +125,7 @@ def _is_arrays(value):
 def test_an_invalid_argument_is_named_and_nothing_is_written(name, device):
     op, (draw,) = getattr(dnn, name), _draws(name, 1, empty=0)
     good, parameters = catalogue.arguments(name, draw), inspect.signature(op).parameters
+    good.pop("return_indices", None)
     if "out" in parameters and "out" not in good:
         good["out"] = np.full_like(op(**good), 7)
     assert _refusal(op, good, device) is None  # its plan must not let the others pass

@@ -70,7 +70,7 @@ BAD_VALUES = [
     ("avg_pool", "stride", [0]),
     ("avg_pool", "count_padding", [None]),
     ("pad", "padding", [-1, "same", [(1, 1)] * 4]),
-    ("pad", "mode", ["constant"]),
+    ("pad", "mode", ["edge"]),
     ("activation", "kind", ["ReLU", 3]),
     ("activation", "coef", [6]),
     ("softmax", "axis", [2, -3, (0, -2), (), 1.0, None]),
@@ -83,13 +83,16 @@ BAD_TYPES = [
     ("conv", "residual", [_a(*Y, dtype="f2")]),
     ("conv_backward_filter", "x", [_a(*X, dtype="f8")]),
     ("dense", "w", [_a(3, 4, dtype="f8")]),
+    ("max_pool", "x", [_a(*X, dtype="c8")]),
+    ("pad", "value", ["0", 1j, [1.0]]),
 ]
 for _op, _good in GOOD.items():
     (_first, _array), _out = next(iter(_good.items())), _good["out"]
     _repeated = np.broadcast_to(np.float32(7), _out.shape)
     BAD_VALUES.append((_op, "out", [_a(1, *_out.shape), _out[1:], _repeated]))
     BAD_TYPES.append((_op, "out", [_out.astype("f8"), []]))
-    BAD_TYPES.append((_op, _first, [_array.astype("i4")]))
+    if _op not in ("max_pool", "pad"):
+        BAD_TYPES.append((_op, _first, [_array.astype("i4")]))
 
 CASES = [
     pytest.param(op, name, value, error, id=f"{op}-{name}-{error.__name__}-{index}")

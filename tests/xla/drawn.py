@@ -42,7 +42,8 @@ class Drawn:
             return self(given)
         variables = {name: given[name] for name in self.variables}
         results, backward = jax.vjp(lambda changed: self(given | changed), variables)
-        return results + list(map(backward(dys)[0].get, self.variables))
+        (gradients,) = backward(_for_each(results, dys, _no_tangent))
+        return results + list(map(gradients.get, self.variables))
 
     def outside(self, device, given=None, dys=None):
         """`dys`, random by default, and what `with_gradients` should give for them."""
@@ -54,10 +55,21 @@ class Drawn:
             lambda variables: self(given | dict(zip(self.variables, variables, strict=True))),
             variables,
         )
+        floats = [y for y in results if y.dtype.kind in "fV"]
         normal = np.random.default_rng(0).standard_normal
-        dys = dys or [np.asarray(normal(y.shape)).astype(y.dtype) for y in results]
-        gradients = backward([dnn.to_device(dy, device) for dy in dys])["variables"]
+        dys = dys or [np.asarray(normal(y.shape)).astype(y.dtype) for y in floats]
+        placed = [dnn.to_device(dy, device) for dy in dys]
+        gradients = backward(_for_each(results, placed, lambda y: None))["variables"]
         return dys, [dnn.to_numpy(y) for y in (*results, *gradients)]
+
+
+def _no_tangent(y):
+    return np.zeros(y.shape, jax.dtypes.float0)
+
+
+def _for_each(results, dys, otherwise):
+    """Indices come last, and have no gradient."""
+    return [*dys, *map(otherwise, results[len(dys) :])]
 
 
 def assert_same(actual, expected):

@@ -26,6 +26,16 @@ _MEANS = [
     ("3-D DenseNet", 64, (32, 32, 32), 2, 2, 0),
     ("MelGAN", 1, (32768,), 4, 2, 1),
 ]
+# The model, channels, sides, and the sides of the result.
+_ADAPTIVE_MAXIMA = [
+    ("CBAM", 512, (28, 28), (1, 1)),
+    ("spatial pyramid", 256, (13, 13), (4, 4)),
+    ("spatial pyramid", 512, (45, 60), (6, 6)),
+    ("Libra R-CNN", 256, (100, 168), (50, 84)),
+    ("VGG head", 512, (19, 25), (7, 7)),
+    ("text CNN", 128, (500,), (8,)),
+    ("3-D classifier", 64, (20, 28, 28), (3, 5, 5)),
+]
 # The model, channels, sides, the mode and the factor.
 _RESIZES = [
     ("diffusion U-Net", 640, (32, 32), "nearest", 2),
@@ -63,6 +73,7 @@ _BORDERS = [
     ("CycleGAN", 256, (64, 64), 1, "reflect"),
     ("MelGAN", 128, (8192,), 9, "reflect"),
     ("EfficientNet", 96, (112, 112), 1, "zeros"),
+    ("BiT", 64, (112, 112), 1, "constant"),
     ("WaveNet", 64, (16000,), 128, "zeros"),
     ("weather model", 64, (128, 256), 2, "circular"),
     ("3-D U-Net", 16, (64, 64, 64), 1, "replicate"),
@@ -75,6 +86,12 @@ def _pool(op: str, layers: list[tuple[str, int, Shape, int, int, int]], draw: Dr
     batch, *sides = draw.positions(sides, channels, least=max(window, 4))
     x = Operand((batch, channels, *sides), order=draw.order(len(sides) + 2))
     return draw.case(model, op, {"x": x}, window=window, stride=stride, padding=padding)
+
+
+def _adaptive_max_pool(draw: Draw) -> Case:
+    model, channels, sides, size = draw.deal(_ADAPTIVE_MAXIMA)
+    x = draw.image(draw.width(channels), sides)
+    return draw.case(model, "adaptive_max_pool", {"x": x}, size=size)
 
 
 def _resize(draw: Draw) -> Case:
@@ -102,11 +119,13 @@ def _grid_sample(draw: Draw) -> Case:
 def _pad(draw: Draw) -> Case:
     model, channels, sides, padding, mode = draw.deal(_BORDERS)
     x = draw.image(draw.width(channels), sides)
-    return draw.case(model, "pad", {"x": x}, padding=padding, mode=mode)
+    value = {"value": -1.0} if mode == "constant" else {}
+    return draw.case(model, "pad", {"x": x}, padding=padding, mode=mode, **value)
 
 
 FAMILIES = {
     "max-pool": (partial(_pool, "max_pool", _MAXIMA), 10),
+    "adaptive-max-pool": (_adaptive_max_pool, 7),
     "avg-pool": (partial(_pool, "avg_pool", _MEANS), 8),
     "adaptive-avg-pool": (_adaptive_avg_pool, 5),
     "resize": (_resize, 14),

@@ -22,6 +22,7 @@ COMPLEX64: DType = np.dtype(np.complex64)
 COMPLEX128: DType = np.dtype(np.complex128)
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 
 if TYPE_CHECKING:
     BFLOAT16: DType
@@ -72,6 +73,11 @@ def parse(dtype: Any) -> DType:
 def accumulator(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is done."""
     return dtype if dtype == FLOAT64 or dtype.kind == "c" else FLOAT32
+
+
+def limits(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer type, or of bool."""
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def has_gradient(dtype: DType) -> bool:

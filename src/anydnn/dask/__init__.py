@@ -5,7 +5,8 @@ until asked. A chunk of the result is that op on the part of the input that it r
 come from any number of chunks, under the `anydnn.options` that held when the graph was built.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -77,9 +78,10 @@ def max_pool(
     padding: Padding = 0,
     dilation: Ints = 1,
     ceil_mode: bool = False,
+    return_indices: bool = False,
     layout: LayoutName = "channels_first",
-) -> da.Array:
-    """`anydnn.max_pool` of a Dask array."""
+) -> Any:
+    """`anydnn.max_pool` of a Dask array. Indices count the cells of the whole of it."""
     return _lazily(dnn.max_pool, locals())
 
 
@@ -97,7 +99,7 @@ def avg_pool(
     return _lazily(dnn.avg_pool, locals())
 
 
-def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> da.Array:
+def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     given = {name: a for name, a in arguments.items() if name in _BATCHED + SHARED}
     keywords = {name: plain(value) for name, value in arguments.items() if name not in given}
     try:
@@ -106,7 +108,9 @@ def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> da.Array:
         spatial = layout.inner("x", x.shape)[2:]
     except (ArgumentError, DTypeError) as error:
         raise prefixed(error, f"{op.__name__}: ") from None
-    sample = _sample(op, arrays, keywords)
+    sample, indices = _sample(op, arrays, keywords), None
+    if keywords.pop("return_indices", False):
+        sample, indices = sample
     _, channels, *counts = layout.inner("y", sample.shape)
 
     order = layout.inner("x", tuple(range(x.ndim)))
@@ -119,7 +123,35 @@ def _lazily(op: Callable[..., Any], arguments: dict[str, Any]) -> da.Array:
         *(divided(window, a, chunks[a], count, mode) for a, count in enumerate(counts)),
     ]
     axes = [axes[order.index(axis)] for axis in range(x.ndim)]
-    return assembled(op, arrays, keywords, axes, order, sample)
+    y = assembled(op, arrays, keywords, axes, order, sample)
+    if indices is None:
+        return y
+    local = assembled(_winners, arrays, keywords, axes, order, indices)
+    return y, local.map_blocks(partial(_renumbered, x.chunks, axes, order[2:]), meta=indices)
+
+
+def _winners(x: Any, **keywords: Any) -> Any:
+    return dnn.max_pool(x, return_indices=True, **keywords)[1]
+
+
+def _renumbered(
+    chunks: Sequence[Shape],
+    axes: list[list[Span]],
+    spatial: Shape,
+    local: Any,
+    block_id: Shape = (),
+) -> Any:
+    """From indices among the cells that a chunk of the result has read, to those among all."""
+    rest, indices, pitch = local, 0, 1
+    for axis in reversed(spatial):
+        parts = axes[axis][block_id[axis]].parts
+        chunk, _, cells = parts[0]
+        assert isinstance(cells, slice)
+        start = sum(chunks[axis][:chunk]) + cells.start
+        size = sum(part.size for part in parts)
+        rest, indices = rest // size, indices + (start + rest % size) * pitch
+        pitch *= sum(chunks[axis])
+    return np.where(local < 0, local, indices)
 
 
 def _sample(op: Callable[..., Any], arrays: dict[str, da.Array], keywords: dict[str, Any]) -> Any:

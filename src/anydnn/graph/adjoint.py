@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from anydnn.arrays import dtypes
 from anydnn.arrays.operands import LIBRARIES, Reading
 from anydnn.engines.engine import Target
 from anydnn.errors import ArgumentError, DTypeError
@@ -119,7 +120,7 @@ def trace(
     dys = []
     for name, y in zip(planned.dy_names, planned.trace.results.values(), strict=True):
         dys.append(tensors.get(name) or y.like())
-        if name not in tensors:
+        if name not in tensors and dtypes.has_gradient(y.dtype):
             backward.assist(Fill(dys[-1], float(len(planned.dy_names) == 1)))
     if planned.rule and wrt:
         planned.rule(backward, *dys)

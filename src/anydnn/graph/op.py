@@ -112,6 +112,8 @@ class Traits(TypedDict, total=False):
     """The inputs that are lists of arrays or the like. The definition gets a `Bundle` for each."""
     prepare: Callable[[Arguments], Arguments]
     """Gives new values for inputs, on every call: `HostData` for a number or a seed, say."""
+    plain_without: str
+    """`prepare` changes nothing while this keyword is None, so such a call takes the quick ways."""
     from_host: tuple[str, ...]
     """The integer inputs, such as lengths, that may be lists or host arrays whatever the device."""
     anew: Callable[[Arguments], Any]
@@ -172,6 +174,11 @@ class Op:
         public = _forwarding(function, self.run, self.call)
         BY_FUNCTION[public] = self
         return public
+
+    def is_plain_on(self, arguments: Arguments) -> bool:
+        """Whether the call's inputs are read as they are given."""
+        keyword = self.traits.get("plain_without")
+        return self.is_plain if keyword is None else arguments[keyword] is None
 
     def call(self, arguments: Arguments) -> Any:
         scope = current.get()

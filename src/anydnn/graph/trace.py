@@ -62,6 +62,11 @@ class Trace(Work):
         """The first main problem of each statement. Their routes are the call's candidates."""
         return _first_main(self.tasks) + self._rivals
 
+    @property
+    def is_blended(self) -> bool:
+        """Whether the call has an `alpha` or a `beta`."""
+        return bool(self._blend)
+
     def wants(self, *names: str) -> bool:
         """Whether the gradient of any of these inputs is asked for; with no names, of any."""
         return any(name in self._wrt for name in names or self._wrt)

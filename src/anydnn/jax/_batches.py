@@ -73,7 +73,8 @@ def _data(call: Call) -> list[str]:
 
 
 def _images(call: Call) -> Batch:
-    return _first(*_data(call))
+    images = [name for name in _data(call) if call.shapes[name]]
+    return Batch(dict.fromkeys((*images, *range(len(call.results))), 0))
 
 
 def _summed(call: Call) -> Batch:
@@ -183,6 +184,7 @@ _ANY_RANK = (
 )
 _ON_IMAGES = (
     "adaptive_avg_pool",
+    "adaptive_max_pool",
     "affine_grid",
     "avg_pool",
     "conv",

@@ -35,7 +35,8 @@ def _jvp(arrays: Sequence[Any], changes: Sequence[Any], *, work: Pass) -> Any:
     if work.dys:
         return _backward_jvp(work, list(arrays), moving, changes[-len(work.dys) :])
     call = work.call
-    floating = all(jnp.issubdtype(port.dtype, jnp.inexact) for port in call.results)
+    # Results that hold integers, such as indices, come after the others.
+    floating = sum(jnp.issubdtype(port.dtype, jnp.inexact) for port in call.results)
     constants = call.op.traits.get("constants", ())
     if not floating or set(call.op.inputs) <= set(constants):
         moving = {}
@@ -50,10 +51,11 @@ def _jvp(arrays: Sequence[Any], changes: Sequence[Any], *, work: Pass) -> Any:
     outputs = bind(Pass(call), arrays)
     if not moving:
         return outputs, [zero_tangent(y) for y in outputs]
-    results = outputs[: len(call.results)]
+    results = outputs[:floating]
     # The results are worth keeping if they spare the backward pass a second forward pass.
     made = set(Pass(call, tuple(range(len(results)))).borrowed) - {o.name for o in call.operands}
-    kept = results if made and all(isinstance(key, int) for key in made) else []
+    is_enough = floating == len(call.results) and made <= set(range(floating))
+    kept = results if made and is_enough else []
     found = _linear_tangent(call, [*arrays, *kept], list(moving.values()), results)
     return outputs, found + [zero_tangent(y) for y in outputs[len(results) :]]
 

@@ -7,8 +7,8 @@ import anydnn as dnn
 from anydnn.errors import ArgumentError
 from anydnn.graph.op import plain
 from anydnn.nn.layer import Layer
-from anydnn.ops.arguments import Ints, LayoutName, Padding
-from anydnn.ops.resize import AdaptiveSize, ResizeMode
+from anydnn.ops.arguments import AdaptiveSize, Ints, LayoutName, Padding
+from anydnn.ops.resize import ResizeMode
 from anydnn.problems.layout import Layout
 
 

@@ -5,10 +5,20 @@ from typing import Literal, SupportsIndex
 
 from anydnn.graph.op import A
 
-__all__ = ["A", "ActivationName", "Ints", "LayoutName", "PadMode", "Padding", "Sizes"]
+__all__ = [
+    "A",
+    "ActivationName",
+    "AdaptiveSize",
+    "Ints",
+    "LayoutName",
+    "PadMode",
+    "Padding",
+    "Sizes",
+]
 
 Sizes = Sequence[SupportsIndex]
 Ints = SupportsIndex | Sizes
+AdaptiveSize = SupportsIndex | Sequence[SupportsIndex | None] | None
 Padding = SupportsIndex | Sequence[Ints] | Literal["same", "valid", "full", "SAME", "VALID"]
 PadMode = Literal["zeros", "reflect", "symmetric", "replicate", "circular"]
 LayoutName = Literal["channels_first", "channels_last"]

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal
 
 from anydnn.arrays.view import Shape
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
-from anydnn.ops.arguments import A, Ints, LayoutName
+from anydnn.ops.arguments import A, AdaptiveSize, Ints, LayoutName
 from anydnn.problems import checks
 from anydnn.problems.elementwise import Apply
 from anydnn.problems.expression import X
@@ -20,7 +20,6 @@ from anydnn.problems.resize import Resize, ResizeBackward, Stretch, Weighting, a
 from anydnn.problems.window import Window
 
 ResizeMode = Literal["nearest", "nearest_exact", "linear", "cubic", "area"]
-AdaptiveSize = SupportsIndex | Sequence[SupportsIndex | None] | None
 
 _WEIGHTINGS = {
     "nearest": Weighting.ONE,

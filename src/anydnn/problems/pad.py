@@ -40,10 +40,13 @@ def parse_mode(name: str, mode: object, spatial: Shape, padding: Padding) -> str
 
 @dataclass(frozen=True)
 class Pad(Problem):
+    """`value` is one number, on the host or the device, which takes the place of the zeros."""
+
     x: Tensor
     y: Tensor
     padding: Padding
     mode: str
+    value: Tensor | None = None
 
     outputs = ("y",)
 

@@ -38,18 +38,21 @@ def tap_dtype(window: Window) -> dtypes.DType:
 
 @dataclass(frozen=True)
 class MaxPool(Problem):
-    """Padding takes no part. A window that dilation keeps off the input altogether gives -inf.
+    """Padding takes no part. A window that dilation keeps off the input altogether gives -inf,
+    or the least value if the data are integers or bool.
 
     `taps`, shaped as `y`, records which tap won, counted in row-major order: the last NaN, or
-    else the first of the largest. For a window with no input it may be any tap.
+    else the first of the largest. For a window with no input it may be any tap. `indices` has the
+    winner's row-major place among the spatial cells of `x`, or -1 for such a window.
     """
 
     x: Tensor
     y: Tensor
     taps: Tensor | None
     window: Window
+    indices: Tensor | None = None
 
-    outputs = ("y", "taps")
+    outputs = ("y", "taps", "indices")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,27 @@ class MaxPoolBackward(Problem):
     taps: Tensor
     dx: Tensor
     window: Window
+
+    outputs = ("dx",)
+
+
+@dataclass(frozen=True)
+class AdaptiveMaxPool(Problem):
+    """Over the windows of ``Stretch.of(n, m, "area")``. The winner is as in `MaxPool`, and so are
+    the `indices`, which may also be int32."""
+
+    x: Tensor
+    y: Tensor
+    indices: Tensor | None
+
+    outputs = ("y", "indices")
+
+
+@dataclass(frozen=True)
+class AdaptiveMaxPoolBackward(Problem):
+    dy: Tensor
+    indices: Tensor
+    dx: Tensor
 
     outputs = ("dx",)
 

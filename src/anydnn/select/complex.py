@@ -5,7 +5,7 @@ product they are two channels, and each weight ``a + bi`` becomes the matrix ``[
 """
 
 from dataclasses import replace
-from itertools import count, product
+from itertools import count, product, zip_longest
 
 from anydnn.arrays import dtypes
 from anydnn.errors import UnsupportedError
@@ -34,10 +34,12 @@ def in_real_terms(problem: Problem) -> list[Problem]:
             return [_apply(problem)]
         case Reduce():
             return _sums(problem)
-        case Pad() | PadBackward():
-            names, split = problem.tensors, map(_parts, problem.tensors.values())
-            sides = zip(*split, strict=True)
-            return [problem.replacing(dict(zip(names, side, strict=True))) for side in sides]
+        case Pad(x, y, padding, mode, value):
+            sides = zip_longest(_parts(x), _parts(y), _parts(value) if value else ())
+            return [Pad(source, target, padding, mode, part) for source, target, part in sides]
+        case PadBackward(dy, dx, padding, mode):
+            pairs = zip(_parts(dy), _parts(dx), strict=True)
+            return [PadBackward(*pair, padding, mode) for pair in pairs]
         case Conv() | ConvBackwardData() | ConvBackwardFilter() | Matmul():
             return _product(problem)
     raise UnsupportedError(f"{type(problem).__name__} is not defined for complex numbers")

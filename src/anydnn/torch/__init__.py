@@ -26,6 +26,7 @@ __all__ = [
     "abs",
     "activation",
     "adaptive_avg_pool",
+    "adaptive_max_pool",
     "add",
     "affine_grid",
     "attention",
@@ -90,6 +91,7 @@ _AFFINE = ("scale", "bias")
 abs = _twin(_dnn.abs, _widest)
 activation = _twin(_dnn.activation, _float32_on("cuda", kind=["softplus"]))
 adaptive_avg_pool = _twin(_dnn.adaptive_avg_pool, _widest)
+adaptive_max_pool = _twin(_dnn.adaptive_max_pool, _widest)
 add = _twin(_dnn.add, _widest)
 affine_grid = _twin(_dnn.affine_grid, _widest)
 attention = _twin(_dnn.attention, _lower)

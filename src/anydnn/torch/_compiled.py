@@ -37,7 +37,7 @@ def run(
     text = _calls.encode(op, hinted, wrt, options, label)
     call = _calls.planned(text)
     tensors = list(_calls.tensors_of(op, arguments).values())
-    numbers = [n for value in shaping.values() for n in value]
+    numbers = [n for value in shaping.values() for n in value if n is not None]
     sizes = [*numbers, *(n for tensor in tensors for n in (*tensor.shape, *tensor.stride()))]
     shapes = _symbolic_shapes(call, arguments, sizes)
     if call.draws:

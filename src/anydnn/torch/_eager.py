@@ -29,7 +29,7 @@ GENERATOR = _Default(0)
 def recorded(op: Op, arguments: Arguments) -> Any:
     """The result, as a node of autograd's graph. None, and nothing has run, if it needs none."""
     key = None
-    if op.is_plain and op.blend(arguments) is UNBLENDED:
+    if (op.is_plain or op.is_plain_on(arguments)) and op.blend(arguments) is UNBLENDED:
         arrays, values = op._arrays(arguments), op._parameters(arguments)
         shapes = [array if array is None else getattr(array, "shape", 0) for array in arrays]
         key = (recorded, op, settings.current(), values, _types(values), *shapes)

@@ -35,7 +35,7 @@ def results(op: Op, arguments: Arguments, examples: list[Shape]) -> list[Sizes] 
     if op.name == "rnn":
         batch = a.x.shape[0 if a.batch_first else 1]
         return [(*a.x.shape[:2], examples[0][2]), *((n, batch, m) for n, _, m in examples[1:])]
-    return [_RULES[op.name](a, examples[0])] if op.name in _RULES else None
+    return [_RULES[op.name](a, example) for example in examples] if op.name in _RULES else None
 
 
 def _shape(value: object) -> Sizes:
@@ -144,6 +144,7 @@ def _like_x(a: Any, y: Shape) -> Sizes:
 
 _RULES: dict[str, Rule] = {
     "adaptive_avg_pool": _adaptive,
+    "adaptive_max_pool": _adaptive,
     "affine_grid": lambda a, y: (a.theta.shape[0], *_inner(a, a.shape)[2:], y[-1]),
     "attention": lambda a, y: (*a.q.shape[:3], a.v.shape[3]),
     "avg_pool": _pool,

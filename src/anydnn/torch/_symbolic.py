@@ -69,7 +69,7 @@ class _Sized:
         ]
         arguments, rest = example.bound(placeholders), iter(numbers)
         for name, value in shape_parameters(arguments).items():
-            arguments[name] = tuple(islice(rest, len(value)))
+            arguments[name] = tuple(n if n is None else next(rest) for n in value)
         try:
             self.call = call = _calls.Call(example.op, arguments, example.wrt, example.options)
         except NAMED_ERRORS as error:

@@ -56,7 +56,7 @@ class Plan(Generic[R]):
         }
         # The quick way in: the leading inputs by position, and nothing else but out.
         leading = [a == b for a, b in zip(op.positional, op.inputs, strict=False)]
-        is_quick = op.is_plain and blend is Blend.NONE and "out" in op.array_names
+        is_quick = op.is_plain_on(arguments) and blend is Blend.NONE and "out" in op.array_names
         counts = range(1, [*leading, False].index(False) + 1) if is_quick else ()
         self._last = _Repeat(self._program, [])
         self._absent = {count: (None,) * (len(op.inputs) - count) for count in counts}

@@ -13,6 +13,11 @@ from anydnn.problems.window import Window, padded
 _UNROLLED_TAPS = 32
 
 
+def is_channels_last(image: Tensor) -> bool:
+    """Whether it has several channels, and they are its innermost axis in memory."""
+    return image.shape[1] > 1 and [a for a in image.order if image.shape[a] > 1][-1] == 1
+
+
 class Cells(NamedTuple):
     """A thread for each cell of an image."""
 
@@ -33,9 +38,7 @@ class Cells(NamedTuple):
         cls, written: Tensor, tensors: Sequence[Tensor], reach: int, packs: bool = True
     ) -> "Cells":
         """In the memory order of `written`, with packs of channels if all `tensors` allow it."""
-        channels = written.shape[1]
-        channels_last = channels > 1 and [a for a in written.order if written.shape[a] > 1][-1] == 1
-        width = 1
+        channels, channels_last, width = written.shape[1], is_channels_last(written), 1
         if channels_last and packs:
             width = pack_width(tensors, channels, [tensor.strides[1] for tensor in tensors])
         return cls.of(written.shape, channels_last, width, index_type(*tensors, reach=reach))

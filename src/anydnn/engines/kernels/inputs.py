@@ -10,13 +10,11 @@ from anydnn.problems.problem import Problem, Tensor
 
 def sources(inputs: Sequence[Tensor], strides: Sequence[int]) -> str:
     """The ``Inputs`` for tensors that have these strides along the axis of a pack."""
-    return instance(
-        "Inputs",
-        *(
-            instance("Immediate" if x.on_host else "Packed" if stride else "Repeated", x.dtype)
-            for x, stride in zip(inputs, strides, strict=False)
-        ),
-    )
+    return instance("Inputs", *map(source, inputs, strides))
+
+
+def source(x: Tensor, stride: int) -> str:
+    return instance("Immediate" if x.on_host else "Packed" if stride else "Repeated", x.dtype)
 
 
 def with_immediates(problem: Problem, kernel: Kernel) -> Kernel:

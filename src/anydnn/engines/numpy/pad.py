@@ -4,7 +4,7 @@ import numpy as np
 
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy import borders
-from anydnn.engines.numpy.host import Output, tiled, widen
+from anydnn.engines.numpy.host import Output, narrow, tiled, widen
 from anydnn.engines.numpy.tiles import Box, Grid, budget, fit, last
 from anydnn.problems.pad import Pad, PadBackward
 from anydnn.problems.window import Padding
@@ -19,9 +19,10 @@ def _shifted(box: Box, padding: Padding, sign: int) -> Box:
 def pad(problem: Pad, target: Target) -> Kernel:
     grid = Grid.over(problem.y, scale=4)
 
-    def run(box: Box, x: np.ndarray, y: Output) -> None:
+    def run(box: Box, x: np.ndarray, y: Output, value: np.ndarray | None = None) -> None:
         cells = _shifted(box[2:], problem.padding, -1)
-        y[box] = borders.read(x[box[:2]], cells, problem.mode, 0, None if y.blend else x.dtype)
+        fill = 0 if value is None else narrow(value, x.dtype)[0]
+        y[box] = borders.read(x[box[:2]], cells, problem.mode, fill, None if y.blend else x.dtype)
 
     return tiled(problem, grid, run)
 

@@ -16,7 +16,7 @@ from anydnn.engines.numpy.activations import keep
 from anydnn.engines.numpy.host import Output, tiled, widen
 from anydnn.engines.numpy.sums import sum_over, total
 from anydnn.engines.numpy.tiles import Box, Grid, budget, sizes
-from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
+from anydnn.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, tap_dtype
 from anydnn.problems.problem import Tensor
 from anydnn.problems.window import Window
 
@@ -87,31 +87,54 @@ def _first_inside(window: Window, outputs: Box, spatial: Shape) -> np.ndarray:
     return np.where(found, number, 0)
 
 
+def _places(window: Window, outputs: Box, taps: np.ndarray, spatial: Shape) -> np.ndarray:
+    """The flat index of the input at one tap of each output, or -1 if that is padding."""
+    places, is_inside = np.zeros((), np.int64), np.ones((), bool)
+    each = np.unravel_index(taps, window.size)
+    axes = zip(_starts(window, outputs), each, window.dilation, spatial, strict=True)
+    for start, tap, dilation, n in axes:
+        at = start + tap * dilation
+        places = places * n + at
+        if dilation > 1:  # any other window has a cell of the input
+            is_inside = is_inside & (at >= 0) & (at < n)
+    return np.where(is_inside, places, -1)
+
+
 @solves(MaxPool, name="tiled", blends=True)
 def max_pool(problem: MaxPool, target: Target) -> Kernel:
     window = problem.window
     grid, tap_grid = _forward_tiles(problem.x, problem.y, window)
     largest = partial(_over_taps, np.maximum)
-    last = math.prod(window.size) - 1
+    last, dtype = math.prod(window.size) - 1, tap_dtype(window)
+    least = -np.inf if problem.x.dtype in dtypes.FLOATS else dtypes.limits(problem.x.dtype)[0]
 
-    def run(box: Box, x: np.ndarray, y: Output, taps: Output | None = None) -> None:
-        see = partial(sliding.unfold, x[box[:2]], window, box[2:], fill=-np.inf)
+    def run(
+        box: Box,
+        x: np.ndarray,
+        y: Output,
+        taps: Output | None = None,
+        indices: Output | None = None,
+    ) -> None:
+        see = partial(sliding.unfold, x[box[:2]], window, box[2:], fill=least)
         views = [see(*tap_grid)] if len(tap_grid) == 1 else None
         y[box] = best = reduce(np.maximum, map(largest, views or map(see, tap_grid)))
-        if taps is None:
+        if taps is None and indices is None:
             return
-        from_end = last_nan = np.zeros((), taps.array.dtype)
+        from_end = last_nan = np.zeros((), dtype)
         lowest, is_best = best.min(), partial(np.equal, best)
         for some, seen in zip(tap_grid, views or map(see, tap_grid), strict=True):
-            numbers = _numbers(window, some, taps.array.dtype)
+            numbers = _numbers(window, some, dtype)
             from_end = np.maximum(from_end, _marked(is_best, last - numbers, seen))
             if np.isnan(lowest):
                 last_nan = np.maximum(last_nan, _marked(np.isnan, numbers, seen))
         winners = last - from_end
-        if not lowest > -np.inf:  # a NaN equals nothing, and padding ties with -inf
+        if not lowest > least:  # a NaN equals nothing, and padding ties with the least value
             inside = _first_inside(window, box[2:], x.shape[2:])
-            winners = np.select([np.isnan(best), best == -np.inf], [last_nan, inside], winners)
-        taps[box] = winners
+            winners = np.select([np.isnan(best), best == least], [last_nan, inside], winners)
+        if taps is not None:
+            taps[box] = winners
+        if indices is not None:
+            indices[box] = _places(window, box[2:], winners, x.shape[2:])
 
     return tiled(problem, grid, run)
 

@@ -85,8 +85,9 @@ def slide(patch: np.ndarray, window: Window, outputs: Shape, taps: Shape) -> np.
 def unfold(
     x: np.ndarray, window: Window, outputs: Box, taps: Box, mode: str = "zeros", fill: float = 0
 ) -> np.ndarray:
-    """What the window sees of the padded `x`."""
-    patch = borders.read(x, under(window, outputs, taps), mode, fill)
+    """What the window sees of the padded `x`. Integers keep their dtype."""
+    dtype = x.dtype if x.dtype.kind in "biu" else None
+    patch = borders.read(x, under(window, outputs, taps), mode, fill, dtype)
     return slide(patch, window, sizes(outputs), sizes(taps))
 
 

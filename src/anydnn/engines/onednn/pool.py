@@ -23,6 +23,8 @@ _MOST_TAPS = 255
 def pool(problem: Pool, target: Target) -> Kernel:
     def fill(steps: Pipeline) -> None:
         x, y = ends(problem)
+        if isinstance(problem, MaxPool) and (problem.indices or x.dtype.kind in "biu"):
+            raise UnsupportedError("leaves indices and integers to NumPy")
         is_last = all(t.is_packed(channels_last(t.ndim)) for t in (x, y))
         if x.shape[1] < (2 if is_last else 8):
             raise UnsupportedError("is slower than NumPy on so few channels")

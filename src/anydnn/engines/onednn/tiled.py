@@ -53,6 +53,7 @@ _SHARING = (
     *(norm.Normalize, norm.NormalizeFixed, norm.NormalizeBackward),
     *(pad.Pad, pad.PadBackward),
     *(pool.MaxPool, pool.MaxPoolBackward, pool.AvgPool, pool.AvgPoolBackward),
+    *(pool.AdaptiveMaxPool, pool.AdaptiveMaxPoolBackward),
     reduce.Reduce,
     *(resize.Resize, resize.ResizeBackward),
     *(sampling.GridSample, sampling.GridSampleBackwardData, sampling.GridSampleBackwardGrid),

@@ -5,6 +5,7 @@
 // other axes and their loads are in flight together. The gradient gathers from a cell's own place
 // and from its copies in the padding.
 #include "indexing.cuh"
+#include "inputs.cuh"
 
 enum class Mode { zeros, reflect, symmetric, replicate, circular };
 
@@ -93,8 +94,13 @@ struct Borders {
   }
 };
 
-template <class T, Blend blend, int V, Mode outer, Mode mode, int Count, int Rank, class Index>
-__global__ void pad(const T* x, T* y, Scale scale, Borders<outer, mode, Count, Rank, Index> b) {
+// `Filler` reads the constant of the padding from `value`, as in inputs.cuh, or is this.
+struct Zero;
+
+template <class Filler, class T, Blend blend, int V, Mode outer, Mode mode, int Count, int Rank,
+          class Index>
+__global__ void pad(const T* x, T* y, const void* value, Scale scale,
+                    Borders<outer, mode, Count, Rank, Index> b) {
   if (thread_number<Index>() >= Index(b.threads)) return;
   const Axis& first = b.axis[0];
   Values<Index, Rank> at;
@@ -106,11 +112,13 @@ __global__ void pad(const T* x, T* y, Scale scale, Borders<outer, mode, Count, R
     is_inside &= mode != Mode::zeros || b.axis[a].holds(i);
     x += i * Index(b.axis[a].read_stride);
   }
+  T fill = T();
+  if constexpr (!same<Filler, Zero>) fill = narrow<T>(Filler::template read<1>(value, 0)[0]);
   Pack<T, V> packs[Count];
 #pragma unroll
   for (int c = 0; c < Count; ++c) {
     Index i = first.source<outer>(b.place(at, c));
-    packs[c] = load_pack_if<V>(is_inside && first.holds(i), x + i * Index(first.read_stride), T());
+    packs[c] = load_pack_if<V>(is_inside && first.holds(i), x + i * Index(first.read_stride), fill);
   }
 #pragma unroll
   for (int c = 0; c < Count; ++c) {

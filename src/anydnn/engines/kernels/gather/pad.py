@@ -7,6 +7,7 @@ from typing import NamedTuple
 from anydnn.arrays.view import Shape
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
+from anydnn.engines.kernels.inputs import source, with_immediates
 from anydnn.engines.kernels.launches import Launch, assemble, blocks
 from anydnn.problems.pad import Pad, PadBackward, period_of
 from anydnn.problems.problem import Tensor
@@ -47,7 +48,7 @@ def _axes(problem: Pad | PadBackward, read: Tensor, written: Tensor) -> list[_Ax
 
 @solves(Pad, PadBackward, name="gather", blends=True)
 def _pad(problem: Pad | PadBackward, target: Target) -> Kernel:
-    read, written = problem.tensors.values()
+    read, written, *value = problem.tensors.values()
     *axes, last = _axes(problem, read, written)
     width = 1
     if last.size == last.padded or problem.mode in ("zeros", "circular"):
@@ -68,11 +69,12 @@ def _pad(problem: Pad | PadBackward, target: Target) -> Kernel:
     index = index_type(read, written, reach=4 * max(axis.padded for axis in axes))
     modes = f"Mode::{outer}", f"Mode::{problem.mode}"
     encoded = [axis.encoded(problem.mode, n) for axis, n in zip(axes, cells, strict=True)]
-    launch = Launch(
-        "gather/pad.pad" if isinstance(problem, Pad) else "gather/pad.pad_backward",
-        (written.dtype, written.blend, width, *modes, count, len(axes), index),
-        (read, written),
-        ((math.prod(cells), encoded),),
-        (blocks(math.prod(cells)),),
-    )
-    return assemble(problem, target, launch)
+    template = (written.dtype, written.blend, width, *modes, count, len(axes), index)
+    given = ((math.prod(cells), encoded),), (blocks(math.prod(cells)),)
+    if isinstance(problem, PadBackward):
+        launch = Launch("gather/pad.pad_backward", template, (read, written), *given)
+    else:
+        filler = source(value[0], 0) if value else "Zero"
+        operands = read, written, problem.value
+        launch = Launch("gather/pad.pad", (filler, *template), operands, *given)
+    return with_immediates(problem, assemble(problem, target, launch))

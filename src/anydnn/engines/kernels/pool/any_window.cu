@@ -3,6 +3,7 @@
 // A thread makes one cell of the tensor that is written: V channels where they are innermost.
 // The gradients gather from the windows that cover a cell, so they need no atomics.
 // `global_max_pool` has teams instead, as in teams.cuh.
+#include "contender.cuh"
 #include "images.cuh"
 #include "teams.cuh"
 
@@ -76,56 +77,64 @@ struct Taps {
   }
 };
 
-template <class T, class Tap, bool Record, Blend blend, class Grid, class Slide, int R = Grid::rank>
-__global__ void max_pool(const T* x, T* y, Tap* taps, Scale scale, Grid cells, Slide window,
-                         Strides<R> xs, Strides<R> ys, Strides<R> ts) {
+// The row-major number of the input at this tap of an output, or -1 if that is padding.
+template <class Slide, class Index, int R>
+inline int64 index_of(const Slide& window, const Values<Index, R>& output, unsigned tap) {
+  int64 index = 0, pitch = 1;
+  bool is_inside = true;
+  for (int a = R - 1; a >= 0; --a) {
+    unsigned size = window.axis[a].size;
+    Index place = window.input(a, output[a], Index(a ? tap % size : tap));
+    is_inside &= window.is_inside(a, place);
+    index += place * pitch, pitch *= window.axis[a].inputs, tap /= size;
+  }
+  return is_inside ? index : -1;
+}
+
+template <class T, class Tap, bool Record, bool Locate, Blend blend, class Grid, class Slide,
+          int R = Grid::rank>
+__global__ void max_pool(const T* x, T* y, Tap* taps, int64* indices, Scale scale, Grid cells,
+                         Slide window, Strides<R> xs, Strides<R> ys, Strides<R> ts, Strides<R> is) {
   constexpr int V = Grid::width;
   cells.mine([&](auto cell) {
     auto inside = Taps<R, 1, typename Grid::index>::of_output(window, cell, xs);
-    auto best = Values<Wide<T>, V>::all(-infinity<Wide<T>>());
+    auto best = Values<Wide<T>, V>::all(widen(lowest<T>()));
     auto winner = Values<int, V>::all(inside.first[1]);
     inside.for_each([&](auto at) {
       auto values = load<V>(x + at[0]);
       for (int v = 0; v < V; ++v) {
-        if (values[v] > best[v] || values[v] != values[v]) best[v] = values[v], winner[v] = at[1];
+        if (beats(values[v], best[v])) best[v] = values[v], winner[v] = at[1];
       }
     });
     scale.store<blend>(y + cell.offset(ys), best);
     if (Record) store(taps + cell.offset(ts), winner);
+    if constexpr (Locate) {
+      Values<int64, V> places;
+      for (int v = 0; v < V; ++v) places[v] = index_of(window, cell.at, winner[v]);
+      store(indices + cell.offset(is), places);
+    }
   });
 }
 
-template <class A>
-struct Contender {
-  A value;
-  int tap;
-
-  // The last NaN wins, or else the first of the largest.
-  static Contender better(Contender a, Contender b) {
-    bool a_is_nan = a.value != a.value, b_is_nan = b.value != b.value;
-    if (a_is_nan || b_is_nan) return a_is_nan && (!b_is_nan || a.tap > b.tap) ? a : b;
-    return a.value > b.value || (a.value == b.value && a.tap < b.tap) ? a : b;
-  }
-};
-
-// One window holds the whole image, whose cells `reduced` walks in row-major order.
+// One window holds the whole image, whose cells `reduced` walks in row-major order. `taps` and
+// `indices` may be null.
 template <class T, class Tap, Blend blend, bool Across, int V, int KeptRank, int ReducedRank,
           class Index>
 __global__ void __launch_bounds__(kBlock)
-    global_max_pool(const T* x, T* y, Tap* taps, Scale scale, Walk<KeptRank, 3> kept,
-                    Walk<ReducedRank, 1> reduced) {
+    global_max_pool(const T* x, T* y, Tap* taps, int64* indices, Scale scale,
+                    Walk<KeptRank, 4> kept, Walk<ReducedRank, 1> reduced) {
   using Mine = Team<Across>;
-  using Entry = Contender<Wide<T>>;
+  using Entry = Contender<Wide<T>, int>;
   constexpr int kItems = Across ? V : 1;
   Index item = Mine::template item<Index>();
   bool live = item < Index(kept.size);
   auto base = kept.offsets(live ? item : 0);
-  auto best = Values<Entry, kItems>::all({-infinity<Wide<T>>(), 0});
+  auto best = Values<Entry, kItems>::all({widen(lowest<T>()), 0});
 #pragma unroll 4
   for (Index r = Mine::lane(); r < Index(reduced.size); r += Mine::lanes()) {
     auto values = load<V>(x + (base[0] + reduced.offsets(r)[0]));
     for (int v = 0; v < V; ++v) {
-      if (values[v] > best[v % kItems].value || values[v] != values[v]) {
+      if (beats(values[v], best[v % kItems].value)) {
         best[v % kItems] = {values[v], int(Across ? r : r * V + v)};
       }
     }
@@ -135,7 +144,8 @@ __global__ void __launch_bounds__(kBlock)
   const auto& strides = kept.axis[KeptRank - 1].stride;
   for (int i = 0; i < kItems; ++i) {
     scale.store<blend>(y + (base[1] + i * strides[1] / V), Values<Wide<T>, 1>::all(best[i].value));
-    taps[base[2] + i * strides[2] / V] = best[i].tap;
+    if (taps) taps[base[2] + i * strides[2] / V] = best[i].place;
+    if (indices) indices[base[3] + i * strides[3] / V] = best[i].place;
   }
 }
 

@@ -21,7 +21,7 @@ from anydnn.problems.window import Window
 
 
 def _gather(p: Pool, name: str, *options: object) -> Launch:
-    operands = [p.x, p.y, p.taps] if isinstance(p, MaxPool) else [*p.tensors.values()]
+    operands = [p.x, p.y, p.taps, p.indices] if isinstance(p, MaxPool) else [*p.tensors.values()]
     out = next(iter(p.written.values()))
     slide = Slide.of(p.window, *ends(p), unroll=False)
     cells = Cells.over(out, [*p.tensors.values()], slide.reach)
@@ -47,24 +47,25 @@ def _is_global(window: Window, x: Tensor) -> bool:
 
 @offers(MaxPool, blends=True)
 def _max_pool(p: MaxPool, target: Target) -> Iterator[Candidate]:
-    x, y, taps = p.x, p.y, p.taps
+    x, y, taps, indices = p.x, p.y, p.taps, p.indices
+    tap = taps.dtype if taps else dtypes.UINT8
     if _is_global(p.window, x):
         spatial = [axis for axis in x.order if axis > 1 and x.shape[axis] > 1]
-        if taps is None:
+        if not (taps or indices) and x.dtype in dtypes.FLOATS:
             yield from reducing(p, target, Reduce(x, y, Fold.MAX))
         elif spatial == sorted(spatial):
-            teams = Teams.of([x], spatial, target.device, [y, taps])
-            template = (x.dtype, taps.dtype, y.blend, *teams.template)
+            teams = Teams.of([x], spatial, target.device, [y, taps or y, indices or y])
+            template = (x.dtype, tap, y.blend, *teams.template)
             launch = Launch(
                 "pool/any_window.global_max_pool",
                 template,
-                (x, y, taps),
+                (x, y, taps, indices),
                 teams.walks,
                 (teams.blocks,),
                 teams.block,
             )
             yield Candidate("teams", partial(assemble, p, target, launch))
-    gather = _gather(p, "max_pool", taps.dtype if taps else dtypes.UINT8, taps is not None)
+    gather = _gather(p, "max_pool", tap, bool(taps), bool(indices))
     yield from _sliding(p, target, gather)
 
 

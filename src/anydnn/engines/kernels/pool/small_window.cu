@@ -1,13 +1,14 @@
 // Max and average pooling over small windows, and their gradients.
 //
 // A thread takes one tile, as in small_window.cuh. The gradients gather, so they need no atomics.
+#include "contender.cuh"
 #include "ptx_pairs.cuh"
 #include "small_window.cuh"
 
-// For each of N values, the best so far and its tap: the last NaN, or the first of the largest.
+// For each of N values, the best so far and its tap.
 template <class T, int N, bool InPairs = kHasPairs<T> && N % 2 == 0>
 struct Contest {
-  Values<Wide<T>, N> best = Values<Wide<T>, N>::all(-infinity<Wide<T>>());
+  Values<Wide<T>, N> best = Values<Wide<T>, N>::all(widen(lowest<T>()));
   Values<int, N> winner;
 
   explicit Contest(const Values<int, N>& first) : winner(first) {}
@@ -15,7 +16,7 @@ struct Contest {
   void enter(int tap, const Pack<T, N>& pack) {
     for (int i = 0; i < N; ++i) {
       Wide<T> value = widen(pack.at[i]);
-      if (value > best[i] || value != value) best[i] = value, winner[i] = tap;
+      if (beats(value, best[i])) best[i] = value, winner[i] = tap;
     }
   }
 
@@ -29,7 +30,7 @@ struct Contest<T, N, true> {
 
   explicit Contest(const Values<int, N>& first) {
     for (int i = 0; i < N / 2; ++i) {
-      best[i] = narrow<T>(-infinity<float>()).bits * 0x10001u;
+      best[i] = lowest<T>().bits * 0x10001u;
       winner[i] = first[2 * i] | first[2 * i + 1] << 16;
     }
   }
@@ -55,19 +56,26 @@ struct Contest<T, N, true> {
   }
 };
 
-template <class T, bool Record, Blend blend, class Tiling, class Input, class Output>
-__global__ void max_pool(const T* __restrict__ x, T* y, uint8* taps, Scale scale, Tiling tiles,
-                         Input xs, Output ys, Output ts) {
+template <class T, bool Record, bool Locate, Blend blend, class Tiling, class Input, class Output>
+__global__ void max_pool(const T* __restrict__ x, T* y, uint8* taps, int64* indices, Scale scale,
+                         Tiling tiles, Input xs, Output ys, Output ts, Output is) {
   constexpr int N = Tiling::width;
   tiles.mine([&](auto tile) {
     Values<int, N> first;
 #pragma unroll
     for (int i = 0; i < N; ++i) first[i] = tiles.first_tap(tile, i / Tiling::C);
     Contest<T, N> contest(first);
-    tiles.for_each_tap(x, xs, tile, narrow<T>(-infinity<float>()),
+    tiles.for_each_tap(x, xs, tile, lowest<T>(),
                        [&](int tap, const Pack<T, N>& pack) { contest.enter(tap, pack); });
     ys.template write<blend>(y, tile, contest.values(), scale);
     if (Record) ts.template write<Blend::none>(taps, tile, contest.taps(), scale);
+    if constexpr (Locate) {
+      auto winners = contest.taps();
+      Values<int64, N> places;
+#pragma unroll
+      for (int i = 0; i < N; ++i) places[i] = tiles.index(xs, tile, i / Tiling::C, winners[i]);
+      is.template write<Blend::none>(indices, tile, places, scale);
+    }
   });
 }
 

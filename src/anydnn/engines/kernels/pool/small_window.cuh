@@ -103,6 +103,16 @@ struct Tiles {
                   W::first_tap(tile.at[2] + step));
   }
 
+  // The row-major number of the input at this tap, or -1 if that is padding.
+  template <class Input>
+  static Index index(const Input& input, const Place& tile, int step, unsigned tap) {
+    Place place =
+        moved(scaled(tile), D::reach(tap / (H::size * W::size)), H::reach(tap / W::size % H::size));
+    place.at[2] += step * W::stride + W::reach(tap % W::size);
+    Index row = place.at[0] * Index(input.size[1]) + place.at[1];
+    return input.has(place, 0) ? row * Index(input.size[2]) + place.at[2] : -1;
+  }
+
   // What the mean multiplies its sum by. `IsEven` says that every window counts all its taps.
   template <class A, bool IsEven>
   A share(const Place& tile, int step) const {

@@ -36,8 +36,9 @@ def launch(p: Pool) -> Launch:
     places = map(math.gcd, widths, (run * window.stride[-1], run))
 
     counts = y.shape[2:] if out is y else tuple(map(blocks, x.shape[2:], window.stride))
+    index = index_type(*tensors, reach=math.prod(x.shape[2:]))
     shape = (*x.shape[:2], *counts[:-1], blocks(counts[-1], run))
-    cells = Cells.of(shape, channels_last, channels, index_type(*tensors))
+    cells = Cells.of(shape, channels_last, channels, index)
     axes = [(1, 1, 1, 0)] * units
     axes += zip(window.size, window.stride, window.dilation, window.before, strict=True)
     tiling = instance("Tiles", *(instance("Axis", *axis) for axis in axes), run, cells.type)
@@ -51,8 +52,10 @@ def launch(p: Pool) -> Launch:
     ]
     is_even = counted == window and window.outputs(x.shape[2:]) == y.shape[2:]
 
-    operands: list[Tensor | None] = [p.x, p.y, p.taps] if isinstance(p, MaxPool) else [*tensors]
-    options = [is_even] if is_mean else [p.taps is not None] if isinstance(p, MaxPool) else []
+    operands: list[Tensor | None] = [*tensors]
+    options = [is_even] if is_mean else []
+    if isinstance(p, MaxPool):
+        operands, options = [x, y, p.taps, p.indices], [bool(p.taps), bool(p.indices)]
     images = [(tensor or y).unsqueeze(2, units) for tensor in operands]
     return Launch(
         f"pool/small_window.{_NAMES[type(p)]}",
@@ -72,6 +75,8 @@ def launch(p: Pool) -> Launch:
 def _run(p: Pool, channels_last: bool) -> int:
     """The outputs that a thread takes along a row."""
     stride, records = p.window.stride[-1], isinstance(p, MaxPool) and p.taps is not None
+    if isinstance(p, MaxPool) and p.indices:
+        return 2  # one pack of them
     if channels_last:
         return 2 if stride == 1 or records else 1
     # Their inputs are one pack: a gradient is several times slower if a warp's stores have gaps.
