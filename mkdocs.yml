@@ -37,6 +37,7 @@ nav:
       - torch.md
       - torch-ops.md
       - jax.md
+      - jax-train.md
       - cupy.md
       - migration.md
       - cudnn.md
