@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from anydnn.arrays.operators import Operators
-from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
-
-HALF, BRAIN, SINGLE, DOUBLE = DTYPES
+from tests.samples import assert_close, assert_equal, on, random, values
 
 
 def _call(name, *arguments, **keywords):
@@ -27,7 +26,7 @@ def test_arithmetic_is_numpys(name, device):
     assert_close(x, function(a, b))
 
 
-@pytest.mark.parametrize("dtype", [HALF, SINGLE, DOUBLE], ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32, FLOAT64], ids=str)
 @pytest.mark.parametrize("name", ["lt", "le", "gt", "ge", "eq", "ne"])
 def test_comparisons_are_numpys(name, dtype, device):
     a = np.resize(np.array([0.1, np.nan, -np.inf, 0, 2], dtype), (5, 16))
@@ -39,10 +38,10 @@ def test_comparisons_are_numpys(name, dtype, device):
 @pytest.mark.parametrize(
     ("first", "second", "result"),
     [
-        (HALF, SINGLE, SINGLE),
-        (HALF, BRAIN, SINGLE),
-        (BRAIN, bool, BRAIN),
-        (np.int64, SINGLE, SINGLE),
+        (FLOAT16, FLOAT32, FLOAT32),
+        (FLOAT16, BFLOAT16, FLOAT32),
+        (BFLOAT16, bool, BFLOAT16),
+        (np.int64, FLOAT32, FLOAT32),
         (np.int32, bool, np.int32),
     ],
     ids=str,
@@ -60,7 +59,7 @@ def test_an_accuracy_from_large_labels(device):
 
 
 def test_an_update_in_place_keeps_its_dtype(device):
-    x = on(device, np.ones(4, HALF))
+    x = on(device, np.ones(4, FLOAT16))
     assert _call("__isub__", x, on(device, [0.25] * 4)) is x
     assert_equal(x, [0.75] * 4)
 
@@ -73,9 +72,9 @@ def test_reductions_are_numpys(name, device):
 
 
 def test_assignment_to_a_slice(device):
-    x = on(device, np.zeros((2, 3), SINGLE))
+    x = on(device, np.zeros((2, 3), FLOAT32))
     _call("__setitem__", x, 0, 7)
-    _call("__setitem__", x, (1, slice(1, None)), on(device, np.array([1, 2], HALF)))
+    _call("__setitem__", x, (1, slice(1, None)), on(device, np.array([1, 2], FLOAT16)))
     assert_equal(x, [[7, 7, 7], [0, 1, 2]])
 
 
@@ -98,7 +97,7 @@ def test_a_formula_on_arrays_of_the_gpu(gpu):
     x, w = random((5, 8)), random((3, 8))
     result = formula(*on(gpu, x, w))
     assert type(result) is dnn.Array
-    assert_close(result, formula(values(x), values(w)), dtype=SINGLE)
+    assert_close(result, formula(values(x), values(w)), dtype=FLOAT32)
     assert result in {result}
 
 
@@ -137,7 +136,7 @@ def test_arithmetic_on_integers_is_numpys(name, dtype, device):
     np.testing.assert_array_equal(dnn.to_numpy(_call("__neg__", on(device, a))), -a, strict=True)
 
 
-@pytest.mark.parametrize("source", [HALF, DOUBLE, np.int64, bool], ids=str)
+@pytest.mark.parametrize("source", [FLOAT16, FLOAT64, np.int64, bool], ids=str)
 @pytest.mark.parametrize("target", [np.int8, np.int32, int, bool], ids=str)
 def test_astype_gives_integers_and_bool(source, target, device):
     a = np.resize([-2.75, 0, 0.5, 7.5, 100], (32, 48)).astype(source)

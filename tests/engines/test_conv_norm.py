@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from anydnn.problems.conv_norm import ConvAndNormalize
 from tests.captures import prepared
 from tests.cases import filters
-from tests.samples import DTYPES, assert_close, assert_equal, channels_last, on, random, values
-
-HALF, BRAIN = DTYPES[:2]
+from tests.samples import assert_close, assert_equal, channels_last, on, random, values
 
 
 def _run(device, x, w, bias, eps=1e-5, is_joined=True, **geometry):
@@ -33,10 +32,10 @@ def _run(device, x, w, bias, eps=1e-5, is_joined=True, **geometry):
 @pytest.mark.parametrize(
     ("x", "w", "dtype", "geometry"),
     [
-        ((7, 64, 83, 75), (64, 1, 1), BRAIN, {}),
-        ((5, 64, 53, 51), (376, 1, 1), BRAIN, {}),
-        ((37, 64, 23, 21), (64, 3, 3), BRAIN, {"padding": 1}),
-        ((9, 64, 75, 83), (256, 1, 1), HALF, {"stride": 2}),
+        ((7, 64, 83, 75), (64, 1, 1), BFLOAT16, {}),
+        ((5, 64, 53, 51), (376, 1, 1), BFLOAT16, {}),
+        ((37, 64, 23, 21), (64, 3, 3), BFLOAT16, {"padding": 1}),
+        ((9, 64, 75, 83), (256, 1, 1), FLOAT16, {"stride": 2}),
     ],
 )
 def test_statistics_are_accurate_beside_a_large_mean(x, w, dtype, geometry, hopper):
@@ -50,9 +49,9 @@ def test_statistics_are_accurate_beside_a_large_mean(x, w, dtype, geometry, hopp
 
 
 def test_channels_of_any_range_stay_apart_and_repeat_their_bits(hopper):
-    x, w = random((7, 64, 83, 75), BRAIN), filters((64, 64, 1, 1), BRAIN)
-    bias = np.zeros(64, BRAIN)
-    w[0] *= BRAIN.type(1e30)
+    x, w = random((7, 64, 83, 75), BFLOAT16), filters((64, 64, 1, 1), BFLOAT16)
+    bias = np.zeros(64, BFLOAT16)
+    w[0] *= BFLOAT16.type(1e30)
     w[2], bias[2], bias[4] = 0, 1e38, np.nan
     with dnn.options(deterministic=True):
         first, second = (_run(hopper, x, w, bias)[1] for _ in range(2))
@@ -60,5 +59,8 @@ def test_channels_of_any_range_stay_apart_and_repeat_their_bits(hopper):
 
 
 def test_without_eps_the_norm_measures_tiny_data_itself(hopper):
-    x, w = random((7, 64, 83, 75), BRAIN), filters((64, 64, 1, 1), BRAIN) * BRAIN.type(1e-30)
-    _run(hopper, x, w, np.zeros(64, BRAIN), eps=0.0, is_joined=False)
+    x, w = (
+        random((7, 64, 83, 75), BFLOAT16),
+        filters((64, 64, 1, 1), BFLOAT16) * BFLOAT16.type(1e-30),
+    )
+    _run(hopper, x, w, np.zeros(64, BFLOAT16), eps=0.0, is_joined=False)

@@ -7,6 +7,7 @@ import pytest
 
 import anydnn as dnn
 from anydnn import cudnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from anydnn.cuda import cublas
 from anydnn.engines import limits, precedents
 from anydnn.engines.cudnn import conv as cudnn_conv
@@ -14,10 +15,9 @@ from anydnn.select import choice, unfolding
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
-from tests.samples import DTYPES, assert_close, channels_last, on, random, row_major
+from tests.samples import assert_close, channels_last, on, random, row_major
 from tools import op_table
 
-HALF, BRAIN, SINGLE, _ = DTYPES
 FAR = {
     "patches": ((4, 256, 64, 64), (128, 256, 16, 16), {"stride": 16}),
     "long stride": ((2, 512, 2000), (1024, 512, 20), {"stride": 10, "padding": 5}),
@@ -54,14 +54,14 @@ def _choices(function, shapes, dtype, capability=90, **keywords):
 
 
 def test_a_patch_embedding_steps_by_its_whole_stride(device):
-    x = np.broadcast_to(np.arange(64, dtype=HALF), (4, 256, 64, 64)).copy()
-    y = dnn.conv(*on(device, x, np.full((128, 256, 16, 16), 2**-16, HALF)), stride=16)
+    x = np.broadcast_to(np.arange(64, dtype=FLOAT16), (4, 256, 64, 64)).copy()
+    y = dnn.conv(*on(device, x, np.full((128, 256, 16, 16), 2**-16, FLOAT16)), stride=16)
     assert_close(y, np.broadcast_to([7.5, 23.5, 39.5, 55.5], y.shape))
 
 
 def test_patches_as_large_as_their_result_still_become_a_matrix_product(gpu):
     """As in a vision transformer. Neither memory order then needs fewer bytes moved."""
-    x, w = random((64, 3, 224, 224)), filters((768, 3, 16, 16), SINGLE)
+    x, w = random((64, 3, 224, 224)), filters((768, 3, 16, 16), FLOAT32)
     arrays = on(gpu, x, w)
     engine = dnn.plan(dnn.conv, *arrays, stride=16).engine
     assert engine.startswith(("cudnn:", "kernels:split_tf32"))
@@ -71,7 +71,7 @@ def test_patches_as_large_as_their_result_still_become_a_matrix_product(gpu):
 
 @every_far
 @both_orders
-@pytest.mark.parametrize("element", [HALF, SINGLE], ids=str)
+@pytest.mark.parametrize("element", [FLOAT16, FLOAT32], ids=str)
 def test_every_pass_is_right_far_from_the_usual(x, w, keywords, form, element, gpu):
     hosts = form(random(x, element)), form(filters(w, element)), random(w[0], element)
     y, backward = dnn.vjp(dnn.conv, *on(gpu, *hosts), **keywords)
@@ -96,7 +96,7 @@ def test_cudnn_is_shown_a_restatement_and_no_pass_is_left_to_the_last_resort(
         return built
 
     monkeypatch.setattr(cudnn_conv, "_graph", noting)
-    names = [chosen.name for *_, chosen in _choices(dnn.conv, [x, w], HALF, **keywords)]
+    names = [chosen.name for *_, chosen in _choices(dnn.conv, [x, w], FLOAT16, **keywords)]
     assert len(names) == 3
     assert not [name for name in names if "direct" in name]
     assert shown
@@ -112,7 +112,7 @@ def test_patches_that_take_much_memory_are_written_a_piece_at_a_time(
     keywords = {"stride": (9, 1), "padding": (12, 3), "groups": groups, "activation": "tanh"}
     arrays = {
         "x": form(random((3, channels, 20, 39))),
-        "w": form(filters((30, channels // groups, 13, 7), SINGLE)),
+        "w": form(filters((30, channels // groups, 13, 7), FLOAT32)),
         "residual": form(random((3, 30, 4, 39))),
     }
     dnn.cache.clear()
@@ -123,7 +123,7 @@ def test_patches_that_take_much_memory_are_written_a_piece_at_a_time(
 @pytest.mark.usefixtures("cudnn_library")
 @pytest.mark.parametrize("x", [(128, 1, 160000), (1, 1, 20_000_000)], ids=str)
 def test_the_patches_of_one_channel_take_a_small_part_of_their_whole_size(x):
-    for *_, chosen in _choices(dnn.conv, [x, (16, 1, 1025)], SINGLE, capability=89, stride=10):
+    for *_, chosen in _choices(dnn.conv, [x, (16, 1, 1025)], FLOAT32, capability=89, stride=10):
         assert "+unfolded" in chosen.name
         assert max(t.nbytes for step in chosen.steps for t in step.problem.tensors.values()) < 3e8
 
@@ -134,7 +134,7 @@ def test_the_patches_of_one_channel_take_a_small_part_of_their_whole_size(x):
     [(dnn.dense, [(512, 256), (256, 256)]), (dnn.conv, [(8, 64, 28, 28), (64, 64, 3, 3)])],
 )
 def test_bfloat16_is_widened_where_it_has_no_tensor_cores(function, shapes):
-    names = [chosen.name for *_, chosen in _choices(function, shapes, BRAIN, capability=75)]
+    names = [chosen.name for *_, chosen in _choices(function, shapes, BFLOAT16, capability=75)]
     assert len(names) == 3
     assert all(name.startswith("cudnn") and "+widened" in name for name in names)
 
@@ -153,7 +153,7 @@ def test_bfloat16_is_widened_where_it_has_no_tensor_cores(function, shapes):
 def test_engines_known_to_be_at_fault_are_not_offered(
     capability, version, cublas_version, banned, monkeypatch
 ):
-    passes = list(_choices(dnn.conv, [(2, 32, 8, 8), (32, 32, 3, 3)], HALF, capability))
+    passes = list(_choices(dnn.conv, [(2, 32, 8, 8), (32, 32, 3, 3)], FLOAT16, capability))
     engines = {5, 23, 47, 58, 61, 63, 230}
     offers = [cudnn_conv.Candidate(f"eng{index}_k2=1", None) for index in engines]
     monkeypatch.setattr(cudnn_conv.graphs, "candidates", lambda *_: offers)
@@ -167,7 +167,7 @@ def test_engines_known_to_be_at_fault_are_not_offered(
 
 @pytest.mark.usefixtures("cudnn_library")
 def test_an_engine_that_fails_to_build_gives_way_and_its_reason_is_kept(monkeypatch):
-    problem, target, usual = next(_choices(dnn.conv, [(3, 32, 9, 7), (32, 32, 3, 3)], SINGLE))
+    problem, target, usual = next(_choices(dnn.conv, [(3, 32, 9, 7), (32, 32, 3, 3)], FLOAT32))
     name, build, failing = usual.name, cudnn.Config.build, {usual.name}
     del usual
     dnn.cache.clear()
@@ -200,13 +200,13 @@ def _assert_every_candidate_is_right(gpu, op, hosts, **keywords):
 
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_no_candidate_turns_an_overflow_into_a_number(has_bias, gpu):
-    x, w = np.full((2, 80, 5, 7), -200, HALF), np.ones((64, 80, 5, 1), HALF)
-    hosts = [channels_last(x), channels_last(w), np.ones(64, HALF)][: 2 + has_bias]
+    x, w = np.full((2, 80, 5, 7), -200, FLOAT16), np.ones((64, 80, 5, 1), FLOAT16)
+    hosts = [channels_last(x), channels_last(w), np.ones(64, FLOAT16)][: 2 + has_bias]
     _assert_every_candidate_is_right(gpu, dnn.conv, hosts)
 
 
 def test_no_fused_relu_loses_a_nan(gpu):
-    hosts = random((16, 1), BRAIN), random((644, 1), BRAIN), random(644, BRAIN)
+    hosts = random((16, 1), BFLOAT16), random((644, 1), BFLOAT16), random(644, BFLOAT16)
     hosts[0][13] = np.nan
     _assert_every_candidate_is_right(gpu, dnn.dense, hosts, activation="relu")
 
@@ -219,7 +219,7 @@ def test_no_filter_gradient_is_too_coarse_for_float32(taps, size, gpu):
 
 
 def test_no_depthwise_filter_gradient_is_too_coarse_for_float16(gpu):
-    hosts = random((1, 96, 16, 176), HALF), random((1, 96, 16, 176), HALF)
+    hosts = random((1, 96, 16, 176), FLOAT16), random((1, 96, 16, 176), FLOAT16)
     keywords = {"w_shape": (96, 1, 5, 5), "padding": 2, "groups": 96}
     _assert_every_candidate_is_right(gpu, dnn.conv_backward_filter, hosts, **keywords)
 
@@ -230,10 +230,15 @@ def test_no_depthwise_filter_gradient_is_too_coarse_for_float16(gpu):
         (
             (2, 224, 45),
             (224, 224, 3),
-            BRAIN,
+            BFLOAT16,
             {"x_shape": (2, 224, 25), "padding": 20, "dilation": 10},
         ),
-        ((4, 8, 15, 1), (8, 64, 7, 3), SINGLE, {"x_shape": (4, 64, 14, 1), "padding": [(4, 3), 1]}),
+        (
+            (4, 8, 15, 1),
+            (8, 64, 7, 3),
+            FLOAT32,
+            {"x_shape": (4, 64, 14, 1), "padding": [(4, 3), 1]},
+        ),
     ],
 )
 def test_no_input_gradient_is_wrong_with_wide_or_uneven_padding(dy, w, element, keywords, gpu):

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from anydnn.problems.norm_product import NormProduct
 from anydnn.select.joins import joined
 from tests import formulas
 from tests.captures import prepared
 from tests.cases import filters
 from tests.reference import check
-from tests.samples import DTYPES, assert_close, misaligned, on, random, row_major, values
+from tests.samples import assert_close, misaligned, on, random, row_major, values
 from tools import op_table
 
-HALF, BRAIN, SINGLE, DOUBLE = DTYPES
 ENGINE = "kernels:few_rows"
 
 
@@ -26,16 +26,16 @@ def by_columns(w):
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "dtype", "form", "activation"),
     [
-        (1, 776, 1203, HALF, row_major, "gelu_tanh"),
-        (7, 3080, 21, BRAIN, row_major, None),
-        (1, 3080, 300, HALF, row_major, None),
-        (2, 40, 9001, HALF, row_major, None),
-        (1, 776, 1208, HALF, by_columns, None),
-        (3, 9001, 37, BRAIN, row_major, "relu"),
-        (2, 2500, 301, BRAIN, by_columns, None),
-        (7, 20, 8448, SINGLE, by_columns, "swish"),
-        (4, 12, 9000, DOUBLE, misaligned, None),
-        (70, 300, 1, SINGLE, row_major, "tanh"),
+        (1, 776, 1203, FLOAT16, row_major, "gelu_tanh"),
+        (7, 3080, 21, BFLOAT16, row_major, None),
+        (1, 3080, 300, FLOAT16, row_major, None),
+        (2, 40, 9001, FLOAT16, row_major, None),
+        (1, 776, 1208, FLOAT16, by_columns, None),
+        (3, 9001, 37, BFLOAT16, row_major, "relu"),
+        (2, 2500, 301, BFLOAT16, by_columns, None),
+        (7, 20, 8448, FLOAT32, by_columns, "swish"),
+        (4, 12, 9000, FLOAT64, misaligned, None),
+        (70, 300, 1, FLOAT32, row_major, "tanh"),
     ],
 )
 def test_dense_matches_pytorch(rows, inputs, outputs, dtype, form, activation, gpu):
@@ -45,18 +45,18 @@ def test_dense_matches_pytorch(rows, inputs, outputs, dtype, form, activation, g
 
 
 def test_a_gradient_is_blended_in_float32(gpu):
-    arrays = {"x": random((1, 256), HALF), "w": filters((136, 256), HALF)}
+    arrays = {"x": random((1, 256), FLOAT16), "w": filters((136, 256), FLOAT16)}
     y, backward = dnn.vjp(dnn.dense, *on(gpu, *arrays.values()), wrt=("x",))
-    dy, old = random(y.shape, HALF), random((1, 256), SINGLE)
+    dy, old = random(y.shape, FLOAT16), random((1, 256), FLOAT32)
     dx = backward(dnn.to_device(dy, gpu), out={"x": dnn.to_device(old, gpu)}, alpha=0.5, beta=2)[
         "x"
     ]
     x, w = map(values, arrays.values())
-    assert_close(dnn.to_numpy(y), x @ w.T, dtype=HALF)
-    assert_close(dnn.to_numpy(dx), 0.5 * values(dy) @ w + 2 * values(old), dtype=SINGLE)
+    assert_close(dnn.to_numpy(y), x @ w.T, dtype=FLOAT16)
+    assert_close(dnn.to_numpy(dx), 0.5 * values(dy) @ w + 2 * values(old), dtype=FLOAT32)
 
 
-@pytest.mark.parametrize("dtype", [HALF, SINGLE], ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
 def test_infinity_stays_in_its_own_row_and_column(dtype, gpu):
     x, w = random((3, 40), dtype), random((9, 40), dtype)
     x[2, -1] = w[-1, -1] = np.inf
@@ -76,7 +76,7 @@ def test_infinity_stays_in_its_own_row_and_column(dtype, gpu):
     ],
 )
 def test_it_is_taken_for_few_rows_that_keep_the_gpu_busy(x, w, is_taken, cudnn_library):
-    arrays = [op_table.placeholder(shape, HALF, op_table.h100()) for shape in (x, w)]
+    arrays = [op_table.placeholder(shape, FLOAT16, op_table.h100()) for shape in (x, w)]
     assert (dnn.plan(dnn.dense, *arrays).engine == ENGINE) == is_taken
 
 
@@ -95,7 +95,7 @@ def _joins(step, device):
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "is_rms"),
-    [((1, 1, 776), HALF, False), ((3, 195), SINGLE, False), ((1, 200), BRAIN, True)],
+    [((1, 1, 776), FLOAT16, False), ((3, 195), FLOAT32, False), ((1, 200), BFLOAT16, True)],
 )
 def test_a_norm_joins_the_product_after_it_and_still_gives_its_result(shape, dtype, is_rms, device):
     width = shape[-1]
@@ -117,7 +117,7 @@ def test_a_norm_joins_the_product_after_it_and_still_gives_its_result(shape, dty
 
 @pytest.mark.parametrize("sharing", ["residual", "norm in place", "result over x"])
 def test_they_stay_apart_where_one_block_would_read_what_another_writes(sharing, device):
-    x, w = random((2, 195), SINGLE), filters((195, 195), SINGLE)
+    x, w = random((2, 195), FLOAT32), filters((195, 195), FLOAT32)
     array, dense = dnn.to_device(x.copy(), device), partial(dnn.dense, w=dnn.to_device(w, device))
 
     @dnn.capture
@@ -128,5 +128,5 @@ def test_they_stay_apart_where_one_block_would_read_what_another_writes(sharing,
         return dense(z, out=array if sharing == "result over x" else None)
 
     z = _normalized(values(x), 1, 0)
-    assert_close(dnn.to_numpy(step()), z @ w.T + z * (sharing == "residual"), dtype=SINGLE)
+    assert_close(dnn.to_numpy(step()), z @ w.T + z * (sharing == "residual"), dtype=FLOAT32)
     assert _joins(step, device) == 0

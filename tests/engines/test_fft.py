@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from anydnn.engines.kernels.fft import costs
 from anydnn.engines.numpy import fft
 from tests import formulas
 from tests.cases import IS_BRIEF, filters
 from tests.reference import check
 from tests.samples import (
-    DTYPES,
     assert_close,
     assert_equal,
     channels_last,
@@ -27,23 +27,21 @@ from tests.samples import (
 from tests.select.absent_gpu import described, stand_in
 from tools.op_table import placeholder
 
-HALF, BRAIN, SINGLE, DOUBLE = DTYPES
-
 # The input's shape, the filter's, their dtype and form, and the keywords.
 CASES = {
-    "signal": ((2, 1, 3000), (2, 1, 131), SINGLE, row_major, {"padding": "full", "flip": True}),
-    "image": ((2, 2, 40, 300), (3, 2, 9, 12), SINGLE, row_major, {"padding": "same"}),
-    "volume": ((1, 1, 20, 17, 36), (1, 1, 11, 4, 7), SINGLE, flipped, {}),
-    "columns": ((1, 1, 90, 5), (1, 1, 33, 1), SINGLE, sliced, {"padding": (40, 0)}),
-    "wider than the input": ((1, 1, 5, 6), (1, 1, 14, 9), SINGLE, row_major, {"padding": 7}),
-    "groups": ((2, 4, 19, 35), (6, 2, 5, 6), SINGLE, channels_last, {"groups": 2, "padding": 2}),
-    "strides": ((2, 2, 23, 290), (2, 2, 5, 4), SINGLE, row_major,
+    "signal": ((2, 1, 3000), (2, 1, 131), FLOAT32, row_major, {"padding": "full", "flip": True}),
+    "image": ((2, 2, 40, 300), (3, 2, 9, 12), FLOAT32, row_major, {"padding": "same"}),
+    "volume": ((1, 1, 20, 17, 36), (1, 1, 11, 4, 7), FLOAT32, flipped, {}),
+    "columns": ((1, 1, 90, 5), (1, 1, 33, 1), FLOAT32, sliced, {"padding": (40, 0)}),
+    "wider than the input": ((1, 1, 5, 6), (1, 1, 14, 9), FLOAT32, row_major, {"padding": 7}),
+    "groups": ((2, 4, 19, 35), (6, 2, 5, 6), FLOAT32, channels_last, {"groups": 2, "padding": 2}),
+    "strides": ((2, 2, 23, 290), (2, 2, 5, 4), FLOAT32, row_major,
                 {"stride": (3, 2), "dilation": (2, 3), "padding": [(1, 12), (11, 0)]}),
-    "mirrored": ((1, 1, 9, 40), (1, 1, 24, 7), DOUBLE, row_major,
+    "mirrored": ((1, 1, 9, 40), (1, 1, 24, 7), FLOAT64, row_major,
                  {"padding": "same", "padding_mode": "symmetric"}),
-    "periodic": ((1, 2, 12, 32), (1, 2, 5, 8), SINGLE, row_major,
+    "periodic": ((1, 2, 12, 32), (1, 2, 5, 8), FLOAT32, row_major,
                  {"padding": "same", "padding_mode": "circular"}),
-    "16 bits": ((2, 1, 700), (1, 1, 90), BRAIN, row_major, {"padding": 9}),
+    "16 bits": ((2, 1, 700), (1, 1, 90), BFLOAT16, row_major, {"padding": 9}),
 }  # fmt: skip
 
 
@@ -85,7 +83,7 @@ def compare(device, op, *arrays, **keywords):
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_both_gradients(case, transformed, any_blocks):
     x, w, dtype, form, keywords = CASES[case]
-    if IS_BRIEF and dtype == BRAIN:
+    if IS_BRIEF and dtype == BFLOAT16:
         pytest.skip("each dtype compiles for seconds; set ANYDNN_FULL_TESTS")
     arrays = {"x": form(random(x, dtype)), "w": form(filters(w, dtype))}
     assert ":fft" in dnn.plan(dnn.conv, *on(transformed, *arrays.values()), **keywords).engine
@@ -100,7 +98,7 @@ def test_the_other_boundaries(mode, transformed):
 
 def test_the_epilogue_and_blending(transformed):
     shape = (2, 3, 6, 40)
-    arrays = {"x": random(shape), "w": filters((3, 3, 5, 5), SINGLE), "bias": random(3)}
+    arrays = {"x": random(shape), "w": filters((3, 3, 5, 5), FLOAT32), "bias": random(3)}
     arrays["residual"] = channels_last(random(shape))
     keywords = {"padding": 2, "activation": "tanh", "blend": (0.5, -2)}
     check(dnn.conv, formulas.conv, arrays, wrt=(), on=[(transformed, None)], **keywords)
@@ -147,7 +145,7 @@ def test_outliers_spoil_no_sum_that_they_are_not_in(padding, transformed):
     x[0, 0, 20, 255], x[0, 0, 0, 0], x[0, 0, 40, 30] = 1e30, -3e7, np.nan
     y, expected = compare(transformed, dnn.conv, x, w, padding=padding)
     is_clean = directly(dnn.conv, abs(x) > 1e3, np.ones_like(w), padding=padding) == 0
-    assert_close(y[is_clean], expected[is_clean], dtype=SINGLE)
+    assert_close(y[is_clean], expected[is_clean], dtype=FLOAT32)
 
 
 @pytest.mark.parametrize("fill", [9.96921e36, -9999])
@@ -157,8 +155,8 @@ def test_a_fill_value_spoils_no_sum_that_it_is_not_in(region, fill, transformed,
     x[0, 0][region], x[0, 0, 45, 50] = fill, np.nan
     keywords = {"padding": "same", "padding_mode": "reflect"}
     y, expected = compare(transformed, dnn.conv, x, w, **keywords)
-    is_clean = directly(dnn.conv, x == SINGLE.type(fill), np.ones_like(w), **keywords) == 0
-    assert_close(y[is_clean], expected[is_clean], dtype=SINGLE)
+    is_clean = directly(dnn.conv, x == FLOAT32.type(fill), np.ones_like(w), **keywords) == 0
+    assert_close(y[is_clean], expected[is_clean], dtype=FLOAT32)
 
 
 @pytest.mark.parametrize("width", [8, 70])
@@ -166,7 +164,7 @@ def test_many_outliers_beyond_a_gap_spoil_no_sum_that_they_are_not_in(width, tra
     x, w = 280 + random((1, 1, 50, 300)), random((1, 1, 9, 11))
     x[..., :width] = 1e20 * (2 + np.sin(random((50, width))))
     y, expected = compare(transformed, dnn.conv, x, w, padding=4)
-    assert_close(y[..., width + 4 :], expected[..., width + 4 :], dtype=SINGLE)
+    assert_close(y[..., width + 4 :], expected[..., width + 4 :], dtype=FLOAT32)
 
 
 def test_large_values_that_meet_only_small_taps(transformed):
@@ -196,7 +194,7 @@ def test_a_first_call_inside_another_librarys_capture(blocks, gpu):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=not blocks) as stream:
         x, w = (cupy.asarray(random((1, 1, n))) for n in (70_000 + 9000 * blocks, 30_000))
-        y = cupy.empty((1, 1, x.size - w.size + 1), SINGLE)
+        y = cupy.empty((1, 1, x.size - w.size + 1), FLOAT32)
         stream.begin_capture()
         dnn.conv(x, w, out=y)
         graph = stream.end_capture()
@@ -239,6 +237,6 @@ def test_threads_on_their_own_streams_and_a_capture_get_the_same_bits(gpu):
 def test_untuned_it_takes_large_filters_on_every_card(x, w, is_taken, card, monkeypatch):
     stand_in(monkeypatch)
     device = described(card)
-    operands = [placeholder(shape, SINGLE, device) for shape in (x, w)]
+    operands = [placeholder(shape, FLOAT32, device) for shape in (x, w)]
     with dnn.options(engine="kernels"):
         assert (dnn.plan(dnn.conv, *operands).engine == "kernels:fft") == is_taken

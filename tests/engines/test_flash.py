@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from anydnn.cuda.device import parse
 from anydnn.engines.engine import Kernel
 from anydnn.engines.kernels import launches
 from anydnn.engines.kernels.attention import flash, flash_launches, flash_tiling, rivals
 from anydnn.engines.kernels.attention.flash_tiling import Work
 from anydnn.select import choice
-from tests.ops.test_attention import BFLOAT16, FLOAT16, formula, masking, operands, unrounded
+from tests.ops.test_attention import formula, masking, operands, unrounded
 from tests.reference import check, torch
 from tests.samples import assert_close, on, random, values
 from tests.select.absent_gpu import described

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from anydnn.arrays.view import channels_last as channels_last_order
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Rank, Target
@@ -20,9 +21,8 @@ from anydnn.settings import Options
 from tests import formulas
 from tests.cases import KINDS, Draw, extents, filters
 from tests.reference import check, torch
-from tests.samples import DTYPES, assert_close, assert_equal, channels_last, on, random, values
+from tests.samples import assert_close, assert_equal, channels_last, on, random, values
 
-FLOAT16, BFLOAT16 = DTYPES[:2]
 TILINGS = [f"kernels:implicit_gemm_{tile}" for tile in ("64x32", "64x64", "128x64", "128x128")]
 
 

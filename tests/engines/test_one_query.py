@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
-from tests.ops.test_attention import BFLOAT16, FLOAT16, formula, masking, operands
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
+from tests.ops.test_attention import formula, masking, operands
 from tests.reference import check
 from tests.samples import assert_close, on, random, values
 from tools import op_table

@@ -27,7 +27,7 @@ from tests.samples import assert_close, assert_equal, channels_last, on, random,
 from tests.select import absent_gpu
 
 ENGINES = ["kernels:split_tf32", "kernels:split_tf32_swapped"]
-FLOAT32 = np.finfo(np.float32)
+FINFO = np.finfo(np.float32)
 
 
 def _drawn(seed, channels):
@@ -237,14 +237,14 @@ def test_the_error_is_within_twice_that_of_plain_float32(depth, either):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_products_of_extreme_numbers_are_those_of_float32(engine, either):
-    numbers = [0, 1, 0.1, 3e-20, 1e30, 1.2345678e-37, FLOAT32.max, np.inf, np.nan]
+    numbers = [0, 1, 0.1, 3e-20, 1e30, 1.2345678e-37, FINFO.max, np.inf, np.nan]
     x = np.zeros((2 * len(numbers), 64), np.float32)
     x[:, 37] = [*numbers, *np.negative(numbers)]
     x.view(np.uint32)[-1, 37] = 0x7F800001  # TF32 would cut this NaN down to inf
     with np.errstate(all="ignore"):
         expected = np.outer(x[:, 37], x[:, 37])
     actual = dnn.to_numpy(_dense(either, x, x, engine))
-    np.testing.assert_allclose(actual, expected, 4 * FLOAT32.eps, 2 * FLOAT32.smallest_subnormal)
+    np.testing.assert_allclose(actual, expected, 4 * FINFO.eps, 2 * FINFO.smallest_subnormal)
 
 
 def test_sums_of_integers_are_exact(either):

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
 from tests.samples import (
-    DTYPES,
     assert_close,
     channels_last,
     flipped,
@@ -23,7 +23,6 @@ from tests.samples import (
 )
 from tools import op_table
 
-HALF, BRAIN = DTYPES[:2]
 RESNET = {"stride": 2, "padding": 3}
 
 
@@ -38,18 +37,18 @@ def engines(x, w, **keywords):
 @pytest.mark.parametrize(
     ("x", "w", "dtype", "form", "keywords"),
     [
-        ((2, 3, 45, 37), (64, 7, 7), BRAIN, channels_last, {**RESNET, "activation": "relu"}),
-        ((2, 3, 21, 48), (64, 7, 7), BRAIN, row_major, {**RESNET, "activation": "relu"}),
-        ((3, 3, 18, 21), (107, 5, 3), BRAIN, row_major, {"stride": 2, "activation": "relu"}),
-        ((1, 3, 19, 23), (40, 15, 13), BRAIN, misaligned, {**RESNET, "activation": "relu"}),
-        ((70, 1, 5, 4), (27, 3, 3), HALF, channels_last, {"padding": 1, "activation": "gelu"}),
-        ((2, 1, 17, 30), (17, 2, 4), HALF, flipped, {"padding": ((0, 3), (2, 1)), "flip": True}),
-        ((1, 1, 31, 40), (96, 3, 3), HALF, sliced, {"stride": (3, 5), "dilation": (2, 3)}),
-        ((3, 7, 700), (33, 9), HALF, row_major, {"stride": 4, "padding": 9}),
+        ((2, 3, 45, 37), (64, 7, 7), BFLOAT16, channels_last, {**RESNET, "activation": "relu"}),
+        ((2, 3, 21, 48), (64, 7, 7), BFLOAT16, row_major, {**RESNET, "activation": "relu"}),
+        ((3, 3, 18, 21), (107, 5, 3), BFLOAT16, row_major, {"stride": 2, "activation": "relu"}),
+        ((1, 3, 19, 23), (40, 15, 13), BFLOAT16, misaligned, {**RESNET, "activation": "relu"}),
+        ((70, 1, 5, 4), (27, 3, 3), FLOAT16, channels_last, {"padding": 1, "activation": "gelu"}),
+        ((2, 1, 17, 30), (17, 2, 4), FLOAT16, flipped, {"padding": ((0, 3), (2, 1)), "flip": True}),
+        ((1, 1, 31, 40), (96, 3, 3), FLOAT16, sliced, {"stride": (3, 5), "dilation": (2, 3)}),
+        ((3, 7, 700), (33, 9), FLOAT16, row_major, {"stride": 4, "padding": 9}),
         (
             (2, 2, 7, 9, 11),
             (16, 3, 2, 3),
-            BRAIN,
+            BFLOAT16,
             channels_last,
             {"stride": (2, 1, 1), "padding": 1},
         ),
@@ -64,15 +63,15 @@ def test_values_and_filter_gradients_match_pytorch(x, w, dtype, form, keywords, 
 
 
 def test_blending_and_a_residual_go_around_the_kernels(ampere):
-    arrays = {"x": random((2, 3, 12, 14), BRAIN), "w": filters((64, 3, 7, 7), BRAIN)}
-    arrays["residual"] = random((2, 64, 6, 7), BRAIN)
+    arrays = {"x": random((2, 3, 12, 14), BFLOAT16), "w": filters((64, 3, 7, 7), BFLOAT16)}
+    arrays["residual"] = random((2, 64, 6, 7), BFLOAT16)
     check(dnn.conv, formulas.conv, arrays, wrt=("w",), blend=(2, 3), on=[(ampere, None)], **RESNET)
 
 
 @pytest.mark.parametrize("stride", [2, 1])
 @pytest.mark.parametrize("poison", [np.inf, np.nan])
 def test_what_is_not_finite_reaches_only_the_windows_that_hold_it(poison, stride, ampere):
-    x, w = random((1, 3, 20, 22), BRAIN), np.abs(filters((64, 3, 7, 7), BRAIN))
+    x, w = random((1, 3, 20, 22), BFLOAT16), np.abs(filters((64, 3, 7, 7), BFLOAT16))
     x[0, 0, 0, 0] = x[0, 0, 11, 13] = poison
     expected = dnn.conv(values(x), values(w), stride=stride)
     assert 0 < np.isfinite(expected).mean() < 1
@@ -80,19 +79,19 @@ def test_what_is_not_finite_reaches_only_the_windows_that_hold_it(poison, stride
 
 
 def test_a_cell_that_no_window_holds_stays_out_of_the_filter_gradient(ampere):
-    x, dy = random((1, 3, 20, 16), BRAIN), random((1, 64, 7, 5), BRAIN)
+    x, dy = random((1, 3, 20, 16), BFLOAT16), random((1, 64, 7, 5), BFLOAT16)
     expected = dnn.conv_backward_filter(values(dy), values(x), (64, 3, 7, 7), stride=2)
     x[:, :, -1] = x[:, :, :, -1] = np.nan
     assert_close(dnn.conv_backward_filter(*on(ampere, dy, x), (64, 3, 7, 7), stride=2), expected)
 
 
 def test_blocks_that_take_many_tiles_are_right_and_repeat_their_bits(ampere):
-    x, w = channels_last(random((24, 3, 250, 190), BRAIN)), filters((64, 3, 3, 3), BRAIN)
+    x, w = channels_last(random((24, 3, 250, 190), BFLOAT16)), filters((64, 3, 3, 3), BFLOAT16)
     y, backward = dnn.vjp(dnn.conv, *on(ampere, x, w), wrt=("w",), stride=2)
     wide = [a.astype(np.float32) for a in (dnn.to_numpy(y), x, w)]
     assert_close(y, dnn.conv(*wide[1:], stride=2))
     first, second = (values(backward(y)["w"]) for _ in range(2))
-    assert_close(first, dnn.conv_backward_filter(*wide[:2], w.shape, stride=2), dtype=BRAIN)
+    assert_close(first, dnn.conv_backward_filter(*wide[:2], w.shape, stride=2), dtype=BFLOAT16)
     assert np.array_equal(first, second)
 
 
@@ -107,7 +106,9 @@ def _planned(x, w):
 @pytest.mark.usefixtures("nvrtc")
 def test_it_declines_an_old_gpu_and_a_filter_that_does_not_fit(capability, size, is_taken):
     device = replace(op_table.h100(), capability=capability)
-    x, w = (op_table.placeholder(s, BRAIN, device) for s in [(1, 3, 64, 64), (64, 3, size, size)])
+    x, w = (
+        op_table.placeholder(s, BFLOAT16, device) for s in [(1, 3, 64, 64), (64, 3, size, size)]
+    )
     assert (_planned(x, w) == "kernels:stem") == is_taken
 
 
@@ -115,6 +116,6 @@ def test_it_declines_an_old_gpu_and_a_filter_that_does_not_fit(capability, size,
 def test_a_crop_of_a_vast_volume_is_taken():
     """Its batch and channel keep strides that no 32 bits hold."""
     shapes = (1, 1, 8, 8, 8), (16, 1, 3, 3, 3)
-    x, w = (op_table.placeholder(shape, HALF, op_table.h100()) for shape in shapes)
+    x, w = (op_table.placeholder(shape, FLOAT16, op_table.h100()) for shape in shapes)
     x.view = replace(x.view, strides=tuple(1300**power for power in (3, 3, 2, 1, 0)))
     assert _planned(x, w) == "kernels:stem"

@@ -6,22 +6,21 @@ import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from tests import formulas
 from tests.cases import filters
 from tests.reference import check
-from tests.samples import DTYPES, assert_close, channels_last, on, random, values
+from tests.samples import assert_close, channels_last, on, random, values
 from tools import op_table
-
-HALF, BRAIN = DTYPES[:2]
 
 
 @pytest.mark.parametrize(
     ("inputs", "outputs", "dtype", "activation", "has_residual"),
     [
-        (16, 96, HALF, "clipped_relu", False),
-        (144, 24, BRAIN, None, True),
-        (64, 2, BRAIN, None, False),
-        (21, 12, HALF, "swish", True),
+        (16, 96, FLOAT16, "clipped_relu", False),
+        (144, 24, BFLOAT16, None, True),
+        (64, 2, BFLOAT16, None, False),
+        (21, 12, FLOAT16, "swish", True),
     ],
 )
 def test_both_directions_match_pytorch(inputs, outputs, dtype, activation, has_residual, ampere):
@@ -39,9 +38,9 @@ def test_both_directions_match_pytorch(inputs, outputs, dtype, activation, has_r
 
 def test_warps_that_take_many_turns_keep_to_their_own_rows_and_columns(ampere):
     """Both matrices are parts of wider ones, and a NaN reaches only its own row."""
-    wide, w = random((300_001, 32), BRAIN), filters((24, 24), BRAIN)
+    wide, w = random((300_001, 32), BFLOAT16), filters((24, 24), BFLOAT16)
     wide[:, 24:] = wide[1000, 5] = np.nan
-    out = on(ampere, np.ones((len(wide), 40), BRAIN))
+    out = on(ampere, np.ones((len(wide), 40), BFLOAT16))
     with dnn.options(engine="kernels:thin"):
         dnn.dense(on(ampere, wide)[:, :24], on(ampere, w), out=out[:, 8:32])
     expected = np.ones(out.shape)
@@ -61,5 +60,5 @@ def test_warps_that_take_many_turns_keep_to_their_own_rows_and_columns(ampere):
 )
 def test_it_is_taken_for_many_rows_and_a_small_matrix(capability, shape, is_taken):
     device, (rows, inputs, outputs) = replace(op_table.h100(), capability=capability), shape
-    x, w = (op_table.placeholder((n, inputs), HALF, device) for n in (rows, outputs))
+    x, w = (op_table.placeholder((n, inputs), FLOAT16, device) for n in (rows, outputs))
     assert (dnn.plan(dnn.dense, x, w).engine == "kernels:thin") == is_taken

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 import anydnn as dnn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from anydnn.engines.cudnn import attention as cudnn_attention
 from anydnn.engines.kernels.attention.flash import backward_afresh
 from anydnn.engines.numpy import attention as numpy_engine
@@ -15,7 +16,6 @@ from tests.cases import draws
 from tests.reference import check, sight, torch
 from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
 
-FLOAT16, BFLOAT16 = DTYPES[:2]
 QKV = ("q", "k", "v")
 
 

@@ -5,10 +5,10 @@ import pytest
 
 import anydnn as dnn
 from anydnn import nn
+from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from tests import catalogue
 from tests.catalogue.draw import Draw, arrays, mapped
 from tests.samples import (
-    DTYPES,
     assert_close,
     assert_equal,
     channels_last,
@@ -18,7 +18,6 @@ from tests.samples import (
     values,
 )
 
-HALF, BRAIN = DTYPES[:2]
 SUMS = {
     "one channel": ((1, 1, 400), (1, 1, 400), 1),
     "tensor cores": ((2, 80, 5, 7), (64, 80, 5, 1), 1),
@@ -32,7 +31,7 @@ every_sum = pytest.mark.parametrize("shapes", SUMS.values(), ids=SUMS)
 both_orders = pytest.mark.parametrize("form", [row_major, channels_last])
 
 
-def _full(device, shape, value, form=row_major, dtype=HALF):
+def _full(device, shape, value, form=row_major, dtype=FLOAT16):
     return on(device, form(np.full(shape, value, dtype)))
 
 
@@ -64,11 +63,11 @@ def test_a_sum_beyond_float16_comes_back_into_range(shapes, form, x, keywords, e
 @every_sum
 @both_orders
 def test_a_bias_and_a_residual_bring_back_the_cells_that_overflow(shapes, form, device):
-    x = form(np.abs(random(shapes[0], HALF, 10)) + HALF.type(156))
-    w, bias = form(np.ones(shapes[1], HALF)), np.full(shapes[1][0], -20000, HALF)
+    x = form(np.abs(random(shapes[0], FLOAT16, 10)) + FLOAT16.type(156))
+    w, bias = form(np.ones(shapes[1], FLOAT16)), np.full(shapes[1][0], -20000, FLOAT16)
     w[::2] /= 2
     exact = dnn.conv(x.astype(float), w.astype(float), groups=shapes[2])
-    residual = form(np.full(exact.shape, -30000, HALF))
+    residual = form(np.full(exact.shape, -30000, FLOAT16))
     x, w, bias, residual = on(device, x, w, bias, residual)
     assert_close(dnn.conv(x, w, bias, groups=shapes[2]), exact - 20000)
     assert_close(dnn.conv(x, w, bias, residual=residual, groups=shapes[2]), exact - 50000)
@@ -77,8 +76,8 @@ def test_a_bias_and_a_residual_bring_back_the_cells_that_overflow(shapes, form, 
 @both_orders
 @pytest.mark.parametrize(("stride", "dilation"), [(2, 1), (2, 3), (11, 1)])
 def test_a_transposed_convolution_is_rounded_last(form, stride, dilation, device):
-    x = form(-np.abs(random((2, 40, 4, 5), HALF, 2000)))
-    w = form(np.abs(random((40, 24, 3, 3), HALF)))
+    x = form(-np.abs(random((2, 40, 4, 5), FLOAT16, 2000)))
+    w = form(np.abs(random((40, 24, 3, 3), FLOAT16)))
     steps = {"stride": stride, "dilation": dilation, "padding": 1}
     assert dnn.conv_transpose(x.astype(float), w.astype(float), **steps).min() < -70000
     for keywords in {"activation": "leaky_relu"}, {"alpha": 0.125}:
@@ -94,8 +93,8 @@ def test_alpha_lifts_a_sum_that_is_too_small_for_float16(device):
 @pytest.mark.parametrize("mode", ["zeros", "reflect"])
 @pytest.mark.parametrize("channels", [1, 64])
 def test_alpha_applies_to_gradients_before_they_are_rounded(mode, channels, device):
-    x, w = np.full((2, channels, 8, 8), 100, HALF), np.full((64, channels, 3, 3), 100, HALF)
-    dy, keywords = np.full((2, 64, 8, 8), 1000, HALF), {"padding": 1, "padding_mode": mode}
+    x, w = np.full((2, channels, 8, 8), 100, FLOAT16), np.full((64, channels, 3, 3), 100, FLOAT16)
+    dy, keywords = np.full((2, 64, 8, 8), 1000, FLOAT16), {"padding": 1, "padding_mode": mode}
     _, exact = dnn.vjp(dnn.conv, x.astype(float), w.astype(float), **keywords)
     _, backward = dnn.vjp(dnn.conv, *on(device, x, w), **keywords)
     gradients = backward(on(device, dy), alpha=2.0**-13)
@@ -104,25 +103,28 @@ def test_alpha_applies_to_gradients_before_they_are_rounded(mode, channels, devi
 
 
 def test_bfloat16_gradients_add_up_in_float32(device):
-    x, w, bias = (_full(device, shape, 1, dtype=BRAIN) for shape in [(3, 16), (8, 16), (8,)])
+    x, w, bias = (_full(device, shape, 1, dtype=BFLOAT16) for shape in [(3, 16), (8, 16), (8,)])
     y, backward = dnn.vjp(dnn.dense, x, w, bias, wrt=("w", "bias"))
-    dy = _full(device, y.shape, 0.1, dtype=BRAIN)
+    dy = _full(device, y.shape, 0.1, dtype=BFLOAT16)
     sums = {
         name: _full(device, a.shape, 0, dtype=np.float32) for name, a in backward.inputs.items()
     }
     for _ in range(512):
         backward(dy, out=sums, beta=1)
     for total in sums.values():
-        _assert_all(total, 512 * 3 * float(BRAIN.type(0.1)))
+        _assert_all(total, 512 * 3 * float(BFLOAT16.type(0.1)))
 
 
 def test_a_layers_gradients_add_up_in_float32(device):
-    layer = nn.Dense(16, 8).to(device, dtype=BRAIN)
-    y, backward = dnn.vjp(layer, _full(device, (1, 16), 1, dtype=BRAIN))
-    dy, total = _full(device, y.shape, 0.1, dtype=BRAIN), on(device, np.zeros((8, 16), np.float32))
+    layer = nn.Dense(16, 8).to(device, dtype=BFLOAT16)
+    y, backward = dnn.vjp(layer, _full(device, (1, 16), 1, dtype=BFLOAT16))
+    dy, total = (
+        _full(device, y.shape, 0.1, dtype=BFLOAT16),
+        on(device, np.zeros((8, 16), np.float32)),
+    )
     for _ in range(512):
         backward(dy, out={"weight": total}, beta=1)
-    _assert_all(total, 512 * float(BRAIN.type(0.1)))
+    _assert_all(total, 512 * float(BFLOAT16.type(0.1)))
 
 
 @both_orders
@@ -137,7 +139,7 @@ def test_float32_holds_a_gradient_that_float16_cannot(form, channels, device):
     _assert_all(backward(dy, out={"bias": dbias}, beta=1)["bias"], 2**18)
 
 
-@pytest.mark.parametrize("dtype", [HALF, BRAIN], ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("name", [name for name in catalogue.OPS if catalogue.RECORDS[name].peer])
 def test_float32_takes_any_16_bit_gradient(name, dtype, device):
     for seed in range(6 if device == "cpu" else 1):
@@ -163,7 +165,7 @@ def test_float32_takes_any_16_bit_gradient(name, dtype, device):
 
 
 def test_a_result_that_is_no_gradient_keeps_its_dtype():
-    x = np.ones((1, 1, 3), HALF)
+    x = np.ones((1, 1, 3), FLOAT16)
     with pytest.raises(dnn.DTypeError, match="out must have dtype float16, the result's; got"):
         dnn.conv(x, x, out=np.empty((1, 1, 1), np.float32))
     with pytest.raises(dnn.DTypeError, match="float16, the result's, or float32; got float64"):
