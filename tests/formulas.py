@@ -28,7 +28,13 @@ ACTIVATIONS = {
     "silu": lambda z, coef=None: F.silu(z),
     "relu6": lambda z, coef=None: F.relu6(z),
 }
-_NUMPY_MODES = {"replicate": "edge", "circular": "wrap"}
+NUMPY_MODES = {
+    "zeros": "constant",
+    "reflect": "reflect",
+    "symmetric": "symmetric",
+    "replicate": "edge",
+    "circular": "wrap",
+}
 
 
 def activation(x, kind, coef=None):
@@ -81,7 +87,7 @@ def _padded(x, pairs, mode="zeros", value=0.0):
     if mode == "zeros":
         return F.pad(x, [n for pair in reversed(pairs) for n in pair], value=value)
     for axis, pair in enumerate(pairs, 2):
-        sources = np.pad(np.arange(x.shape[axis]), pair, _NUMPY_MODES.get(mode, mode))
+        sources = np.pad(np.arange(x.shape[axis]), pair, NUMPY_MODES[mode])
         x = x.index_select(axis, torch.tensor(sources))
     return x
 

@@ -5,12 +5,11 @@ import pytest
 import scipy.signal
 
 import anydnn as dnn
+from tests import formulas
 from tests.samples import assert_close, on, random
 
-_NUMPYS = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
 
-
-@pytest.mark.parametrize("mode", _NUMPYS)
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
 @pytest.mark.parametrize(
     ("shape", "size", "padding"),
     [
@@ -24,7 +23,7 @@ def test_planes_need_no_padded_copy(shape, size, padding, mode, gpu):
     w.flat[1], x.flat[777] = 0, np.nan  # as in any convolution, that zero spreads the NaN
     keywords = {"padding": padding, "padding_mode": mode, "groups": shape[1]}
     assert dnn.plan(dnn.conv, *on(gpu, x, w), **keywords).engine == "kernels:stencil"
-    wide = np.pad(x.astype(float), [(0, 0), (0, 0), *padding], _NUMPYS[mode])
+    wide = np.pad(x.astype(float), [(0, 0), (0, 0), *padding], formulas.NUMPY_MODES[mode])
     expected = [
         [
             scipy.signal.correlate(*pair, "valid", "direct")

@@ -13,14 +13,10 @@ from tests import formulas
 from tests.captures import prepared
 from tests.cases import filters
 from tests.reference import check
-from tests.samples import assert_close, misaligned, on, random, row_major, values
+from tests.samples import assert_close, fortran, misaligned, on, random, row_major, values
 from tools import op_table
 
 ENGINE = "kernels:few_rows"
-
-
-def by_columns(w):
-    return np.asfortranarray(w)
 
 
 @pytest.mark.parametrize(
@@ -30,10 +26,10 @@ def by_columns(w):
         (7, 3080, 21, BFLOAT16, row_major, None),
         (1, 3080, 300, FLOAT16, row_major, None),
         (2, 40, 9001, FLOAT16, row_major, None),
-        (1, 776, 1208, FLOAT16, by_columns, None),
+        (1, 776, 1208, FLOAT16, fortran, None),
         (3, 9001, 37, BFLOAT16, row_major, "relu"),
-        (2, 2500, 301, BFLOAT16, by_columns, None),
-        (7, 20, 8448, FLOAT32, by_columns, "swish"),
+        (2, 2500, 301, BFLOAT16, fortran, None),
+        (7, 20, 8448, FLOAT32, fortran, "swish"),
         (4, 12, 9000, FLOAT64, misaligned, None),
         (70, 300, 1, FLOAT32, row_major, "tanh"),
     ],

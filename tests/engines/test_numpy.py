@@ -26,8 +26,7 @@ from anydnn.problems.reduce import Reduce
 from anydnn.problems.softmax import Softmax, SoftmaxBackward
 from anydnn.problems.window import Window, padded
 from anydnn.settings import Options
-
-NUMPY_MODES = dict(zip(MODES, ("constant", "reflect", "symmetric", "edge", "wrap"), strict=True))
+from tests import formulas
 
 
 def activating(x: Tensor, bias: Tensor | None, residual: Tensor | None, y: Tensor, activation):
@@ -85,15 +84,6 @@ def leaf(array):
     return torch.tensor(array.copy(), requires_grad=True)
 
 
-def torch_pad(x, padding, mode, value=0.0):
-    if mode == "zeros":
-        return F.pad(x, [n for pair in reversed(padding) for n in pair], value=value)
-    for axis, pair in enumerate(padding, 2):
-        cells = np.pad(np.arange(x.shape[axis]), pair, NUMPY_MODES[mode])
-        x = x.index_select(axis, torch.tensor(cells))
-    return x
-
-
 def draw_window(rng, dilated=True, wide_padding=True):
     """A window, and a spatial size that it fits."""
     rank = int(rng.integers(1, 4))
@@ -128,9 +118,8 @@ def test_convolution_passes_match_pytorch(rng):
     x, w = draw(rng, (n, groups * c, *spatial)), draw(rng, (groups * k, c, *window.size))
     tx, tw = leaf(x), leaf(w)
     convolve = getattr(F, f"conv{len(spatial)}d")
-    y = convolve(
-        torch_pad(tx, window.padding, mode), tw, None, window.stride, 0, window.dilation, groups
-    )
+    wide = formulas.pad(x=tx, padding=window.padding, mode=mode)
+    y = convolve(wide, tw, None, window.stride, 0, window.dilation, groups)
     dy, bias, dx_bias = (
         draw(rng, s) for s in (y.shape, (1, groups * k, *ones), (1, groups * c, *ones))
     )
@@ -150,8 +139,8 @@ def test_padding_matches_numpy(rng):
     mode = str(rng.choice(MODES))
     x = draw(rng, (2, 3, *spatial))
     dy, tx = draw(rng, (2, 3, *padded(spatial, window.padding))), leaf(x)
-    torch_pad(tx, window.padding, mode).backward(leaf(dy))
-    y = np.pad(x, ((0, 0), (0, 0), *window.padding), NUMPY_MODES[mode])
+    formulas.pad(x=tx, padding=window.padding, mode=mode).backward(leaf(dy))
+    y = np.pad(x, ((0, 0), (0, 0), *window.padding), formulas.NUMPY_MODES[mode])
     check(rng, y, Pad, x, ..., window.padding, mode)
     check(rng, tx.grad, PadBackward, dy, ..., window.padding, mode)
 
@@ -227,31 +216,13 @@ def test_elementwise_problems_broadcast_at_any_rank(rng):
     check(rng, bias * (x > 0), sloping, bias, x, ..., Activation("relu"))
 
 
-TORCH_ACTIVATIONS = {
-    "identity": lambda x: x * 1,
-    "relu": F.relu,
-    "clipped_relu": lambda x: F.hardtanh(x, 0, 1.5),
-    "leaky_relu": lambda x: F.leaky_relu(x, 1.5),
-    "elu": lambda x: F.elu(x, 1.5),
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "swish": lambda x: F.silu(1.5 * x) / 1.5,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "softplus": lambda x: F.softplus(x, 1.5, threshold=100),
-    "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
-    "hardswish": F.hardswish,
-    "mish": F.mish,
-}
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("kind", KINDS)
 def test_activations_match_pytorch_to_rounding(kind, dtype):
     activation = Activation(kind, 1.5 if KINDS[kind] else 0.0)
     x = np.r_[np.linspace(-12, 12, 4001), -1e4, 1e4, -1e30, 1e30, 0, 1.5, np.nan].astype(dtype)
     tx = leaf(x.astype(np.float64))
-    expected = TORCH_ACTIVATIONS[kind](tx)
+    expected = formulas.activation(tx, kind, activation.coef)
     expected.sum().backward()
     y, dx, bound = np.empty_like(x), np.empty_like(x), 8 * np.finfo(dtype).eps
     prepare(activating, x, None, None, y, activation)()
