@@ -106,7 +106,7 @@ def test_cudnn_is_shown_a_restatement_and_no_pass_is_left_to_the_last_resort(
 @both_orders
 @pytest.mark.parametrize(("channels", "groups"), [(1, 1), (24, 1), (36, 3)])
 def test_patches_that_take_much_memory_are_written_a_piece_at_a_time(
-    form, channels, groups, gpu, monkeypatch
+    form, channels, groups, gpu, monkeypatch, no_plans
 ):
     monkeypatch.setattr(unfolding, "_PIECE_BYTES", 0)
     keywords = {"stride": (9, 1), "padding": (12, 3), "groups": groups, "activation": "tanh"}
@@ -115,9 +115,7 @@ def test_patches_that_take_much_memory_are_written_a_piece_at_a_time(
         "w": form(filters((30, channels // groups, 13, 7), FLOAT32)),
         "residual": form(random((3, 30, 4, 39))),
     }
-    dnn.cache.clear()
     check(dnn.conv, formulas.conv, arrays, blend=(2, -1), on=[(gpu, "cudnn")], **keywords)
-    dnn.cache.clear()
 
 
 @pytest.mark.usefixtures("cudnn_library")

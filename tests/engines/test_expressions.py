@@ -8,7 +8,6 @@ import pytest
 
 import anydnn as dnn
 from anydnn.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from anydnn.cuda import compiler
 from anydnn.cuda.device import parse
 from anydnn.engines.engine import Call, Target
 from anydnn.engines.numpy import expression as numpy_expression
@@ -219,11 +218,7 @@ def test_terms_of_any_expression_may_leave_the_range_on_the_way(
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("capability", [75, 90])
-def test_the_largest_expressions_compile(capability):
-    try:
-        compiler.version()
-    except dnn.LibraryError as error:
-        pytest.skip(f"needs NVRTC: {error}")
+def test_the_largest_expressions_compile(capability, nvrtc):
     assert len(e.steps(*TANGLE)) >= 200
     shape = (64, 32, 1024)
     inputs = [Tensor.empty(shape, dtype) for dtype in (FLOAT16, BFLOAT16, FLOAT32, BOOL) * 3]
@@ -239,9 +234,8 @@ def test_the_largest_expressions_compile(capability):
     assert [choose(problem, target).name for problem in problems] == list(problems.values())
 
 
-def test_gradients_of_the_results_shape_come_from_one_problem(device, monkeypatch):
+def test_gradients_of_the_results_shape_come_from_one_problem(device, monkeypatch, no_plans):
     stated = []
-    dnn.cache.clear()
     emit = Trace.emit
     monkeypatch.setattr(Trace, "emit", lambda t, p: (stated.append(p), emit(t, p)))
     x, y, dy = (random((5, 7)) for _ in range(3))

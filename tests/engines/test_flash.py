@@ -52,10 +52,10 @@ def _arrays(case):
 
 @pytest.mark.parametrize("card", ["own", "a100", "l4", "t4"])
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients_in_each_cards_way(case, card, flashing, monkeypatch):
+def test_values_and_gradients_in_each_cards_way(case, card, ampere, flashing, monkeypatch):
     arrays, keywords = _arrays(case)
     if card != "own":
-        own, other = parse(flashing[0][0]), described(card)
+        own, other = parse(ampere), described(card)
         if flash_tiling.most_shared(other) > flash_tiling.most_shared(own):
             pytest.skip("needs more shared memory")
         monkeypatch.setattr(flash_launches, "Work", lambda role, _, *rest: Work(role, other, *rest))
@@ -82,17 +82,17 @@ def test_the_gradient_of_a_mask_alone(shape, flashing):
     check(dnn.attention, formula, arrays, wrt=("mask",), on=flashing)
 
 
-def test_a_mask_of_one_column_has_no_gradient(flashing):
-    q, k, v, mask = on(flashing[0][0], *operands(FLOAT16).values(), random((40, 1), FLOAT16))
+def test_a_mask_of_one_column_has_no_gradient(ampere, flashing):
+    q, k, v, mask = on(ampere, *operands(FLOAT16).values(), random((40, 1), FLOAT16))
     _, backward = dnn.vjp(dnn.attention, q, k, v, mask=mask)
     assert not values(backward(q)["mask"]).any()
 
 
 @pytest.mark.parametrize(("queries", "widths"), [(150, (512, 512)), (1, (576, 328))], ids=str)
-def test_wider_heads_without_gradients(queries, widths, flashing):
+def test_wider_heads_without_gradients(queries, widths, ampere, flashing):
     arrays = operands(FLOAT16, heads=(4, 1), lengths=(queries, 1100), widths=widths)
     check(dnn.attention, formula, arrays, causal="end", wrt=(), on=flashing)
-    assert "flash" in dnn.plan(dnn.attention, *on(flashing[0][0], *arrays.values())).engine
+    assert "flash" in dnn.plan(dnn.attention, *on(ampere, *arrays.values())).engine
 
 
 def test_small_weights_add_up_beside_one_that_dwarfs_them(flashing):
@@ -111,7 +111,7 @@ def test_parts_of_the_keys_may_have_peaks_far_apart(flashing):
 
 
 @pytest.mark.parametrize("data", ["normal", "positive", "wide"])
-def test_float32_is_as_accurate_as_on_the_plain_cores(data, flashing, monkeypatch):
+def test_float32_is_as_accurate_as_on_the_plain_cores(data, ampere, flashing, monkeypatch):
     arrays = operands(np.float32, 1, lengths=(300, 3000), widths=(128, 128))
     if data == "positive":
         arrays = {name: np.abs(a) for name, a in arrays.items()}
@@ -124,8 +124,8 @@ def test_float32_is_as_accurate_as_on_the_plain_cores(data, flashing, monkeypatc
 
     def errors():
         dnn.cache.clear()
-        y, backward = dnn.vjp(dnn.attention, *on(flashing[0][0], *arrays.values()))
-        found = y, *backward(on(flashing[0][0], dy)).values()
+        y, backward = dnn.vjp(dnn.attention, *on(ampere, *arrays.values()))
+        found = y, *backward(on(ampere, dy)).values()
         pairs = zip(found, expected, strict=True)
         return np.array([np.linalg.norm(values(a) - b.numpy()) for a, b in pairs])
 
@@ -136,11 +136,11 @@ def test_float32_is_as_accurate_as_on_the_plain_cores(data, flashing, monkeypatc
     assert (split < 2 * plain).all(), split / plain
 
 
-def test_tf32_takes_one_product(flashing):
+def test_tf32_takes_one_product(ampere, flashing):
     arrays = operands(np.float32, lengths=(100, 100), widths=(64, 64))
-    exact = values(dnn.attention(*on(flashing[0][0], *arrays.values())))
+    exact = values(dnn.attention(*on(ampere, *arrays.values())))
     with dnn.options(tf32=True):
-        rounded = values(dnn.attention(*on(flashing[0][0], *arrays.values())))
+        rounded = values(dnn.attention(*on(ampere, *arrays.values())))
     assert np.abs(rounded - exact).max() > 1e-5
     assert_close(rounded.astype(FLOAT16), exact)
 
@@ -183,13 +183,11 @@ def test_a_new_length_compiles_nothing(monkeypatch):
     assert kernels == known
 
 
-def test_cudnn_gets_only_the_first_sizes_of_a_layer(gpu, monkeypatch):
+def test_cudnn_gets_only_the_first_sizes_of_a_layer(ampere, monkeypatch):
     def engine(length, **keywords):
-        x = on(gpu, random((8, 2, length, 64), FLOAT16))
+        x = on(ampere, random((8, 2, length, 64), FLOAT16))
         return dnn.plan(dnn.attention, x, x, x, **keywords).engine.partition(":")[0]
 
-    if parse(gpu).capability < 80:
-        pytest.skip("needs compute capability 8.0")
     monkeypatch.setattr(rivals, "_first_sizes", {})
     monkeypatch.setattr(rivals, "_FEW_SIZES", 2)
     assert [engine(100), engine(600, lengths=[9] * 8)] == ["kernels"] * 2
@@ -198,6 +196,6 @@ def test_cudnn_gets_only_the_first_sizes_of_a_layer(gpu, monkeypatch):
     assert [engine(602), engine(600)] == ["kernels", "cudnn"]
     with dnn.options(deterministic=True):
         assert engine(600) == "kernels"
-    x = on(gpu, random((8, 2, 603, 64), FLOAT16))
+    x = on(ampere, random((8, 2, 603, 64), FLOAT16))
     monkeypatch.setattr(flash, "_build", lambda *_: pytest.fail("cuDNN should have it"))
     dnn.capture(lambda x: dnn.attention(x, x, x), x)

@@ -8,6 +8,7 @@ import pytest
 
 import anydnn as dnn
 from anydnn.cuda import replays, threads
+from tests import libraries
 from tests.ops.test_rnn import CELLS, compare, module_of
 from tests.samples import assert_close, on, random, values
 
@@ -15,7 +16,7 @@ torch = pytest.importorskip("torch")
 
 
 @pytest.fixture
-def built(gpu, monkeypatch):
+def built(gpu, monkeypatch, no_plans):
     """The graphs that replaying makes."""
     graphs, tester = [], threading.current_thread()
 
@@ -26,7 +27,6 @@ def built(gpu, monkeypatch):
 
     monkeypatch.setattr(replays, "Graph", Noted)
     monkeypatch.setattr(threads, "is_alone", lambda: threading.current_thread() is tester)
-    dnn.cache.clear()
     return graphs
 
 
@@ -44,9 +44,7 @@ def assert_as_on_the_cpu(results, x, weights, **keywords):
 
 
 def in_torch(*arrays):
-    if not torch.cuda.is_available():
-        pytest.skip("needs PyTorch with CUDA")
-    return [torch.from_numpy(a).cuda() for a in arrays]
+    return map(libraries.load("torch-gpu").put, arrays)
 
 
 @pytest.mark.parametrize("cell", CELLS)

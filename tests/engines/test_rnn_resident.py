@@ -9,6 +9,7 @@ from anydnn.engines.kernels.rnn import resident_tiling
 from anydnn.problems.recurrence import Recurrence
 from anydnn.problems.rnn import Rnn
 from anydnn.select import choice
+from tests import libraries
 from tests.ops.test_rnn import compare, module_of
 from tests.samples import assert_close, assert_equal, on, random, values
 from tests.select import absent_gpu
@@ -126,11 +127,10 @@ def test_float32_is_as_exact_as_cudnn(gpu):
 
 def test_teams_that_fill_the_gpu_repeat_their_bits_on_two_streams_and_in_a_graph(gpu):
     """Blocks that wait for each other must not start before there is room for all."""
-    if not torch.cuda.is_available():
-        pytest.skip("needs PyTorch with CUDA")
+    put = libraries.load("torch-gpu").put
     weights = dnn.RNNWeights("lstm", 8, 600, rng=0)
-    weights = weights.with_flat(torch.from_numpy(weights.flat).cuda())
-    x = torch.from_numpy(random((50, 12, 8))).cuda()
+    weights = weights.with_flat(put(weights.flat))
+    x = put(random((50, 12, 8)))
 
     def train(engine="kernels:resident"):
         with dnn.options(engine=engine):
