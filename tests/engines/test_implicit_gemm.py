@@ -15,7 +15,6 @@ from anydnn.engines.kernels.conv.implicit_gemm_products import products
 from anydnn.problems import conv
 from anydnn.problems.activation import Activation
 from anydnn.problems.problem import Tensor
-from anydnn.problems.window import Window
 from anydnn.select.routes import Search
 from anydnn.settings import Options
 from tests import formulas
@@ -106,8 +105,7 @@ def test_it_comes_first_only_where_it_beats_cudnn(shape, activation, rank, profi
     rows, inputs, outputs = shape
     shapes = (rows, inputs, 1), (outputs, inputs, 1), (rows, outputs, 1)
     x, w, y = (Tensor.empty(shape, FLOAT16) for shape in shapes)
-    geometry = conv.Geometry(Window((1,), (1,), (1,), ((0, 0),)))
-    problem = conv.Conv(x, w, None, None, y, geometry, Activation(activation))
+    problem = conv.Conv(x, w, None, None, y, conv.PRODUCT, Activation(activation))
     routes = Search(
         problem, Target(Device.from_profile(profile), Options(engine="kernels"))
     ).routes()

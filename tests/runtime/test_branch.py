@@ -5,10 +5,9 @@ import numpy as np
 import anydnn as dnn
 from anydnn import nn
 from anydnn.engines.engine import Call, Kernel
-from anydnn.problems.conv import ConvBackwardFilter, Geometry
+from anydnn.problems.conv import PRODUCT, ConvBackwardFilter
 from anydnn.problems.elementwise import Copy, Fill
 from anydnn.problems.problem import Tensor
-from anydnn.problems.window import Window
 from anydnn.runtime import branch
 from anydnn.runtime.schedule import Schedule, Step
 from tests.samples import assert_equal, on, random, values
@@ -19,7 +18,7 @@ def _tensors(count):
 
 
 def _gradient(dy, x, dw):
-    return ConvBackwardFilter(dy, x, dw, Geometry(Window((1,), (1,), (1,), ((0, 0),))))
+    return ConvBackwardFilter(dy, x, dw, PRODUCT)
 
 
 def test_it_is_joined_before_its_result_is_used_or_an_operand_changes():

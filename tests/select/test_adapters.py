@@ -5,9 +5,8 @@ import pytest
 
 import anydnn as dnn
 from anydnn.cuda.device import CPU
-from anydnn.problems.conv import Conv, Geometry
+from anydnn.problems.conv import PRODUCT, Conv
 from anydnn.problems.problem import Tensor
-from anydnn.problems.window import Window
 from anydnn.select import adapters
 from tests import formulas
 from tests.cases import filters
@@ -80,6 +79,6 @@ def test_an_empty_problem_needs_no_engine(device):
 @pytest.mark.usefixtures("low_limit")
 def test_items_that_interleave_are_not_cut_one_by_one():
     x = Tensor.empty((100, 4, 3), np.dtype("f4"), (1, 2, 0))
-    w, one_tap = Tensor.empty((4, 4, 1), x.dtype), Window((1,), (1,), (1,), ((0, 0),))
-    forms = adapters.forms(Conv(x, w, None, None, x.like(), Geometry(one_tap)), CPU)
+    w = Tensor.empty((4, 4, 1), x.dtype)
+    forms = adapters.forms(Conv(x, w, None, None, x.like(), PRODUCT), CPU)
     assert len(next(form for form in forms if form.label == "+split").problems) == 3

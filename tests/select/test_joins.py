@@ -8,13 +8,12 @@ import pytest
 import anydnn as dnn
 from anydnn import nn
 from anydnn.graph import op
-from anydnn.problems.conv import Conv, Geometry
+from anydnn.problems.conv import PRODUCT, Conv
 from anydnn.problems.conv_norm import ConvAndNormalize
 from anydnn.problems.elementwise import Copies, Copy
 from anydnn.problems.norm import Formula, Normalize
 from anydnn.problems.problem import Blend, Tensor
 from anydnn.problems.reduce import ApplyAndSum
-from anydnn.problems.window import Window
 from anydnn.runtime.work import Task
 from anydnn.select import choice
 from anydnn.select.joins import joined
@@ -140,7 +139,7 @@ def test_a_batch_norm_gets_its_statistics_from_a_free_channels_last_layer(
 ):
     shapes = (64, 64, 500), (128, 64, 1), (64, 128, 500)
     x, w, z = (Tensor.empty(shape, np.dtype(np.float16), order) for shape in shapes)
-    conv = Conv(x, w, None, None, z, Geometry(Window((1,), (1,), (1,), ((0, 0),))))
+    conv = Conv(x, w, None, None, z, PRODUCT)
     norm = Normalize(x=z, y=z.like(), formula=Formula((0, 2), 1e-5))
     tasks = Task(conv, options, True), Task(norm, Options(), True)
     kinds = [type(step.problem) for step in choice.steps(tasks, op_table.h100()).steps]

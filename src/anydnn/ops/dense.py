@@ -12,12 +12,11 @@ from anydnn.ops.conv_passes import Convolution
 from anydnn.ops.epilogue import Epilogue
 from anydnn.problems import checks
 from anydnn.problems.activation import Activation
-from anydnn.problems.conv import Geometry
+from anydnn.problems.conv import PRODUCT
 from anydnn.problems.layout import Layout
 from anydnn.problems.problem import Tensor
-from anydnn.problems.window import Window
 
-ONE_TAP = Convolution(Geometry(Window((1,), (1,), (1,), ((0, 0),))), Layout(False), flip=False)
+ONE_TAP = Convolution(PRODUCT, Layout(False), flip=False)
 
 
 @op(linear=("x", "w"))

@@ -7,18 +7,15 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.graph.trace import Trace
 from anydnn.problems.activation import IDENTITY
-from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
+from anydnn.problems.conv import PRODUCT, Conv, ConvBackwardData, ConvBackwardFilter
 from anydnn.problems.elementwise import Apply
 from anydnn.problems.problem import Tensor
 from anydnn.problems.recurrence import NOTES, Recurrence, RecurrenceBackward, Trim
 from anydnn.problems.reduce import Reduce
 from anydnn.problems.rnn import Gradients, Rnn
-from anydnn.problems.window import Window
 
 LayerRule = Callable[[Trace, Gradients], None]
 """States a backward pass."""
-
-_PRODUCT = Geometry(Window((1,), (1,), (1,), ((0, 0),)))
 
 
 def kept(t: Trace, shape: Shape, dtype: dtypes.DType) -> Tensor:
@@ -44,7 +41,7 @@ def step_by_step(t: Trace, p: Rnn, whole: Rnn, index: int) -> LayerRule:
         z, x = Tensor.empty((*each, gates, hidden), dtype), _rows(t, p.x)
         for d in range(directions):
             out = _rows(t, z.select(0, d))
-            t.assist(Conv(x, _matrix(w["weight_ih"], d), None, None, out, _PRODUCT))
+            t.assist(Conv(x, _matrix(w["weight_ih"], d), None, None, out, PRODUCT))
     notes = t.saved((*each, NOTES[network.cell], hidden), wide) if t.wants() else None
     previous = t.saved((*each, network.state_size), dtype) if t.wants("weights") else None
     unprojected = t.saved((*each, hidden), dtype) if previous and network.projection else None
@@ -119,7 +116,7 @@ def _input_gradient(t: Trace, dz: Tensor, weight_ih: Tensor | None, dx: Tensor) 
     for d, term in enumerate(terms):
         out = t.writing(term, _as_rows(term.shape))
         slopes = _rows(t, dz.select(0, d))
-        t.assist(ConvBackwardData(slopes, _matrix(weight_ih, d), None, out, _PRODUCT))
+        t.assist(ConvBackwardData(slopes, _matrix(weight_ih, d), None, out, PRODUCT))
     if directions > 1:
         t.assist(Apply.activation(IDENTITY, tuple(terms), dx))
 
@@ -134,7 +131,7 @@ def _weight_gradient(t: Trace, slopes: Tensor | None, inputs: Tensor | None, dw:
         return
     for d in range(dw.shape[0]):
         left, right = (_rows(t, factor.select(0, d)) for factor in (slopes, inputs))
-        t.assist(ConvBackwardFilter(left, right, _matrix(dw, d), _PRODUCT))
+        t.assist(ConvBackwardFilter(left, right, _matrix(dw, d), PRODUCT))
 
 
 def _as_rows(shape: Shape) -> Shape:

@@ -47,6 +47,10 @@ class Geometry:
         return x.staging((*x.shape[:2], *padded(x.shape[2:], self.window.padding)), x.order)
 
 
+PRODUCT = Geometry(Window((1,), (1,), (1,), ((0, 0),)))
+"""Of a matrix product, on tensors whose one spatial axis has the filter's single tap."""
+
+
 def parse(
     names: Names,
     x: Shape,
