@@ -12,7 +12,7 @@ from anydnn.cuda.device import CPU, Device, gpu
 from anydnn.errors import ArgumentError, DTypeError
 
 CUDA = 2
-_HOST = (1, 3)  # plain and pinned
+HOST = (1, 3)  # plain and pinned
 _DEVICE = (CUDA, 13)  # plain and managed
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _READ_ONLY, _COPIED = 1, 2
@@ -64,7 +64,7 @@ class Borrowed(NamedTuple):
 def borrow(array: Any) -> Borrowed:
     """Describe `array`. On a GPU its data is ready in the order of the default stream."""
     kind, index = array.__dlpack_device__()
-    if kind not in _HOST + _DEVICE:
+    if kind not in HOST + _DEVICE:
         raise ArgumentError(f"is on DLPack device type {kind}; use the CPU or a CUDA GPU")
     stream = streams.LEGACY if kind in _DEVICE else None
     try:

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from anydnn.arrays import dlpack
 from anydnn.arrays.dtypes import DType
 from anydnn.arrays.numpy import NumPy
 from anydnn.arrays.placeholder import Placeholder
 from anydnn.errors import ArgumentError, DTypeError
-
-_DLPACK_HOSTS = (1, 3)  # plain and pinned memory
 
 
 class HostData:
@@ -47,7 +46,7 @@ def integers(name: str, value: Any) -> Any:
         value = np.zeros(value.shape, value.dtype)
     if not isinstance(value, list | tuple | range):
         where = getattr(value, "__dlpack_device__", None)
-        if where is None or where()[0] not in _DLPACK_HOSTS:
+        if where is None or where()[0] not in dlpack.HOST:
             return value
     try:
         values = np.asarray(value)
