@@ -20,8 +20,8 @@ public functions, {} pass in full, {} pass on the outputs that anydnn returns, a
 other {} ask for something that anydnn does not offer, and are listed under their reasons.
 
 anydnn does not run ONNX models. The cases are an independent check of its results, by ONNX's own
-comparison and tolerances. The translation reshapes, transposes and slices, and does none of the
-arithmetic. It also carries the integers of `Pad` in float64. A case is excluded by a rule on its
+comparison and tolerances. The translation reshapes, transposes, mirrors and slices, renumbers the
+indices of `MaxPool`, and does none of the arithmetic. A case is excluded by a rule on its
 attributes and inputs, before it runs.
 
 `pytest tests/conformance` runs the cases on each device that is present.

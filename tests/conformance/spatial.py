@@ -48,11 +48,16 @@ def _causal_conv(ops, x, w, bias=None, state=None, *, activation="none", dilatio
     return [y, x[..., x.shape[2] - reach :]]
 
 
-@operator("MaxPool", "max_pool")
+@operator("MaxPool", "max_pool", any_dtype=True)
 def _max_pool(ops, x, *, kernel_shape, ceil_mode=0, storage_order=0, **window):
-    geometry = _geometry(x, kernel_shape, **window)
-    y = ops.max_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), **geometry)
-    return [y, "`max_pool` does not return indices"]
+    geometry = _geometry(x, kernel_shape, **window) | {"ceil_mode": bool(ceil_mode)}
+    y = ops.max_pool(x, kernel_shape, **geometry)
+    _, indices = ops.max_pool(x, kernel_shape, return_indices=True, **geometry)
+    # ONNX numbers the cells of all channels together, and those of one in either order.
+    cells = np.arange(x.size).reshape(*x.shape[:2], *x.shape[2:][:: -1 if storage_order else 1])
+    cells = cells.transpose(0, 1, *range(x.ndim - 1, 1, -1)) if storage_order else cells
+    planes = (a.reshape(*x.shape[:2], -1) for a in (cells, indices))
+    return [y, np.take_along_axis(*planes, 2).reshape(y.shape)]
 
 
 @operator("AveragePool", "avg_pool")
@@ -69,18 +74,15 @@ operator("GlobalAveragePool", "avg_pool")(lambda ops, x: ops.avg_pool(x, x.shape
 
 @operator("Pad", "pad", any_dtype=True)
 def _pad(ops, x, pads, value=None, axes=None, *, mode="constant"):
-    exclude_if(mode == "constant" and value, "`pad` has no constant but zero")
     pairs = [(0, 0)] * x.ndim
     for axis, pair in zip(
         range(x.ndim) if axes is None else axes, _pairs(pads.tolist()), strict=True
     ):
         pairs[axis] = pair
     exclude_if(np.min(pairs) < 0, "`pad` takes no negative padding")
-    mode = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}.get(mode, mode)
-    assert pairs[:2] == [(0, 0), (0, 0)]
-    # ONNX has only integer cases for most modes. Padding just moves values, so floats carry them.
-    carried = x.astype(np.float64) if x.dtype.kind == "i" else x
-    return ops.pad(carried, pairs[2:], mode=mode).astype(x.dtype)
+    mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+    assert pairs[0] == (0, 0)
+    return ops.pad(x[:, None], pairs[1:], mode=mode, value=value)[:, 0]
 
 
 @operator("Resize", "resize")
