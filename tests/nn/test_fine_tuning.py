@@ -27,9 +27,13 @@ def _inner(model, gradients):
     return sum((own[name].astype("float32") * g).sum() for name, g in gradients.items())
 
 
-@captures
 @pytest.mark.parametrize(
-    ("kind", "other"), [("SGD", {"momentum": 0.5}), ("AdamW", {"betas": (0.5, 0.9), "eps": 1e-3})]
+    ("wrap", "kind", "other"),
+    [
+        (lambda f: f, "SGD", {"momentum": 0.5}),
+        (dnn.capture, "AdamW", {"betas": (0.5, 0.9), "eps": 1e-3}),
+    ],
+    ids=["eager", "captured"],
 )
 def test_a_network_follows_pytorch_with_groups_accumulation_and_unfreezing(
     device, wrap, kind, other
@@ -284,3 +288,24 @@ def test_a_copy_of_an_optimizer_goes_on_by_itself():
             optimizer.step(gradients), ema.update()
     for one, other in zip(*pairs, strict=True):
         assert_same_bits(*(getattr(x, "_state", None) or x.state_dict() for x in (one, other)))
+
+
+def test_captured_gradients_see_the_steps_and_the_scale_of_an_optimizer_outside(device):
+    found, x = [], dnn.to_device(random((4, 8, 4, 4), np.float16), device)
+    for wrap in (lambda f: f), dnn.capture:
+        model = nn.Sequential(nn.Conv(8, 8, (3, 3), rng=0), nn.BatchNorm(8).freeze())
+        optimizer = nn.SGD(model.to(device, dtype="float16"), 0.3, loss_scale="dynamic")
+        gradients = wrap(optimizer.value_and_grad(lambda model: (model(x) ** 2).mean()))
+        for _ in range(8):
+            optimizer.step(gradients(model)[1])
+        assert 0 < optimizer.steps < 8
+        found.append(model[0].weight)
+    assert_near(*found, 1e-2)
+
+
+def test_steps_that_need_much_scratch_repeat(device):
+    model, gradient = Bag(device, a=np.zeros((600, 600), np.float32)), random((600, 600))
+    optimizer = nn.SGD(model, 1, clip_norm=1e9)
+    for _ in range(3):
+        optimizer.step(moved(device, {"a": np.asfortranarray(gradient)}))
+    assert_near(model.a, -3 * gradient, 1e-6)

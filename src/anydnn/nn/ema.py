@@ -77,8 +77,8 @@ class EMA(Follower):
 
     def update(self) -> None:
         """Move the averages toward the model's values. It may be part of a captured function."""
-        held, decay = self._refresh(), as_operand(self._decay)
-        held.shortcuts.call(update.average, (), [decay], partial(self._arguments, held, decay))
+        held = self._refresh()
+        held.shortcuts.call(update.average, (), [], partial(self._arguments, held))
 
     def state_dict(self) -> dict[str, Any]:
         """The model's `state_dict`, with the averages in place of its floating-point arrays.
@@ -100,10 +100,10 @@ class EMA(Follower):
         """The counts are the optimizer's, so only whether it has any is kept."""
         return super()._apart() | {"_counts": None if self._counts is None else True}
 
-    def _arguments(self, held: Held, decay: Any) -> Arguments:
+    def _arguments(self, held: Held) -> Arguments:
         rows = {n: (a, held.masters.get(n), self._state[n]) for n, a in held.arrays.items()}
         table = update.Table(update.AVERAGED, rows)
-        return {"table": table, "decay": decay, "counts": self._counts}
+        return {"table": table, "decay": as_operand(self._decay), "counts": self._counts}
 
     def _places(self) -> dict[str, Place]:
         return {names[0]: place for place, names in self._model._aliases(Layer._floats)}

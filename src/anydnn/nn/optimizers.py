@@ -131,14 +131,15 @@ class Optimizer(Follower):
         if not isinstance(gradients, Mapping):
             raise DTypeError(f"{kind}: gradients must be a dict; got {type(gradients).__name__}")
         scaling.check(kind, gradients, "scale" in self._state)
-        if unknown := gradients.keys() - held.arrays.keys() - {"x"}:
-            self._refuse({name: gradients[name] for name in unknown})
         given = {name: g for name in held.arrays if (g := gradients.get(name)) is not None}
+        if len(gradients) > len(given) and (
+            others := gradients.keys() - held.arrays.keys() - {"x"}
+        ):
+            self._refuse({name: gradients[name] for name in others})
         if not given:
             raise ArgumentError(f"{kind}: got the gradient of no parameter; see the wrt of vjp")
-        lr = as_operand(self._lr)
-        arguments = partial(self._arguments, held.arrays, given, lr)
-        held.shortcuts.call(update.step, tuple(given), [lr, *given.values()], arguments)
+        arguments = partial(self._arguments, held.arrays, given)
+        held.shortcuts.call(update.step, list(given), list(given.values()), arguments)
 
     def __repr__(self) -> str:
         return f"<{self._method.kind} with lr={self.lr} after {self.steps} steps>"
@@ -148,7 +149,7 @@ class Optimizer(Follower):
         """What the two are called, whether or not it has them."""
         return "momentum_buffer" if self._method.kind == "SGD" else "exp_avg", "exp_avg_sq"
 
-    def _arguments(self, parameters: dict[str, Any], given: dict[str, Any], lr: Any) -> Arguments:
+    def _arguments(self, parameters: dict[str, Any], given: dict[str, Any]) -> Arguments:
         """For `update.step`. A parameter that has a sum takes part even with no new gradient."""
         state, roles = self._state, ("master", *self._moments, "sum")
         chosen = parameters if "summed" in state else given
@@ -161,7 +162,7 @@ class Optimizer(Follower):
             update.STEPPED, rows, (places, tuple(self._settings[p] for p in places))
         )
         shared = {name: state.get(name) for name in ("steps", "counts", "summed", "scale")}
-        return {"table": table, "lr": lr, **shared, "method": self._method}
+        return {"table": table, "lr": as_operand(self._lr), **shared, "method": self._method}
 
     def _refuse(self, others: dict[str, Any]) -> None:
         """Unless these are the gradients of inputs or of empty parameters."""

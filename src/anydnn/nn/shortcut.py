@@ -4,16 +4,19 @@ A plain call reads, hashes and checks every operand, which for an optimizer's st
 longer than the GPU takes to run it. Here that is done once for the arrays that stay.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from anydnn.arrays import tracers
+from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.array import Array
+from anydnn.arrays.host import LiveData
 from anydnn.arrays.operands import Reading
+from anydnn.arrays.view import View
 from anydnn.cuda import memory
 from anydnn.engines.engine import Call, Kernel
 from anydnn.errors import ArgumentError
@@ -26,22 +29,28 @@ from anydnn.runtime.schedule import Step
 from anydnn.runtime.work import Work
 
 _MOST_KINDS = 8
+_KEPT_SCRATCH = 1 << 20
+"""The most bytes of scratch that are kept between calls, which saves allocating them."""
 
 
 class Shortcuts:
     """For calls of ops that have no result."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, _Bound | None] = {}
+        self._known: deque[tuple[object, _Bound | None]] = deque(maxlen=_MOST_KINDS)
+        """Not a dict, as hashing a key would take longer than comparing it."""
 
     def call(
         self,
         function: Callable[..., None],
-        kind: Hashable,
+        kind: object,
         varying: list[Any],
         arguments: Callable[[], Arguments],
     ) -> None:
-        """``function(**arguments())``. Calls of one `kind` differ only in the inputs `varying`."""
+        """``function(**arguments())``. Calls of one `kind` differ only in the inputs `varying`.
+
+        The `LiveData` of the first is drawn again for the others.
+        """
         if tracers.is_transforming():
             raise ArgumentError(
                 "an optimizer or an EMA cannot write in place inside JAX's transformations. Pass "
@@ -52,31 +61,32 @@ class Shortcuts:
         except Exception:  # the plain call has the message
             reading = None
         key = reading and (kind, reading.key)
-        if reading and (bound := self._known.get(key)):
-            bound.run(reading)
+        found = [bound for known, bound in self._known if known == key]
+        if reading and found and found[0]:
+            found[0].run(reading)
             return
-        given = arguments()
-        function(**given)
-        if reading and key not in self._known and len(set(map(id, varying))) == len(varying):
-            if len(self._known) == _MOST_KINDS:
-                del self._known[next(iter(self._known))]
-            self._known[key] = _bind(function, given, varying)
+        function(**(given := arguments()))
+        if reading and not found and len(set(map(id, varying))) == len(varying):
+            self._known.appendleft((key, _bind(function, given, varying)))
 
 
 def _bind(function: object, arguments: Arguments, varying: list[Any]) -> "_Bound | None":
     """None unless the other operands keep their addresses and need no ordering of streams."""
     op = BY_FUNCTION[function]
     reading = op.read(arguments)
-    slots = {id(a): slot for slot, a in enumerate(a for a in reading.arrays if a is not None)}
+    arrays = [array for array in reading.arrays if array is not None]
+    slots = {id(array): slot for slot, array in enumerate(arrays)}
     changing = [slots[id(array)] for array in varying]
-    fixed = sorted(set(range(len(reading.holders))) - set(changing))
-    arrays = [reading.holders[slot] for slot in fixed]
-    are_ours = all(type(a) is Array and isinstance(a._owner, memory.Own) for a in arrays)
-    if (are_ours and len({a.stream for a in arrays}) == 1) or all(
-        type(a) is np.ndarray and id(a) in slots for a in arrays
-    ):
-        return _Bound(op.planned(arguments, reading, Blend.NONE).program, reading, changing, fixed)
-    return None
+    fixed = sorted(set(range(len(arrays))) - set(changing))
+    if not all(_stays(arrays[slot], reading.holders[slot]) for slot in fixed):
+        return None
+    return _Bound(op.planned(arguments, reading, Blend.NONE).program, reading, changing, fixed)
+
+
+def _stays(array: Any, holder: Any) -> bool:
+    if type(array) is Array:
+        return isinstance(array._owner, memory.Own) and not array.stream
+    return array is holder and type(array) in (np.ndarray, LiveData)
 
 
 @dataclass(frozen=True)
@@ -95,43 +105,53 @@ class _Bound:
     def __init__(
         self, inner: Program, reading: Reading, changing: list[int], fixed: list[int]
     ) -> None:
-        self._guard, schedule = inner.guard, inner.schedule
-        self._holders = [reading.holders[slot] for slot in fixed]
-        self._pointers = [reading.pointers[slot] for slot in fixed]
+        schedule, device = inner.schedule, inner.device
         named, libraries = list(inner.operands.tensors.items()), inner.operands.libraries
-        outer = [fixed[0], *changing]
-        has_scratch = bool(schedule.scratch_size)
-        order = [*fixed, *outer, *[len(named)] * has_scratch]
-        sources = {slot: index for index, slot in enumerate(order)}
-        self._arranged = itemgetter(*(sources[slot] for slot in range(len(sources))))
-        """From the fixed addresses, then the outer program's, to the inner one's."""
-
+        holders = [reading.holders[slot] for slot in fixed]
+        addresses = [reading.pointers[slot] for slot in fixed]
+        live = [reading.holders[slot] for slot in inner.operands.live]
         slots = set(inner.guard.slots)
         written = [(i, *named[s], libraries[s]) for i, s in enumerate(fixed) if s in slots]
-        writes = Writes(written)
-        spans = sorted(np.add(self._pointers[i], t.extent).tolist() for i, _, t, _ in written)
+        writes, outer, size = Writes(written), [fixed[0], *changing], schedule.scratch_size
+        order = [*fixed, *outer, len(named)]
+        if size <= _KEPT_SCRATCH:
+            with device.active():
+                scratch, address = libraries[fixed[0]].allocator(_bytes(size), device)(0)
+            holders, addresses = [*holders, scratch], [*addresses, address]
+            order, size = [*fixed, len(named), *outer], 0
+        sources = {slot: index for index, slot in enumerate(order)}
+        arranged = itemgetter(*(sources[slot] for slot in range(len(sources))))
+
+        def launch(pointers: Sequence[int], call: Call) -> None:
+            """It does not refer to `self`, as a cycle would keep the arrays until a collection."""
+            for data in live:
+                data.values[:] = data.draw()
+            writes.announce(holders, addresses)
+            schedule.launch(arranged((*addresses, *pointers)), call)
+
+        tensors = dict(named[slot] for slot in outer)
+        operands = Operands(tensors, [libraries[slot] for slot in outer], device, 0, [])
+        step = Step(_Inner(tuple(tensors.values())), Kernel(launch, size))
+        self._outer = Program(Work(), operands, libraries[fixed[0]], lambda _: ("", [step]))
+        self._lead = holders[0]
+        self._guard, self._addresses, self._arranged = inner.guard, addresses, arranged
+        spans = sorted(np.add(addresses[i], t.extent).tolist() for i, _, t, _ in written)
         starts, stops = np.transpose(spans)
         self._starts = np.append(starts, np.iinfo(np.int64).max)
         self._stops = np.maximum.accumulate(stops)
         self._extents = np.transpose([named[slot][1].extent for slot in changing])
-
-        tensors = dict(named[slot] for slot in outer)
-        live = [index for index, slot in enumerate(outer) if slot in inner.operands.live]
-        operands = Operands(tensors, [libraries[slot] for slot in outer], inner.device, 0, live)
-        holders, addresses, arranged = self._holders, self._pointers, self._arranged
-
-        def launch(pointers: Sequence[int], call: Call) -> None:
-            """It does not refer to `self`, as a cycle would keep the arrays until a collection."""
-            writes.announce(holders, addresses)
-            schedule.launch(arranged((*addresses, *pointers)), call)
-
-        kernel = Kernel(launch, schedule.scratch_size)
-        step = Step(_Inner(tuple(tensors.values())), kernel)
-        self._outer = Program(Work(), operands, libraries[fixed[0]], lambda _: ("", [step]))
+        self._apart: list[int] = []
+        """The varying addresses that last met nothing that is written."""
 
     def run(self, varying: Reading) -> None:
-        pointers = [self._pointers[0], *varying.pointers]
-        lows, highs = self._extents + varying.pointers
-        if (self._starts[self._stops.searchsorted(lows, "right")] < highs).any():
-            self._guard.refuse_overlap(self._arranged((*self._pointers, *pointers, 0)))
-        self._outer.run([self._holders[0], *varying.holders], pointers, 1.0, 0.0)
+        pointers = [self._addresses[0], *varying.pointers]
+        if varying.pointers != self._apart:
+            lows, highs = self._extents + varying.pointers
+            if np.count_nonzero(self._starts[self._stops.searchsorted(lows, "right")] < highs):
+                self._guard.refuse_overlap(self._arranged((*self._addresses, *pointers, 0)))
+            self._apart = varying.pointers
+        self._outer.run([self._lead, *varying.holders], pointers, 1.0, 0.0)
+
+
+def _bytes(count: int) -> View:
+    return View((max(count, 1),), (1,), dtypes.UINT8)

@@ -1,7 +1,6 @@
 """Neighbouring tasks that a GPU runs faster as one."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from anydnn.arrays import dtypes
@@ -19,11 +18,13 @@ from anydnn.problems.sampling import (
     GridSampleBackwardData,
     GridSampleBackwardGrid,
 )
+from anydnn.problems.update import Average, Update
 from anydnn.runtime.footprints import overlap
 from anydnn.runtime.work import Task
 
 _LEAST_TERMS = 16
 """Of each sum. With fewer, the partial sums are about as much to read as the terms."""
+_WITH_LAUNCH: dict[type, str] = {Dropout: "key", Update: "lr", Average: "decay"}
 _MOST_COPIES = 8
 _FEW_ROWS = 4
 
@@ -57,16 +58,13 @@ def _both(first: Task, second: Task) -> Task | None:
 
 
 def without_uploads(tasks: Iterable[Task]) -> list[Task]:
-    """For launches that are made afresh in each call: a dropout takes its key with its launch."""
+    """For launches that are made afresh in each call, and so can take a seed or a rate along."""
     found: list[Task] = []
     for task in tasks:
         before, problem = found[-1].problem if found else None, task.problem
-        if (
-            isinstance(before, Upload)
-            and isinstance(problem, Dropout)
-            and _is_same(before.y, problem.key)
-        ):
-            found[-1] = task._replace(problem=replace(problem, key=before.x))
+        name = _WITH_LAUNCH.get(type(problem))
+        if name and isinstance(before, Upload) and _is_same(before.y, problem.tensors[name]):
+            found[-1] = task._replace(problem=problem.replacing({name: before.x}))
         else:
             found.append(task)
     return found

@@ -1,14 +1,14 @@
 // A step of the moving averages of many tensors, with a block for each chunk.
 #include "chunks.cuh"
 
-template <int N, class D>
+template <int N, class Number>
 __global__ void average(const __grid_constant__ Pointers<N> values,
                         const __grid_constant__ Pointers<N> masters,
-                        const __grid_constant__ Pointers<N> averages, const D* decay,
-                        const int* gate, Scale, const __grid_constant__ Table<N> table) {
+                        const __grid_constant__ Pointers<N> averages, Number decay, const int* gate,
+                        Scale, const __grid_constant__ Table<N> table) {
   if (gate && !*gate) return;
   int index = table.find();
-  D kept = *decay, taken = 1 - kept;
+  auto kept = number(decay), taken = 1 - kept;
   each_share(table.entry[index], [&]<class S>(S share) {
     using T = typename S::T;
     using A = Wide<T>;

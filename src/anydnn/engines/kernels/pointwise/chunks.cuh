@@ -3,6 +3,7 @@
 // A block takes one chunk of one tensor, which it finds by bisection in a table among the kernel's
 // parameters. All arrays of a tensor are packed in one order, so they are walked as flat arrays.
 #pragma once
+#include "inputs.cuh"
 #include "teams.cuh"
 
 constexpr int kChunk = 4096, kWidth = 4, kPacks = kChunk / kWidth / kBlock;
@@ -66,6 +67,12 @@ inline void each_share(Entry entry, Work work) {
   if (entry.type == 1) share_out<bfloat16>(entry, work);
   if (entry.type == 2) share_out<float>(entry, work);
   if (entry.type == 3) share_out<double>(entry, work);
+}
+
+// The one number of an `Inputs`, which lies in memory or has come with the launch.
+template <class Source>
+inline auto number(const Inputs<Source>& input) {
+  return Source::template read<1>(input.data[0], 0)[0];
 }
 
 // The master, unless something has since written another value into the 16-bit parameter.

@@ -147,10 +147,10 @@ inline Rates<A> rates_of(const Method& method, const Setting& own, double2 gain,
           A(method.is_adam ? lr / (1 - power(own.momentum, t)) : lr)};
 }
 
-template <int N, class L>
+template <int N, class Number>
 __global__ void __launch_bounds__(N)
-    advance(const L* lr, const double* squares, int* steps, int* summed, Counts* counts,
-            float* scale, Row* rows, Scale, const __grid_constant__ Method method,
+    advance(Number lr, const double* squares, int* steps, int* summed, Counts* counts, float* scale,
+            Row* rows, Scale, const __grid_constant__ Method method,
             const __grid_constant__ Settings<N> settings) {
   Counts old = *counts;
   double factor = scale ? *scale : 1;
@@ -164,8 +164,8 @@ __global__ void __launch_bounds__(N)
     if (is_due && is_finite && terms) {
       int t = ++steps[own.place];
       double2 gain = gains(1 / (method.accumulate * factor), method.clip_norm, squares);
-      row.doubles = rates_of<double>(method, own, gain, *lr, t);
-      row.floats = rates_of<float>(method, own, gain, *lr, t);
+      row.doubles = rates_of<double>(method, own, gain, number(lr), t);
+      row.floats = rates_of<float>(method, own, gain, number(lr), t);
     }
   }
   if (!method.is_last) return;

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from anydnn.arrays import dtypes
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.kernels.inputs import sources, with_immediates
 from anydnn.engines.kernels.launches import Launch, assemble, blocks
 from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Tensor
@@ -20,8 +21,8 @@ from anydnn.problems.update import (
     Update,
 )
 
-_CAPACITIES = (64, 256, 512)
-"""Of a table. At 56 bytes an entry, the least fits 4 KB of kernel parameters, and all fit 32 KB."""
+_CAPACITIES = (16, 64, 256, 512)
+"""Of a table. At 56 bytes an entry, 64 fit 4 KB of kernel parameters, and all fit 32 KB."""
 _KINDS = ("float16", "bfloat16", "float32", "float64")
 _ENTRY, _SETTING, _METHOD = map(struct.Struct, ("qiBBBx", "5d2i", "3d7i4x"))
 _ROW_BYTES = 160
@@ -39,7 +40,7 @@ class _Batch(NamedTuple):
 
 
 def _batches(target: Target, *columns: Sequence[Tensor | None]) -> Iterator[_Batch]:
-    most = _CAPACITIES[-1 if target.device.cuda_version >= 12010 else 0]  # 4 KB was the limit
+    most = 512 if target.device.cuda_version >= 12010 else 64  # 4 KB was the limit before
     rows = [[tensor for tensor in row if tensor] for row in zip(*columns, strict=True)]
     if not all(tensor.is_packed(row[0].order) for row in rows for tensor in row):
         raise UnsupportedError("needs each parameter's arrays packed, in one order")
@@ -96,7 +97,7 @@ def _update(problem: Update, target: Target) -> Kernel:
         launches += [
             Launch(
                 "pointwise/update.advance",
-                (batch.capacity, p.lr.dtype),
+                (batch.capacity, sources([p.lr], [0])),
                 (p.lr, p.squares, p.steps, p.summed, p.counts, p.scale, rates),
                 (method, b"".join(own).ljust(_SETTING.size * batch.capacity, b"\0")),
                 (1,),
@@ -110,7 +111,7 @@ def _update(problem: Update, target: Target) -> Kernel:
                 (batch.blocks,),
             ),
         ]
-    return assemble(problem, target, *launches)
+    return with_immediates(problem, assemble(problem, target, *launches))
 
 
 @solves(Average, name="chunks")
@@ -119,11 +120,11 @@ def _average(problem: Average, target: Target) -> Kernel:
     launches = [
         Launch(
             "pointwise/average.average",
-            (batch.capacity, p.decay.dtype),
+            (batch.capacity, sources([p.decay], [0])),
             (*batch.columns, p.decay, p.gate),
             (batch.table,),
             (batch.blocks,),
         )
         for batch in _batches(target, p.values, p.masters, p.averages)
     ]
-    return assemble(problem, target, *launches)
+    return with_immediates(problem, assemble(problem, target, *launches))
