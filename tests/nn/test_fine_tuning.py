@@ -309,3 +309,11 @@ def test_steps_that_need_much_scratch_repeat(device):
     for _ in range(3):
         optimizer.step(moved(device, {"a": np.asfortranarray(gradient)}))
     assert_near(model.a, -3 * gradient, 1e-6)
+
+
+def test_a_model_that_holds_its_optimizer_can_be_copied():
+    model = nn.LayerNorm(1)
+    model.optimizer = nn.SGD(model, 1)
+    twin = copy.deepcopy(model)
+    twin.optimizer.step({"bias": np.float32([1])})
+    assert (model.bias, twin.bias) == (0, -1)

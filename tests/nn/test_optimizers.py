@@ -171,6 +171,8 @@ def test_a_refused_step_changes_nothing(gradients, message):
         (lambda model: nn.AdamW(model, betas=0.9), "AdamW: betas must be two numbers"),
         (lambda model: nn.Adam(model, betas=(0.9, 1)), r"betas\[1\] must lie in \[0, 1\)"),
         (lambda model: nn.SGD(model, 1, accumulate=0), "accumulate must be"),
+        (lambda model: nn.SGD(model, 1, accumulate=2**31), "accumulate must be below"),
+        (lambda model: nn.SGD(model.freeze(), 1).step({}), "none is unfrozen"),
         (lambda model: nn.SGD(model, 1, loss_scale=128), "loss_scale must be .*dynamic"),
         (lambda model: nn.SGD(model, 1, groups=[]), "groups must be a dict"),
         (lambda model: nn.SGD(model, 1, groups={"bias": 0.1}), "a pattern of names with a dict"),

@@ -124,6 +124,14 @@ def test_between_accumulations_the_length_and_the_scaling_may_change(tmp_path):
     assert (run.optimizer.steps, run.optimizer.loss_scale) == (3, 2**16)
 
 
+def test_an_optimizer_that_took_other_groups_still_refuses_a_model_that_has_moved():
+    run = _Run(seed=1)
+    run.load(FORMAT_2)
+    run.model.to(dtype="float64")
+    with pytest.raises(dnn.ArgumentError, match="has other arrays"):
+        run.optimizer.step({})
+
+
 def _without(name):
     def spoil(path):
         tensors, metadata = files.read(FORMAT_2)

@@ -72,7 +72,7 @@ class Follower:
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        if not self._is_apart:
+        if not self._is_apart and vars(self._model):  # a model that holds it is still empty
             self._refresh()
 
     @property

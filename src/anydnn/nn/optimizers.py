@@ -50,11 +50,13 @@ class Optimizer(Follower):
         has_momentum = any(setting.momentum for setting in (own, *self._settings))
         if checks.flag(f"{kind}: nesterov", nesterov) and not has_momentum:
             raise ArgumentError(f"{kind}: nesterov needs a momentum above 0")
+        if (calls := checks.integer(f"{kind}: accumulate", accumulate, 1)) >= 1 << 31:
+            raise ArgumentError(f"{kind}: accumulate must be below 2**31; got {calls}")
         self._method = Method(
             kind,
             int(has_momentum) if kind == "SGD" else 2,
             _limit(kind, clip_norm),
-            checks.integer(f"{kind}: accumulate", accumulate, 1),
+            calls,
             bool(nesterov),
         )
         shared = {"steps": np.zeros(len(places), np.int32)}
@@ -137,7 +139,8 @@ class Optimizer(Follower):
         ):
             self._refuse({name: gradients[name] for name in others})
         if not given:
-            raise ArgumentError(f"{kind}: got the gradient of no parameter; see the wrt of vjp")
+            advice = "see the wrt of vjp" if held.arrays else "none is unfrozen"
+            raise ArgumentError(f"{kind}: got the gradient of no parameter; {advice}")
         arguments = partial(self._arguments, held.arrays, given)
         held.shortcuts.call(update.step, list(given), list(given.values()), arguments)
 

@@ -38,7 +38,7 @@ def saved(optimizer: Optimizer) -> dict[str, Any]:
 
 
 class Resumed:
-    """The loading of an optimizer, which changes it only in `finish`.
+    """The loading of an optimizer: what to check, then what to write, and then `finish`.
 
     Parameters
     ----------
@@ -122,9 +122,11 @@ class Resumed:
         for name, values in self._masters.items():
             masters.remember(name, self._places[name], values, always=True)
             masters.live(self._places[name])
-        if self._settings != optimizer._settings:
-            optimizer._held = None  # its programs have the old ones
+        has_changed = self._settings != optimizer._settings
         optimizer._groups, optimizer._settings = self._groups, self._settings
+        if has_changed:  # its programs have the old ones
+            optimizer._held = None
+            optimizer._refresh()
 
     def _refuse_other_sums(self, own: Tensors) -> None:
         """Between two accumulations, an optimizer may go on with another length or scaling."""
