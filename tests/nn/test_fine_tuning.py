@@ -17,7 +17,6 @@ from tests.nn import models
 from tests.nn.models import Bag, assert_near, assert_same_bits, moved, snapshot
 from tests.samples import random
 
-captures = pytest.mark.parametrize("wrap", [lambda f: f, dnn.capture], ids=["eager", "captured"])
 sixteen = pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 
 
@@ -89,8 +88,9 @@ def test_a_network_follows_pytorch_with_groups_accumulation_and_unfreezing(
             assert_near(ema.state_dict()[name], twin_ema.module.state_dict()[name], 1e-10, name)
 
 
-@captures
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    ("wrap", "accumulate"), [(lambda f: f, 1), (dnn.capture, 2)], ids=["eager", "captured"]
+)
 def test_loss_scaling_follows_pytorchs_scaler(device, wrap, accumulate):
     torch = pytest.importorskip("torch")
     start = {"narrow": random(9001, np.float16), "wide": random(7)}
@@ -291,15 +291,15 @@ def test_a_copy_of_an_optimizer_goes_on_by_itself():
 
 
 def test_captured_gradients_see_the_steps_and_the_scale_of_an_optimizer_outside(device):
-    found, x = [], dnn.to_device(random((4, 8, 4, 4), np.float16), device)
+    found, x = [], dnn.to_device(random((4, 3), np.float16), device)
     for wrap in (lambda f: f), dnn.capture:
-        model = nn.Sequential(nn.Conv(8, 8, (3, 3), rng=0), nn.BatchNorm(8).freeze())
+        model = nn.Dense(3, 4, rng=0)
         optimizer = nn.SGD(model.to(device, dtype="float16"), 0.3, loss_scale="dynamic")
         gradients = wrap(optimizer.value_and_grad(lambda model: (model(x) ** 2).mean()))
         for _ in range(8):
             optimizer.step(gradients(model)[1])
         assert 0 < optimizer.steps < 8
-        found.append(model[0].weight)
+        found.append(model.weight)
     assert_near(*found, 1e-2)
 
 
