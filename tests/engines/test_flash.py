@@ -8,7 +8,7 @@ from anydnn.arrays.dtypes import BFLOAT16, FLOAT16
 from anydnn.cuda.device import parse
 from anydnn.engines.engine import Kernel
 from anydnn.engines.kernels import launches
-from anydnn.engines.kernels.attention import flash, flash_launches, flash_tiling, rivals
+from anydnn.engines.kernels.attention import flash, flash_launches, rivals
 from anydnn.engines.kernels.attention.flash_tiling import Work
 from anydnn.select import choice
 from tests.ops.test_attention import formula, masking, operands, unrounded
@@ -56,7 +56,7 @@ def test_values_and_gradients_in_each_cards_way(case, card, ampere, flashing, mo
     arrays, keywords = _arrays(case)
     if card != "own":
         own, other = parse(ampere), described(card)
-        if flash_tiling.most_shared(other) > flash_tiling.most_shared(own):
+        if other.shared_memory > own.shared_memory:
             pytest.skip("needs more shared memory")
         monkeypatch.setattr(flash_launches, "Work", lambda role, _, *rest: Work(role, other, *rest))
     if card == "t4":

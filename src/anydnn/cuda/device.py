@@ -12,6 +12,8 @@ from functools import cached_property
 from anydnn.cuda import driver
 from anydnn.errors import ArgumentError, CudaError, LibraryError
 
+_SHARED_KIB, _USUAL_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}, 99
+
 
 @dataclass(frozen=True, eq=False)
 class Device:
@@ -45,6 +47,11 @@ class Device:
     def multiplies_bfloat16(self) -> bool:
         """Whether it has tensor cores that take that dtype."""
         return self.capability >= 80
+
+    @property
+    def shared_memory(self) -> int:
+        """The most bytes of it that one block may have."""
+        return _SHARED_KIB.get(self.capability, _USUAL_SHARED_KIB) << 10
 
     @cached_property
     def context(self) -> int:

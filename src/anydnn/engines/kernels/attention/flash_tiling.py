@@ -6,8 +6,6 @@ from enum import Enum, auto
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.launches import blocks
 
-_SHARED, _USUAL_SHARED = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}, 99
-"""The most that a block may have, in KiB, by compute capability."""
 _ENOUGH_WARPS = 8
 _RESERVED = 1 << 10
 """What the driver keeps of the shared memory for each block."""
@@ -93,11 +91,7 @@ def _on_warps(work: Work) -> list[Tiling]:
 
 def _by_memory(work: Work, tiling: Tiling) -> int:
     """How many blocks a multiprocessor's shared memory holds."""
-    return (most_shared(work.device) + _RESERVED) // (shared_size(work, tiling) + _RESERVED)
-
-
-def most_shared(device: Device) -> int:
-    return _SHARED.get(device.capability, _USUAL_SHARED) << 10
+    return (work.device.shared_memory + _RESERVED) // (shared_size(work, tiling) + _RESERVED)
 
 
 def shared_size(work: Work, tiling: Tiling) -> int:

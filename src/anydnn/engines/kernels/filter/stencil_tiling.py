@@ -16,8 +16,6 @@ DOWN, WARP = 16, 32
 _ROWS_PER_LOAD = 8
 _NARROW = 16
 """Fewer cells than this along the innermost axis, as an image's colours are, do not fill a warp."""
-_SHARED_KIB = {75: 64, 80: 163, 90: 227, 100: 227}
-"""The most for one block, by compute capability. Others have 99."""
 
 
 class Axes(NamedTuple):
@@ -82,7 +80,7 @@ class Tiling:
         if down and across:
             heights = [blocks(n, DOWN) * DOWN for n in heights]
         widths = _sizes(x.outputs, 8, 256) if down else _sizes(x.outputs, 64, 4096)
-        most = _SHARED_KIB.get(device.capability, 99) << 10
+        most = device.shared_memory
         tiles = [t for t in product(depths, heights, widths) if math.prod(t) <= 1 << 14]
         for least in 1024, 1:  # small tiles are seldom the best, and take time to compare
             tilings = (cls(axes, down, across, t) for t in tiles if math.prod(t) >= least)

@@ -11,8 +11,6 @@ from anydnn.engines.kernels.rnn.layer import Layer, clusters_at_once, lanes, lar
 
 Link = Literal["none", "cluster", "memory"]
 
-_SHARED_KB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
-"""The most for one block, by compute capability. The others allow 99 or more."""
 _REGISTERS = {64: 255, 128: 255, 256: 255, 384: 168, 512: 128}
 """The most for one thread, by the size of its block."""
 _MOST_ITEMS = 2
@@ -109,7 +107,7 @@ def _tiling(
         floats += count * buffers * max(padded, whole) + 2 * own
     spilled = 16 * (tiles - held) * slices * across * layer.itemsize
     shared = 4 * floats + spilled + 80
-    if shared > _SHARED_KB.get(device.capability, 99) << 10:
+    if shared > device.shared_memory:
         return None
 
     # The weights of the terms were fitted to an H200, where the estimate is good to about 10%.
