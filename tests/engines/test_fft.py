@@ -167,6 +167,39 @@ def test_many_outliers_beyond_a_gap_spoil_no_sum_that_they_are_not_in(width, tra
     assert_close(y[..., width + 4 :], expected[..., width + 4 :], dtype=FLOAT32)
 
 
+STEPS = pytest.mark.parametrize(
+    ("stride", "dilation"), [(1, 1), (2, 1), (1, 3), (4, 6), (9, 1), (1, 20)]
+)
+
+
+@STEPS
+@pytest.mark.parametrize(("x", "w"), [((1500,), (70,)), ((12, 420), (5, 19))], ids=str)
+def test_a_filled_region_with_strides_and_dilations(x, w, stride, dilation, transformed):
+    x, w = random((1, 2, *x)), random((2, 2, *w))
+    steps = {"stride": stride, "dilation": (1,) * (x.ndim - 3) + (dilation,), "padding": "full"}
+    dy = random(directly(dnn.conv, x, w, **steps).shape)
+    for op, a, more in (dnn.conv, x, ()), (dnn.conv_backward_data, dy, (x.shape,)):
+        a[..., : a.shape[-1] // 3] = -9999
+        y, expected = compare(transformed, op, a, w, *more, **steps)
+        is_clean = directly(op, a == -9999, np.ones_like(w), *more, **steps) == 0
+        assert_close(y[is_clean], expected[is_clean], dtype=SINGLE)
+
+
+@STEPS
+@pytest.mark.parametrize("missing", [1e20, np.inf])
+def test_the_gradient_of_a_filter_with_missing_data(missing, stride, dilation, transformed):
+    """The loss leaves out what a fill value has reached. Infinities meet only the first taps."""
+    x, w = random((2, 1, 12, 900)), random((2, 1, 3, 21))
+    steps = {"stride": (1, stride), "dilation": (1, dilation)}
+    dy = abs(random(directly(dnn.conv, x, w, **steps).shape))
+    if np.isinf(missing):
+        x[..., :3] = missing
+    else:
+        x[..., :200], dy[..., : 200 // stride + 1] = missing, 0
+    dw, _ = compare(transformed, dnn.conv_backward_filter, dy, x, w.shape, **steps)
+    assert np.isfinite(dw[..., 3:]).all()
+
+
 def test_large_values_that_meet_only_small_taps(transformed):
     """Most of the energy goes to results that are dropped."""
     x, w = random((1, 1, 400)), random((1, 1, 300))

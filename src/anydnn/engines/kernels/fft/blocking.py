@@ -13,6 +13,8 @@ RUN = 256
 """The cells of a row that a warp takes."""
 TAPS = 8
 """Those along the summed axis that ``multiply`` takes in one step."""
+MOST = 1 << 30
+"""Of positions along an axis, warps in a launch, and frequencies in a transform."""
 _TILE, _FREQUENCIES = 8, 4
 _SHORT_ROW = 32
 _SHORTEST_BLOCK = 64

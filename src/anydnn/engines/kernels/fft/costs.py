@@ -9,7 +9,7 @@ from anydnn.arrays import dtypes
 from anydnn.cuda.device import Device
 from anydnn.engines.correlation import Correlation
 from anydnn.engines.engine import Target
-from anydnn.engines.kernels.fft.blocking import RUN, TAPS, Blocking, blockings, runs
+from anydnn.engines.kernels.fft.blocking import MOST, RUN, TAPS, Blocking, blockings, runs
 from anydnn.engines.kernels.launches import blocks
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import ConvBackwardData, ConvBackwardFilter, ConvPass
@@ -31,22 +31,17 @@ _COLUMNS: _Passes = {
 """cuFFT's time along an axis of up to so many bytes, in passes through memory. The key says whether
 its length is a power of two."""
 _FEW_CHANNELS, _MANY_FILTERS, _FULL_TILE, _CYCLES_PER_TERM = 8, 32, 64, 22
-_MOST = 1 << 30
-"""Of positions along an axis, warps in a launch, and frequencies in a transform."""
 
 
 def cheapest(problem: ConvPass, device: Device) -> Blocking:
     correlation = Correlation.of(problem)
     fitting = []
-    if (
-        max(max(axis.length, abs(axis.before), axis.cells) for axis in correlation.axes)
-        < _MOST // 2
-    ):
+    if max(max(axis.length, abs(axis.before), axis.cells) for axis in correlation.axes) < MOST // 2:
         fitting = [
             blocking
             for blocking in blockings(correlation)
-            if blocking.frequencies < _MOST
-            and sum(blocking.transforms) * blocks(blocking.frequencies, 8) < 4 * _MOST
+            if blocking.frequencies < MOST
+            and sum(blocking.transforms) * blocks(blocking.frequencies, 8) < 4 * MOST
         ]
     if not fitting:
         raise UnsupportedError("takes no image so large")

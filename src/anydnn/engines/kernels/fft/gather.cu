@@ -60,7 +60,7 @@ template <int Which, class T>
 inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& ranking) {
   using A = Wide<T>;
   const Blocks& whole = (Which ? g.kernel : g.signal).whole;
-  unsigned ordinary = 0, seen = 0, outliers = 0, has_near = 0;
+  unsigned ordinary = 0, nonfinite = 0, outliers = 0, has_near = 0;
   // The kernel's runs are dealt from the last warp on, which has had fewer of the signal's.
   int64 number = Which ? warp_count() - 1 - warp_number() : warp_number();
   for (; number < whole.runs; number += warp_count()) {
@@ -84,8 +84,9 @@ inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& r
         bool is_far = far > 0 && fabs(values[w] - typical.center) > far;
         has_near |= marks >> kWords + w & !is_far;
       }
-      seen |= marks, outliers += __popc(marks >> kWords);
+      outliers += __popc(marks >> kWords);
       for (int mask = 16; mask; mask /= 2) marks |= __shfl_xor_sync(kAllLanes, marks, mask);
+      nonfinite += uint8(marks) != 0;
     }
     for (int mask = Which ? 0 : 16; mask; mask /= 2)
       top = max(top, __shfl_xor_sync(kAllLanes, top, mask));
@@ -93,7 +94,7 @@ inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& r
       in.marks[Which][number] = {uint8(marks), uint8(marks >> kWords), uint16(top >> 16)};
   }
   if (has_near) in.findings->has_near_outliers = 1;
-  if (uint8(seen)) in.findings->has_nonfinite[Which] = 1;
+  if (lane() == 0 && nonfinite) atomicAdd(in.findings->nonfinite_runs + Which, nonfinite);
   for (int mask = 16; mask; mask /= 2) outliers += __shfl_xor_sync(kAllLanes, outliers, mask);
   if (lane() == 0 && outliers) atomicAdd(&in.findings->outliers, uint64(outliers));
   return ordinary;

@@ -166,6 +166,11 @@ struct Geometry {
     Divisor stride;
     int64 span;
   } outputs[3];
+  // Along a row, every so many outputs and every so many taps are the same `step` apart.
+  struct {
+    Divisor outputs, taps;
+    int64 step;
+  } phases;
   Real unit;  // of the kernel's sums in fixed point; 0 if the signal is not centered
   Real gap;   // how many times all other cells a fill value is at least; inf if none is sought
   int64 most_outliers, signal_planes, kernel_planes, result_planes;
@@ -184,7 +189,7 @@ struct Geometry {
 struct Findings {
   unsigned top, second;  // the signal's two largest finite magnitudes
   unsigned peaks[2];     // of the finite cells that are no outliers
-  unsigned has_nonfinite[2];
+  unsigned nonfinite_runs[2];
   uint64 outliers;
   unsigned has_near_outliers;  // with no gap between them and the other cells
   unsigned results[3];  // the peaks of all, of those that are kept, and of sums of absolute terms

@@ -10,7 +10,7 @@ from anydnn.engines import correlation as limits
 from anydnn.engines.correlation import Correlation
 from anydnn.engines.engine import Kernel, Target
 from anydnn.engines.kernels.expression import kind
-from anydnn.engines.kernels.fft.blocking import RUN, Blocking, Cut, Cuts, count, runs
+from anydnn.engines.kernels.fft.blocking import MOST, RUN, Blocking, Cut, Cuts, count, runs
 from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import BLOCK, Launch, LibraryCall, assemble, blocks
 from anydnn.problems.activation import IDENTITY
@@ -26,6 +26,9 @@ _LINE = 256
 _FINDINGS = 16
 """Room for the counters of ``Findings``."""
 _SAMPLED_OUTPUTS = 32
+_MOST_PARTS, _SHORTEST_CHUNK = 256, 8
+_PRODUCTS_PER_RUN = 1 << 24
+"""A direct sum does so many in the time that one warp takes to mend a run's NaNs."""
 
 
 def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
@@ -64,6 +67,21 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         grid = (blocks(warps, _WARPS),)
         return Launch(f"fft/{name}", (dtype,), (memory, *operands), (geometry, *more), grid)
 
+    outputs, finished = _blocks(result_planes, whole_result), result_planes * runs(whole_result)
+    shares = 0
+    if c.is_kernel_longer and finished < resident:
+        shares = min(
+            blocks(resident, finished), blocks(c.axes[2].taps, _SHORTEST_CHUNK), _MOST_PARTS
+        )
+    parts = _scratch(shares * c.result.size, wide) if shares else None
+    most_runs = problem.products // _PRODUCTS_PER_RUN + 1
+    allowances = float(limits.HIDDEN), float(limits.CANCELLED), shares, most_runs
+    in_parts = (
+        [launch("finish.sum_parts", shares * finished, [parts], outputs, allowances)]
+        if shares
+        else []
+    )
+
     return assemble(
         problem,
         target,
@@ -82,19 +100,20 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         launch(
             "finish.judge", min(judged + _SAMPLED_OUTPUTS, resident), [sums], raw, _SAMPLED_OUTPUTS
         ),
+        *in_parts,
         Launch(
             "fft/finish.finish",
             (dtype, c.result.blend, kind(activation)),
-            (memory, sums, c.bias, c.residual, c.result),
+            (memory, sums, parts, c.bias, c.residual, c.result),
             (
                 geometry,
                 raw,
-                _blocks(result_planes, whole_result),
+                outputs,
                 [t.strides for t in (c.bias or c.result, c.residual or c.result, c.result)],
                 activation.coef,
-                (float(limits.HIDDEN), float(limits.CANCELLED)),
+                allowances,
             ),
-            (blocks(result_planes * runs(whole_result), _WARPS),),
+            (blocks(finished, _WARPS),),
         ),
     )
 
@@ -119,10 +138,14 @@ def _geometry(c: Correlation, whole_signal: Cuts, whole_kernel: Cuts) -> list[ob
     taps = math.prod(axis.taps for axis in c.axes)
     # The sum of a kernel is exact in 64 bits of fixed point, which is too coarse for float64.
     is_centered = not c.has_zeros and c.signal.dtype != dtypes.FLOAT64
+    row = c.axes[2]
+    whole = math.lcm(row.stride, row.dilation, row.spread)
+    outputs, phases, step = (min(whole // n, MOST) for n in (row.stride, row.dilation, 1))
     return [
         operand(c.signal, [(a.before, a.spread) for a in c.axes], whole_signal, c.mode),
         operand(c.kernel, [(0, a.dilation) for a in c.axes], whole_kernel, "zeros"),
         [(divisor(axis.stride), axis.span) for axis in c.axes],
+        (divisor(outputs), divisor(phases), step),
         float(1 << 60 - taps.bit_length()) if is_centered else 0.0,
         math.inf if c.is_kernel_longer else float(limits.OUTLIER),
         c.most_outliers,
