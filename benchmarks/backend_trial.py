@@ -17,7 +17,6 @@ import torch._inductor.config
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
-import anydnn as dnn
 import anydnn.torch
 from benchmarks.accuracy import TOLERANCE, plain_float32
 from benchmarks.timing import medians, queued, wall_time
@@ -172,7 +171,6 @@ class Trial:
     device: str = "cuda"
     take: str = "faster"
 
-    @dnn.options(tune=False)
     def prepare(
         self, much_memory: AbstractContextManager[object] | None = None
     ) -> tuple[dict[str, Any], Callable[[], dict[str, float]]]:

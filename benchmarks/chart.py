@@ -1,4 +1,4 @@
-"""Draw each row's ratio, from the JSON that `python -m benchmarks` writes."""
+"""Draw each row's untuned ratio, from the JSON that `python -m benchmarks` writes."""
 
 import argparse
 import json
@@ -13,7 +13,9 @@ FASTER, SLOWER, INK = "#2a7f62", "#c2571a", "#222222"
 
 def draw(results: dict[str, Any]) -> Figure:
     rows = {name: row for name, row in results["rows"].items() if row["peers"]}
-    ratios = [min(row["peers"].values()) / row["ours"] for row in rows.values()]
+    ratios = [
+        min(row["peers"].values()) / (row.get("untuned") or row["ours"]) for row in rows.values()
+    ]
     colours = [FASTER if ratio >= 1 else SLOWER for ratio in ratios]
 
     figure = Figure((7.5, 1.2 + 0.24 * len(rows)), layout="constrained")

@@ -87,7 +87,7 @@ def _measure(catalogue: str, name: str, compiled: bool) -> Outcome:
     gc.collect()  # the last row's graphs must not be destroyed in the middle of this row's capture
     torch.backends.cudnn.benchmark = True
     outcome = Outcome()
-    with outcome.attempt("ours"), TemporaryDirectory() as folder, dnn.options(tune=True):
+    with outcome.attempt("ours"), TemporaryDirectory() as folder, dnn.options(tune=False):
         # An untuned call would use any winner that another row's tuning has left in the caches.
         os.environ["ANYDNN_CACHE_DIR"] = folder
         dnn.cache.clear()

@@ -89,7 +89,6 @@ class Growing:
     start: int
     device: str = "cuda"
 
-    @dnn.options(tune=False)
     def measure(self, outcome: Outcome, compiled: bool) -> Timing:
         torch.manual_seed(0)
         calls, theirs = WARM_UP + ROUNDS, functional.scaled_dot_product_attention

@@ -64,7 +64,7 @@ def passes(name: str, op: Op) -> Iterator[Case]:
 
 def conv(engine: str | None, outcome: Outcome, compiled: bool) -> Timing:
     """Over every layer, pass and memory order."""
-    with dnn.options(engine=engine, tune=False):
+    with dnn.options(engine=engine):
         cases = [case for name, op in LAYERS.items() for case in passes(name, op)]
         ours = (case.ours for case in cases)
         engines = {str(dnn.plan(f.func, *f.args, **f.keywords).engine) for f in ours}
@@ -82,7 +82,6 @@ def _resnets() -> tuple[nn.Module, dnn.nn.Layer, Tensor]:
     return module, model, x
 
 
-@dnn.options(tune=False)
 @torch.no_grad()
 def inference(outcome: Outcome, compiled: bool) -> Timing:
     module, model, x = _resnets()
@@ -93,7 +92,6 @@ def inference(outcome: Outcome, compiled: bool) -> Timing:
     return race(ours, eager, error, calls=3)
 
 
-@dnn.options(tune=False)
 def training(outcome: Outcome, compiled: bool) -> Timing:
     module, model, x = _resnets()
     exact, labels = copy.deepcopy(module).double(), torch.arange(len(x))
@@ -123,7 +121,6 @@ def training(outcome: Outcome, compiled: bool) -> Timing:
     return race(ours, eager, error, calls=1)
 
 
-@dnn.options(tune=False)
 def recurrent(work: Recurrent, outcome: Outcome, compiled: bool) -> Timing:
     module, weights, x, dy = work.operands("cpu")
     ours, eager = partial(work.ours, weights, x, dy), partial(work.theirs, module, x, dy)

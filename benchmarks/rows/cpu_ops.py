@@ -79,7 +79,6 @@ def cases() -> Iterator[Case]:
     yield _forward("add", partial(dnn.add, *randn(2, 8, 64, 56, 56)), torch.add)
 
 
-@dnn.options(tune=False)
 def measure(outcome: Outcome, compiled: bool) -> Timing:
     return mean_of(list(cases()), "untuned", _CALLS)
 

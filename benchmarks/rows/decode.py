@@ -55,7 +55,6 @@ class Decoding:
     def precompile(self) -> None:
         self.compiled(self.operands(torch.float16))()
 
-    @dnn.options(tune=False)
     def ours(self, module: torch.nn.Module, *tensors: Tensor) -> tuple[Any, Tensor]:
         """A step, and its logits. It writes its results in place, as a hand-made graph does."""
         model = GPT2(self.config)

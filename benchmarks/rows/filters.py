@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import anydnn as dnn
 from anydnn import ndimage
 from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, check
 from benchmarks.cpu_timing import Case, mean_of
@@ -31,7 +30,6 @@ class Filter:
     mode: str = "reflect"
     rivals: Mapping[str, Callable[[Any], Callable[[], Any]]] = field(default_factory=dict)
 
-    @dnn.options(tune=False)
     def measure(self, outcome: Outcome, compiled: bool) -> Timing:
         import cupy
         import cupyx.scipy.ndimage
@@ -90,7 +88,6 @@ def cpu_cases() -> Iterator[Case]:
     yield case("max-31", partial(ndimage.maximum_filter, image, 31), scipy.ndimage.maximum_filter)
 
 
-@dnn.options(tune=False)
 def on_cpu(outcome: Outcome, compiled: bool) -> Timing:
     return mean_of(list(cpu_cases()), "untuned", calls=5, peer="scipy")
 

@@ -1,7 +1,4 @@
-"""What a call costs the host, on a convolution so small that the GPU waits for Python.
-
-Ours is untuned: tuning goes by the GPU's time, which does not count here.
-"""
+"""What a call costs the host, on a convolution so small that the GPU waits for Python."""
 
 import subprocess
 import sys
@@ -26,7 +23,6 @@ TINY = replace(layer((1, 32, 8, 8), 32, 3), dtype=torch.float16)
 CALLS = 500
 
 
-@dnn.options(tune=False)
 def call(outcome: Outcome, compiled: bool) -> Timing:
     x, w, bias = arrays = TINY.arrays("cuda")
     error, _ = TINY.check(arrays)
@@ -39,7 +35,6 @@ def call(outcome: Outcome, compiled: bool) -> Timing:
     return Timing(times.pop("ours"), times, error, str(engine))
 
 
-@dnn.options(tune=False)
 def call_autograd(outcome: Outcome, compiled: bool) -> Timing:
     arrays = [array.requires_grad_() for array in TINY.arrays("cuda")]
     exact = [array.detach().double().requires_grad_() for array in arrays]
@@ -89,7 +84,6 @@ def frontend(x: Tensor, w: Tensor, bias: Tensor, y: Tensor) -> Callable[[], obje
     return lambda: graph.execute(buffers, workspace, handle=handle)
 
 
-@dnn.options(tune=False)
 def call_planned(outcome: Outcome, compiled: bool) -> Timing:
     x, w, bias = arrays = TINY.arrays("cuda")
     expected = TINY.pytorch(*(array.double() for array in arrays))

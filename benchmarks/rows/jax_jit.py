@@ -150,9 +150,8 @@ def measure(
         return lambda: wall_time(burst) / _QUEUED / program.calls, error
 
     samplers = {}
-    with dnn.options(tune=False):
-        tolerance = TOLERANCE[getattr(torch, program.dtype)]
-        samplers["ours"], error = checked("ours", program.ours, tolerance)
+    tolerance = TOLERANCE[getattr(torch, program.dtype)]
+    samplers["ours"], error = checked("ours", program.ours, tolerance)
     for name, peer in program.peers.items():
         with outcome.attempt(name):
             samplers[name] = checked(name, peer, SAME_FUNCTION)[0]

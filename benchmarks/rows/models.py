@@ -97,8 +97,7 @@ class Inference:
         module, x, peer, images = self.operands()
         with plain_float32():
             expected = module.eval()(images.float())
-        with dnn.options(tune=False):
-            step = dnn.capture(self.twins.ours(module).to(self.device, dtype=self.dtype), x)
+        step = dnn.capture(self.twins.ours(module).to(self.device, dtype=self.dtype), x)
         usual = check("eager's logits", peer(images), expected, SAME_FUNCTION)
         error = check("logits", _tensor(step(x), self.device), expected, SLACK * usual)
 
@@ -231,7 +230,6 @@ class Training:
             if "compiled" in keywords:
                 _Trainer(*operands, self.optimizer, **keywords)()
 
-    @dnn.options(tune=False)
     def ours(
         self, module: torch.nn.Module, labels: Tensor
     ) -> tuple[dict[str, Tensor], Callable[[], Any], int]:

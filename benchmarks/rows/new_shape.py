@@ -31,7 +31,6 @@ class NewShape:
     sides: range
     device: str = "cuda"
 
-    @dnn.options(tune=False)
     def measure(self, outcome: Outcome, compiled: bool) -> Timing:
         torch.manual_seed(0)
         tensor = partial(random_tensor, dtype=DTYPE, device=self.device, channels_last=True)

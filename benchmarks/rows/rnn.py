@@ -31,7 +31,6 @@ class Recurrent:
     train: bool = False
     tf32: bool = False
     bidirectional: bool = False
-    tuned: bool = True
     against_graph: bool = False
     """Whether PyTorch in a CUDA graph counts as a peer."""
 
@@ -79,7 +78,7 @@ class Recurrent:
         module, weights, x, dy = self.operands("cuda")
         ours, eager = partial(self.ours, weights, x, dy), partial(self.theirs, module, x, dy)
         theirs = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=self.tf32)
-        with dnn.options(tf32=self.tf32, tune=self.tuned), theirs:
+        with dnn.options(tf32=self.tf32), theirs:
             error = self.check(module, weights, x, dy)
             calls: dict[str, Callable[[], object]] = {"ours": ours}
             with outcome.attempt("eager"):
@@ -98,7 +97,7 @@ class Recurrent:
 
 
 GRU_F32 = Recurrent(
-    "gru", torch.float32, 300, 32, 128, 1, True, bidirectional=True, tuned=False, against_graph=True
+    "gru", torch.float32, 300, 32, 128, 1, True, bidirectional=True, against_graph=True
 )
 
 ROWS = [

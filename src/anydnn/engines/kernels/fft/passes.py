@@ -70,17 +70,12 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
     outputs, finished = _blocks(result_planes, whole_result), result_planes * runs(whole_result)
     shares = 0
     if c.is_kernel_longer and finished < resident:
-        shares = min(
-            blocks(resident, finished), blocks(c.axes[2].taps, _SHORTEST_CHUNK), _MOST_PARTS
-        )
+        chunks = blocks(c.axes[2].taps, _SHORTEST_CHUNK)
+        shares = min(blocks(resident, finished), chunks, _MOST_PARTS)
     parts = _scratch(shares * c.result.size, wide) if shares else None
     most_runs = problem.products // _PRODUCTS_PER_RUN + 1
     allowances = float(limits.HIDDEN), float(limits.CANCELLED), shares, most_runs
-    in_parts = (
-        [launch("finish.sum_parts", shares * finished, [parts], outputs, allowances)]
-        if shares
-        else []
-    )
+    in_parts = launch("finish.sum_parts", shares * finished, [parts], outputs, allowances)
 
     return assemble(
         problem,
@@ -100,7 +95,7 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         launch(
             "finish.judge", min(judged + _SAMPLED_OUTPUTS, resident), [sums], raw, _SAMPLED_OUTPUTS
         ),
-        *in_parts,
+        *([in_parts] if parts else []),
         Launch(
             "fft/finish.finish",
             (dtype, c.result.blend, kind(activation)),
