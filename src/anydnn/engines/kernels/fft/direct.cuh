@@ -12,9 +12,10 @@ struct Part {
   int index = 0, count = 1;
 };
 
-template <class T, class A = Wide<T>>
+// A chunk has `kTapWords` taps for each lane of a team.
+template <class T, int kTapWords = 2, class A = Wide<T>>
 class Direct {
-  static constexpr int kTapWords = 2, kCellWords = kWords + kTapWords, kFewestLanes = 4;
+  static constexpr int kCellWords = kWords + kTapWords, kFewestLanes = 4, kMostPhases = 16;
   static constexpr int kNone = 1 << 31;
 
   // A gap after every 8 cells keeps the lanes of a team in different banks.
@@ -179,6 +180,34 @@ class Direct {
     }
   }
 
+  // With a wide dilation, a phase has too few outputs for a team.
+  void sum_tap_by_tap(A (&values)[kWords], int count, Part part) const {
+    constexpr int kTaps = 32;
+    const int taps = g.kernel.axis[2].cells, dilation = g.kernel.axis[2].spread.value;
+    const int stride = g.outputs[2].stride.value;
+    Sum<A> sums[kWords];
+    for (int number = 0; number < rows(g); ++number) {
+      const Rows row = rows_at(number);
+      for (int first = part.index * kTaps; row.signal && first < taps;
+           first += part.count * kTaps) {
+#pragma unroll
+        for (int w = 0; w < kWords; ++w) {
+          if (32 * w + lane() >= count) break;
+          A partial = 0;
+#pragma unroll 4
+          for (int tap = first; tap < min(first + kTaps, taps); ++tap) {
+            int met = g.signal.cell(2, origin[2] + (32 * w + lane()) * stride + tap * dilation);
+            A cell = met < 0 ? 0 : widen(row.signal[met * g.signal.strides[2]]);
+            partial += cell * widen(row.kernel[tap * g.kernel.strides[2]]);
+          }
+          sums[w].add(partial);
+        }
+      }
+    }
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) values[w] = sums[w].total;
+  }
+
  public:
   Direct(const Operands<T>& in, const Geometry& g, int plane, Place origin)
       : in(in),
@@ -207,6 +236,8 @@ class Direct {
   // Of `count` outputs, lane l gets l, l + 32 and so on.
   void sum(A (&values)[kWords], int count, Part part = {}) {
     const Divisor& phases = g.phases.outputs;
+    if (phases.value > kMostPhases && g.signal.axis[2].spread.value == 1)
+      return sum_tap_by_tap(values, count, part);
     for (lanes = kFewestLanes; lanes * kWords <= phases.quotient(count - 1);) lanes *= 2;
     team = lane() / lanes, member = lane() % lanes;
     for (int phase = 0; phase < min(phases.value, int64(count)); ++phase) {

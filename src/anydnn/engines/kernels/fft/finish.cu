@@ -105,7 +105,7 @@ struct Outputs : Run {
 
 // The `parts` of each output lie side by side.
 template <class T>
-__global__ void __launch_bounds__(kBlock, 3)
+__global__ void __launch_bounds__(kBlock, 2)
     sum_parts(Operands<T> in, Wide<T>* parts, Scale, const __grid_constant__ Geometry g,
               Blocks outputs, Allowances allowed) {
   if (!allowed.sums_parts<T>(g, *in.findings) || warp_number() >= outputs.runs * allowed.parts)
@@ -113,7 +113,8 @@ __global__ void __launch_bounds__(kBlock, 3)
   Part part = {int(warp_number() % allowed.parts), int(allowed.parts)};
   Outputs run(g, outputs, warp_number() / allowed.parts);
   Wide<T> values[kWords];
-  Direct<T>(in, g, run.plane, run.origin).sum(values, run.count, part);
+  constexpr int kTapWords = 32 / sizeof(Wide<T>);
+  Direct<T, kTapWords>(in, g, run.plane, run.origin).sum(values, run.count, part);
 #pragma unroll
   for (int w = 0; w < kWords; ++w) {
     int x = 32 * w + lane();

@@ -26,7 +26,7 @@ _LINE = 256
 _FINDINGS = 16
 """Room for the counters of ``Findings``."""
 _SAMPLED_OUTPUTS = 32
-_MOST_PARTS, _SHORTEST_CHUNK = 256, 8
+_MOST_PARTS, _SHORTEST_CHUNK = 256, 32
 _PRODUCTS_PER_RUN = 1 << 24
 """A direct sum does so many in the time that one warp takes to mend a run's NaNs."""
 
