@@ -28,7 +28,7 @@ _TINY = 1.5
 _SLOW_TO_FUSE = ("elu", "softplus")
 """These take too many instructions for the few warps that apply an epilogue."""
 _LONG_SUM, _FEW_ROWS = 1000, 16
-_NARROW_STEPS, _MANY_STEPS = 9, 8
+_FEW_STEPS, _NARROW_STEPS, _MANY_STEPS = 4, 9, 8
 _HALF_USED, _WELL_USED = 0.77, 0.85
 """Below the first `Tiling.use`, a pass for the epilogue costs less than the idle tiles do. Above
 the second, other engines' tiles fit no better."""
@@ -81,8 +81,8 @@ def _products(problem: Pass, device: Device) -> list[Product]:
 
 
 def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
-    """First where cuDNN is bound by latency, takes a second pass, is slow to add a residual or to
-    take patches that do not overlap, or would need the problem restated.
+    """First where cuDNN is bound by latency, takes a second pass, is slow over a short sum, to add
+    a residual or to take patches that do not overlap, or would need the problem restated.
 
     On other large problems the two are level, and cuDNN compiles nothing.
     """
@@ -128,7 +128,8 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
         is_even = len(found) == 1 and not is_pointwise and _is_level(product, best, device)
         wins = problem.has_epilogue or (is_even and best.use(product, device) > _WELL_USED)
     else:
-        is_quick = bool(problem.residual) or (is_short and best.has_one_tile)
+        is_quick = bool(problem.residual) or product.steps <= _FEW_STEPS
+        is_quick |= is_short and best.has_one_tile
         wins = is_unfused or (is_pointwise and is_quick)
     return Rank.FIRST if wins else Rank.SECOND
 
