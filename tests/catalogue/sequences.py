@@ -40,6 +40,8 @@ def _odd_rnns(a):
     for hidden, projection in (296, 0), (72, 0), (13, 5):  # the last is for the general kernel
         weights = dnn.RNNWeights("lstm", a.c, hidden, projection=projection, **keywords)
         yield call(a.floats(4, 5, a.c), weights, lengths=[4, 0, 2, 1, 3])
+    weights = dnn.RNNWeights("gru", a.c, 200, **keywords)  # both passes run on clusters
+    yield call(a.floats(3, 37, a.c), weights)
 
 
 @record(
