@@ -128,8 +128,8 @@ def _rank(problem: Pass, found: list[Product], device: Device) -> Rank:
         is_even = len(found) == 1 and not is_pointwise and _is_level(product, best, device)
         wins = problem.has_epilogue or (is_even and best.use(product, device) > _WELL_USED)
     else:
-        is_quick = bool(problem.residual) or product.steps <= _FEW_STEPS
-        is_quick |= is_short and best.has_one_tile
+        is_quick = bool(problem.residual) or (is_short and best.has_one_tile)
+        is_quick |= problem.has_epilogue and product.steps <= _FEW_STEPS
         wins = is_unfused or (is_pointwise and is_quick)
     return Rank.FIRST if wins else Rank.SECOND
 
