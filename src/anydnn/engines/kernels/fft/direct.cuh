@@ -7,7 +7,7 @@
 #pragma once
 #include "operands.cuh"
 
-// Of a run's sums, a warp takes each chunk whose number is `index` modulo `count`.
+// Of some items, a warp takes each whose number is `index` modulo `count`.
 struct Part {
   int index = 0, count = 1;
 };
@@ -153,11 +153,14 @@ class Direct {
     }
     const int chunks = phases * (g.phases.taps.quotient(taps - 1) / (kTapWords * lanes) + 1);
     const int down = rows(g) >= teams ? teams : 1, across = teams / down;
-    for (int batch = 0; batch < rows(g); batch += 32) {
+    const bool divides_rows = rows(g) > 32 * (part.count - 1);
+    const Part by_rows = divides_rows ? part : Part{}, by_chunks = divides_rows ? Part{} : part;
+    for (int batch = 32 * by_rows.index; batch < rows(g); batch += 32 * by_rows.count) {
       const Rows mine = rows_at(batch + lane());
       const unsigned present = __ballot_sync(kAllLanes, mine.signal != nullptr);
       if (!present) continue;
-      for (int start = part.index * across; start < chunks; start += part.count * across) {
+      for (int start = by_chunks.index * across; start < chunks;
+           start += by_chunks.count * across) {
         int number = start + team % across;
         int64 skipped = number / phases * kTapWords * lanes * g.phases.taps.value;
         const Chunk chunk = chunk_at(first, first_phase + number % phases + skipped);

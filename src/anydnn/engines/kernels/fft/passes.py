@@ -26,7 +26,9 @@ _LINE = 256
 _FINDINGS = 16
 """Room for the counters of ``Findings``."""
 _SAMPLED_OUTPUTS = 32
-_MOST_PARTS, _SHORTEST_CHUNK = 256, 32
+_MOST_PARTS = 256
+_ITEM = 32
+"""The fewest rows, or taps of a row, that a warp of ``sum_parts`` takes at a time."""
 _PRODUCTS_PER_RUN = 1 << 24
 """A direct sum does so many in the time that one warp takes to mend a run's NaNs."""
 
@@ -68,10 +70,7 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         return Launch(f"fft/{name}", (dtype,), (memory, *operands), (geometry, *more), grid)
 
     outputs, finished = _blocks(result_planes, whole_result), result_planes * runs(whole_result)
-    shares = 0
-    if c.is_kernel_longer and finished < resident:
-        chunks = blocks(c.axes[2].taps, _SHORTEST_CHUNK)
-        shares = min(blocks(resident, finished), chunks, _MOST_PARTS)
+    shares = _shares(c, blocks(resident, finished))
     parts = _scratch(shares * c.result.size, wide) if shares else None
     most_runs = problem.products // _PRODUCTS_PER_RUN + 1
     allowances = float(limits.HIDDEN), float(limits.CANCELLED), shares, most_runs
@@ -111,6 +110,15 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
             (blocks(finished, _WARPS),),
         ),
     )
+
+
+def _shares(c: Correlation, wanted: int) -> int:
+    """The warps that divide a run's direct sums evenly, by rows or along them; 0 if one will do."""
+    if wanted == 1 or not c.is_kernel_longer:
+        return 0
+    *rows, taps = c.kernel.shape[2:]
+    items = blocks(max(math.prod(rows), taps), _ITEM)
+    return blocks(items, blocks(items, min(wanted, _MOST_PARTS)))
 
 
 def _scratch(size: int, dtype: dtypes.DType) -> Tensor:
