@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anydnn.arrays import dlpack
-from anydnn.arrays.dtypes import DType
+from anydnn.arrays.dtypes import INT64, DType
 from anydnn.arrays.numpy import NumPy
 from anydnn.arrays.placeholder import Placeholder
 from anydnn.errors import ArgumentError, DTypeError
@@ -56,7 +56,7 @@ def integers(name: str, value: Any) -> Any:
         raise DTypeError(f"{name} has dtype {values.dtype}; it must hold integers, such as int64")
     if values.dtype == np.uint64 and values.max(initial=0) >= 1 << 63:
         raise ArgumentError(f"{name} must be below 2**63; got {values.max()}")
-    return HostData(values, np.dtype(np.int64))
+    return HostData(values, INT64)
 
 
 class Host(NumPy):

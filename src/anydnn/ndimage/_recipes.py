@@ -94,7 +94,7 @@ def _integer_type(source: DType, result: DType, cval: float) -> DType | None:
     both = np.promote_types(source, result)
     if both.kind == "f" or not cval.is_integer():
         return None
-    low, high = (0, 1) if both.kind == "b" else (np.iinfo(both).min, np.iinfo(both).max)
+    low, high = dtypes.limits(both)
     return both if low <= cval <= high else None
 
 

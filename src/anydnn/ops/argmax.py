@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from anydnn.arrays.dtypes import INT64
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import op
 from anydnn.graph.trace import Trace
@@ -12,8 +11,6 @@ from anydnn.ops.scalars import is_real
 from anydnn.problems import checks
 from anydnn.problems.argmax import ArgMax
 from anydnn.problems.problem import Tensor
-
-_INT64 = np.dtype(np.int64)
 
 
 @op(constants=("x",))
@@ -30,7 +27,7 @@ def _argmax(t: Trace, x: Tensor, *, axis: Any, keepdims: Any) -> None:
         raise ArgumentError(
             f"there is no largest of no elements; x has shape {x.shape}, and axis is {axis}"
         )
-    y = t.result(shape, _INT64, None)
+    y = t.result(shape, INT64, None)
     t.emit(ArgMax(lanes, t.writing(y, lanes.slice(along, 0, 1).shape), along))
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from anydnn.arrays.dtypes import INT64
 from anydnn.arrays.host import HostData, LiveData
 from anydnn.graph.op import Arguments, op
 from anydnn.graph.trace import Rule, Trace
@@ -57,7 +58,7 @@ def _for_engines(
     t: Trace, lengths: Tensor | None, rng: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     if lengths and lengths.dtype not in (np.int32, np.int64):
-        t.assist(Copy(lengths, lengths := lengths.like(dtype=np.dtype(np.int64))))
+        t.assist(Copy(lengths, lengths := lengths.like(dtype=INT64)))
     return lengths and t.on_device(lengths), rng and t.on_device(rng)
 
 

@@ -18,7 +18,7 @@ def _to_integers(t: Trace, x: Tensor, *, dtype: dtypes.DType) -> None:
     y = t.result(x.shape, dtype, x.order)
     if x.dtype in dtypes.FLOATS:
         # From int64 a narrower integer wraps around, on every device. From a float it need not.
-        for wide in dtypes.FLOAT64, dtypes.parse("int64"):
+        for wide in dtypes.FLOAT64, dtypes.INT64:
             if wide not in (x.dtype, dtype):
                 t.assist(Copy(x, x := x.like(dtype=wide)))
     t.assist(Copy(x, y))

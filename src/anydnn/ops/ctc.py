@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any, SupportsIndex
 
-import numpy as np
-
 from anydnn.arrays import dtypes
 from anydnn.errors import ArgumentError
 from anydnn.graph.op import op
@@ -63,7 +61,7 @@ def _ctc_loss(
     states = 2 * targets.size + batch
     make = t.saved if t.wants() else Tensor.empty
     paths = make(((1 + t.wants()) * steps * states,), dtypes.FLOAT64)
-    tables = paths, make((batch,), dtypes.FLOAT64), make((states,), np.dtype(np.int64))
+    tables = paths, make((batch,), dtypes.FLOAT64), make((states,), dtypes.INT64)
 
     def inputs(t: Trace) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         labels = t.on_device(targets) if targets.size else None

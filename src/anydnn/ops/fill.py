@@ -19,7 +19,6 @@ from anydnn.problems.problem import Tensor
 
 _BOTH = struct.Struct("dQ")
 """A value as a float64, and as the low bits of an integer, which a float64 would round off."""
-_INT64 = np.dtype(np.int64)
 
 
 def _value(arguments: Arguments) -> Arguments:
@@ -30,7 +29,7 @@ def _value(arguments: Arguments) -> Arguments:
         raise DTypeError(f"value must be a number; got {type(value).__name__}")
     real = as_float("value", value)
     whole = int(value) % (1 << 64) if math.isfinite(real) else 0
-    return {"value": HostData(np.frombuffer(_BOTH.pack(real, whole), _INT64), _INT64)}
+    return {"value": HostData(np.frombuffer(_BOTH.pack(real, whole), dtypes.INT64), dtypes.INT64)}
 
 
 def _write(t: Trace, out: Tensor, value: Tensor) -> None:

@@ -223,7 +223,7 @@ def _whole_dtype(symbol: str, a: Any, b: Any) -> dtypes.DType | None:
         return None
     dtype = np.result_type(*kinds)
     if dtype.kind == "b" and (numbers or symbol == "-"):
-        dtype = np.dtype(np.int64)
+        dtype = dtypes.INT64
     fits = all(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max for number in numbers)
     return dtype if fits and dtype.kind in "biu" else None
 

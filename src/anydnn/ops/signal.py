@@ -27,7 +27,6 @@ from anydnn.problems.window import Padding, Window
 
 _MOST_AXES = 3
 _LONG_ROW = 32
-_INT64 = np.dtype(np.int64)
 _MOST_WIDE_TERMS = 1 << 15
 """Of 16 bits by 16, in a sum that float64 gives to well within a half, even through an FFT."""
 
@@ -145,9 +144,9 @@ def _whole_numbers(t: Trace, passes: _Passes, signal: Tensor, kernel: Tensor, y:
         if y.dtype.kind == "b":
             return t.assist(Apply.of(X > 0.5, (sums,), y))
         t.assist(Apply.of(X + 0.5 * sign(X), (sums,), sums))
-        t.assist(Copy(sums, term := y.like(dtype=_INT64)))
+        t.assist(Copy(sums, term := y.like(dtype=dtypes.INT64)))
         if total:
-            t.assist(Fill(unit := Tensor.empty((1,) * y.ndim, _INT64), 256.0 ** (i + j)))
+            t.assist(Fill(unit := Tensor.empty((1,) * y.ndim, dtypes.INT64), 256.0 ** (i + j)))
             old, digit, weight = inputs(3)
             t.assist(Apply.of(old + digit * weight, (total, term, unit), term))
         total = term

@@ -68,7 +68,7 @@ def _take(t: Trace, x: Tensor, indices: Tensor, *, axis: Any) -> Rule:
         size, features = x.shape[along], math.prod(_shape(x, along))
         inner = math.prod(x.shape[along + 1 :])
         row = (features // inner, inner) if inner >= _LONG_RUN else (1, features)
-        rows = Tensor.empty((indices.size,), np.dtype(np.int64))
+        rows = Tensor.empty((indices.size,), dtypes.INT64)
         t.assist(WrapIndices(_flat(t, indices), rows, size))
         picked = range(along, along + indices.ndim)
         dy = dy.permute([*picked, *(a for a in range(dy.ndim) if a not in picked)])

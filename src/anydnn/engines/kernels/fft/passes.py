@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from anydnn.arrays import dtypes
 from anydnn.cuda import cufft
 from anydnn.engines import correlation as limits
@@ -58,7 +56,7 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         c.kernel,
         _scratch(_FINDINGS, dtypes.INT32),
         _scratch(2 * signal_planes, wide),
-        _scratch(kernel_planes, np.dtype(np.int64)),
+        _scratch(kernel_planes, dtypes.INT64),
         *(_scratch(n, dtypes.INT32) for n in surveyed),
     ]
     geometry = _geometry(c, whole_signal, whole_kernel)
