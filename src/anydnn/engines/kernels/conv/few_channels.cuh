@@ -3,6 +3,7 @@
 // Their sizes are constants, so all three stay in registers. Every tensor has three spatial axes.
 #pragma once
 #include "images.cuh"
+#include "integers.cuh"
 
 // Output o and tap k meet input (o * Stride + k * Dilation + Phase) / Spread, if that is whole.
 // A `Spread` is the stride of a transposed convolution. `Phase` is what is left of the padding once
@@ -81,10 +82,6 @@ struct Image {
         is_below(corner.at[0] + z, Index(size[0])) & is_below(corner.at[1] + y, Index(size[1]));
     return is_below(corner.at[2] + x, has_row ? Index(size[2]) : 0);
   }
-
- private:
-  static bool is_below(int i, int stop) { return uint32(i) < uint32(stop); }
-  static bool is_below(int64 i, int64 stop) { return uint64(i) < uint64(stop); }
 };
 
 // As `Pack::widened`, in one instruction for the upper of two bfloat16 values where that takes two.

@@ -1,6 +1,7 @@
 // Patches of channels-last images in shared memory, from which `wgmma` reads at any shift.
 #pragma once
 #include "indexing.cuh"
+#include "integers.cuh"
 #include "ptx_hopper_blocks.cuh"
 #include "ptx_warp.cuh"
 
@@ -10,7 +11,7 @@ using Cell = Values<int, 4>;
 struct Image {
   int channels, size[4], stride[4], unused;
 
-  bool has(int axis, int index) const { return unsigned(index) < unsigned(size[axis]); }
+  bool has(int axis, int index) const { return is_below(index, int(size[axis])); }
 
   int offset(Cell at) const {
     unsigned sum = 0;  // it may wrap for a cell outside

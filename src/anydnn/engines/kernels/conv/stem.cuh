@@ -6,6 +6,7 @@
 // owes to the tensor cores. A tap here is one channel at one place in the filter.
 #pragma once
 #include "indexing.cuh"
+#include "integers.cuh"
 
 // The batch is the first of these, with a filter of size 1.
 struct Axis {
@@ -90,7 +91,7 @@ struct Tiling {
         for (int a = Rank - 1; a >= 0; --a) {
           int i = a ? axis[a].patch.peel(number) : number;
           i += first[a] * axis[a].stride - axis[a].before;
-          exists &= unsigned(i) < unsigned(axis[a].inputs);
+          exists &= is_below(i, int(axis[a].inputs));
           offset += i * axis[a].x_stride;
         }
         for (int c = 0; c < C; ++c) {

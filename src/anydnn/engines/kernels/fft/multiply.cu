@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kBlock)
       int tap = max(-origin - Tile + 1, 0), stop = min(int(s.taps), depth - origin),
           z = origin + tap;
       const Complex<A>*signal = signals + int64(z) * f, *kernel = kernels + int64(tap) * f;
-      auto next = [&] { return signal += f, read(unsigned(z++) < unsigned(depth), signal - f); };
+      auto next = [&] { return signal += f, read(is_below(z++, depth), signal - f); };
       Complex<A> window[Tile + kTaps - 1], weights[kTaps];
 #pragma unroll
       for (int i = 0; i < Tile - 1; ++i) window[i] = next();

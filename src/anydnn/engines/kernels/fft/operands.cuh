@@ -3,6 +3,7 @@
 // Both are planes with three axes of positions: cells, with padding around them and zeros between
 // them. A warp takes a run of up to 256 positions in one row, with its lanes side by side.
 #pragma once
+#include "integers.cuh"
 #include "teams.cuh"
 
 constexpr int kWords = 8, kRun = 32 * kWords;
@@ -33,10 +34,7 @@ inline A power_of_two(int exponent) {
 // Makes each peak at least every thread's level. Blocks are few, as they all write to one place.
 template <int N>
 inline void raise(unsigned* peaks, Values<unsigned, N> levels) {
-  levels = Team<false>::reduce(levels, [](auto a, const auto& b) {
-    for (int i = 0; i < N; ++i) a[i] = max(a[i], b[i]);
-    return a;
-  });
+  levels = Team<false>::reduce_each(levels, [](unsigned a, unsigned b) { return max(a, b); });
   for (int i = 0; i < N; ++i) {
     if (threadIdx.x == i && levels[i]) atomicMax(peaks + i, levels[i]);
   }
@@ -106,7 +104,7 @@ struct Operand {
   int cell(int a, int position) const {
     int i = position - int(axis[a].before), n = axis[a].cells;
     if (position >= length(a) || (i > 0 && axis[a].spread.peel(i))) return -1;
-    if (unsigned(i) < unsigned(n)) return i;
+    if (is_below(i, n)) return i;
     if (mode == Mode::zeros) return -1;
     if (mode == Mode::replicate) return i < 0 ? 0 : n - 1;
     position += int(axis[a].lead);

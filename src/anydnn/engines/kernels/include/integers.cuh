@@ -2,10 +2,12 @@
 #pragma once
 #include "numbers.cuh"
 
-// Whether 0 <= value < stop.
-inline bool is_below(int64 value, int64 stop) { return uint64(value) < uint64(stop); }
-
-template <class A>
-inline A not_a_number() {
-  return __uint_as_float(0x7fffffff);
+// Whether 0 <= value < stop, in one comparison.
+template <class Value, class Stop>
+inline bool is_below(Value value, Stop stop) {
+  if constexpr (same<Value, int> && same<Stop, int>) {
+    return uint32(value) < uint32(stop);
+  } else {
+    return uint64(value) < uint64(stop);
+  }
 }

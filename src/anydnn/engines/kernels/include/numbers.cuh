@@ -61,6 +61,17 @@ inline A infinity() {
   return __uint_as_float(0x7f800000);
 }
 
+template <class A>
+inline A not_a_number() {
+  return __uint_as_float(0x7fffffff);
+}
+
+// It stands for -inf in a running peak, which could not be subtracted from itself.
+template <class A>
+inline A lowest_finite() {
+  return same<A, double> ? -0x1.fffffffffffffp1023 : -0x1.fffffep127;
+}
+
 // A constant in both precisions, because most GPUs are slow to convert from double.
 struct Real {
   double as_double;

@@ -60,14 +60,20 @@ struct Team {
     return value;
   }
 
+  // As `reduce`, for each of several values by itself.
+  template <class T, int N, class Combine>
+  static Values<T, N> reduce_each(Values<T, N> values, Combine combine) {
+    return reduce(values, [&](Values<T, N> a, const Values<T, N>& b) {
+      for (int i = 0; i < N; ++i) a[i] = combine(a[i], b[i]);
+      return a;
+    });
+  }
+
   // As `reduce`, for a value in each place of a pack. Each place gets the total of its item.
   template <class T, int V, class Combine>
   static Values<T, V> reduce_packs(Values<T, V> values, Combine combine) {
     if constexpr (Across) {
-      return reduce(values, [&](Values<T, V> a, const Values<T, V>& b) {
-        for (int v = 0; v < V; ++v) a[v] = combine(a[v], b[v]);
-        return a;
-      });
+      return reduce_each(values, combine);
     } else {
       for (int v = 1; v < V; ++v) values[0] = combine(values[0], values[v]);
       return Values<T, V>::all(reduce(values[0], combine));

@@ -6,6 +6,7 @@
 // together.
 #pragma once
 #include "images.cuh"
+#include "integers.cuh"
 
 // Output o and tap k meet input o * stride + reach(k).
 template <int Size, int Stride, int Dilation, int Before>
@@ -33,7 +34,7 @@ struct Image {
   bool has(const Cell<3, Index>& start, int step) const {
     auto is_inside = [&](int a, Index i) {
       if (a < 3 - Rank) return true;
-      return same<Index, int> ? uint32(i) < uint32(size[a]) : uint64(i) < uint64(size[a]);
+      return is_below(i, Index(size[a]));
     };
     return is_inside(0, start.at[0]) && is_inside(1, start.at[1]) &&
            is_inside(2, start.at[2] + step);

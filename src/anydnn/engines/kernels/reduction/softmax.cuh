@@ -79,7 +79,7 @@ struct Forward {
     Chunk<T, V, Held, Long, Index> chunk{count};
     auto fetch = [&] { return chunk.fetch(read, 0, narrow<T>(-infinity<float>())); };
     // The lane's own peak starts finite, so that a chunk of -inf adds 0 and not NaN.
-    auto own = Values<A, I>::all(same<A, double> ? -0x1.fffffffffffffp1023 : -0x1.fffffep127);
+    auto own = Values<A, I>::all(lowest_finite<A>());
     // The terms that are exactly 1 are counted apart, so that a logarithm near 0 keeps its digits.
     constexpr bool kOnesApart = Log && sizeof(T) > 2;
     auto ones = Values<A, I>::all(0);
