@@ -112,7 +112,7 @@ def _correlation(torch, dy, x):
         call(a.array(2, 8, 8, 32), a.array(32, 3, 3, 32), padding=1, layout="channels_last"),
         call(*(a.array(*shape, dtype=np.float16) for shape in (a.image, a.filters, (16,)))),
         call(*(a.array(n, 4096, 3, dtype=np.float32) for n in (100, 32))),
-        call(a.array(1, 1, 200, 200), a.array(1, 1, 99, 99)),
+        call(a.array(1, 1, 400, 400), a.array(1, 1, 99, 99)),
     ],
     odd=lambda a: [
         call(a.floats(1, 2, 90, 301), a.floats(1, 2, 77, 83), padding=(5, 9)),
