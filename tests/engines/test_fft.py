@@ -182,7 +182,7 @@ def test_a_filled_region_with_strides_and_dilations(x, w, stride, dilation, tran
         a[..., : a.shape[-1] // 3] = -9999
         y, expected = compare(transformed, op, a, w, *more, **steps)
         is_clean = directly(op, a == -9999, np.ones_like(w), *more, **steps) == 0
-        assert_close(y[is_clean], expected[is_clean], dtype=SINGLE)
+        assert_close(y[is_clean], expected[is_clean], dtype=FLOAT32)
 
 
 @STEPS
