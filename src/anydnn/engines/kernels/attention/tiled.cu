@@ -237,8 +237,7 @@ __global__ void BOUNDS attend(Inputs<T> in, T* y, Scale, Geometry g, Result resu
     return Scores<T>{in, g, sight, tiles, {owned.b, owned.h, owned.i, j}};
   };
   auto larger = [](A a, A b) { return fmax(a, b); };
-  // The lowest number stands for -inf, which could not be subtracted from itself.
-  auto largest = Values<A, Block::kRows>::all(nextafter(-infinity<A>(), A(0)));
+  auto largest = Values<A, Block::kRows>::all(lowest_finite<A>());
   auto weight = Values<A, Block::kRows>::all(0), peaks = weight;
   if (g.mask_type > MaskType::boolean) {
     peaks = largest;
