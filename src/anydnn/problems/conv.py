@@ -226,6 +226,7 @@ class ConvBackwardFilter(_Pass):
     outputs = ("dw",)
     batched = ("dy", "x")
     has_epilogue = False
+    activation = IDENTITY
 
     @property
     def roles(self) -> Roles:

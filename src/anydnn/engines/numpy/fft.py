@@ -19,7 +19,6 @@ from anydnn.engines.numpy.host import Output, kernel
 from anydnn.engines.numpy.spectra import Block, Peaks
 from anydnn.engines.numpy.sums import total
 from anydnn.engines.numpy.tiles import Box, Grid, budget, fit, last, sizes
-from anydnn.problems.activation import IDENTITY
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 
 _WINS, _MAY_WIN = 1.5, 0.5
@@ -104,7 +103,6 @@ def _tilings(c: Correlation) -> Iterator[_Tiling]:
 
 
 def _build(problem: ConvPass, target: Target, c: Correlation, tiling: _Tiling) -> Kernel:
-    activation = IDENTITY if isinstance(problem, ConvBackwardFilter) else problem.activation
     tap_axes = tuple(Axis(a.taps, outputs=a.extent, spread=a.dilation) for a in c.axes)
     group_cuts, filter_cuts, batch_cuts, channel_cuts = tiling.planes.cuts
     most_outliers = 8 + c.most_outliers // (len(tiling.planes) * len(tiling.outputs))
@@ -141,7 +139,7 @@ def _build(problem: ConvPass, target: Target, c: Correlation, tiling: _Tiling) -
             )
             if all(sizes(box)):
                 z = total(terms(g, k, n, outputs))
-                finish(z, list(addends.values()), activation, result, (n, g, k, *box), True)
+                finish(z, list(addends.values()), problem.activation, result, (n, g, k, *box), True)
         if peaks.all > HIDDEN * peaks.kept and peaks.all > CANCELLED * _terms(c, signal, kernel):
             raise _RejectedError
 

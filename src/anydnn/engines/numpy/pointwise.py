@@ -12,7 +12,6 @@ from anydnn.engines.numpy.activations import finish
 from anydnn.engines.numpy.conv_tiling import most_terms
 from anydnn.engines.numpy.gemm import is_blas_matrix, multiply
 from anydnn.engines.numpy.host import kernel
-from anydnn.problems.activation import IDENTITY
 from anydnn.problems.conv import Conv, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
 
@@ -32,13 +31,13 @@ def as_product(problem: ConvPass) -> Kernel | None:
         return None
     if terms > most_terms(*out.shape) or not all(map(_suits_blas, (a, b, out))):
         return None
-    activation = IDENTITY if isinstance(problem, ConvBackwardFilter) else problem.activation
     whole = tuple(slice(0, n) for n in out.shape)
 
     def run(**arrays: Any) -> None:
         left, right, y = arrays[first], arrays[second], arrays[result]
         multiply(left.T if flip_a else left, right.T if flip_b else right, out=y.array)
-        finish(y.array, [arrays[name] for name in addends], activation, y, whole, overwrite=True)
+        added = [arrays[name] for name in addends]
+        finish(y.array, added, problem.activation, y, whole, overwrite=True)
 
     return kernel(replace(problem, **matrices), run)  # type: ignore[arg-type]
 

@@ -8,7 +8,6 @@ import math
 from anydnn.engines.engine import Target
 from anydnn.engines.kernels.conv import few_channels
 from anydnn.engines.kernels.conv.split_tf32_tiling import CARDS, Card
-from anydnn.problems.activation import IDENTITY
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.matmul import Matmul
 from anydnn.problems.problem import Tensor
@@ -39,7 +38,7 @@ def plain_time(problem: ConvPass | Matmul, target: Target) -> float:
         slowness = _STRIDED_SLOWNESS if max(problem.geometry.window.stride) > 1 else 1
         return _LAUNCH_TIME + max(moving, multiplying * slowness)
     (x, _, y), (result,) = problem.roles, problem.written.values()
-    is_fused = getattr(problem, "activation", IDENTITY).kind in ("identity", "relu")
+    is_fused = problem.activation.kind in ("identity", "relu")
     second_pass = 0 if is_fused else 2 * result.nbytes / bandwidth
     if problem.geometry.is_one_tap and _is_matrix(x) and _is_matrix(y):
         return by_cublas + second_pass

@@ -11,8 +11,7 @@ from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.fft.blocking import MOST, RUN, Blocking, Cut, Cuts, count, runs
 from anydnn.engines.kernels.indexing import divisor
 from anydnn.engines.kernels.launches import BLOCK, Launch, LibraryCall, assemble, blocks
-from anydnn.problems.activation import IDENTITY
-from anydnn.problems.conv import ConvBackwardFilter, ConvPass
+from anydnn.problems.conv import ConvPass
 from anydnn.problems.pad import MODES, period_of
 from anydnn.problems.problem import Tensor
 
@@ -61,7 +60,6 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
     ]
     geometry = _geometry(c, whole_signal, whole_kernel)
     raw = _blocks(result_planes, blocking.result_cuts, blocking)
-    activation = IDENTITY if isinstance(problem, ConvBackwardFilter) else problem.activation
 
     def launch(name: str, warps: int, operands: list[Tensor | None], *more: object) -> Launch:
         grid = (blocks(warps, _WARPS),)
@@ -95,14 +93,14 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
         *([in_parts] if parts else []),
         Launch(
             "fft/finish.finish",
-            (dtype, c.result.blend, kind(activation)),
+            (dtype, c.result.blend, kind(problem.activation)),
             (memory, sums, parts, c.bias, c.residual, c.result),
             (
                 geometry,
                 raw,
                 outputs,
                 [t.strides for t in (c.bias or c.result, c.residual or c.result, c.result)],
-                activation.coef,
+                problem.activation.coef,
                 allowances,
             ),
             (blocks(finished, _WARPS),),
