@@ -14,7 +14,7 @@ from anydnn.engines.numpy import borders, conv_tiling, sliding
 from anydnn.engines.numpy.activations import finish
 from anydnn.engines.numpy.conv_tiling import Tiling
 from anydnn.engines.numpy.host import Output, kernel, widen
-from anydnn.engines.numpy.pointwise import as_product
+from anydnn.engines.numpy.one_tap import as_product
 from anydnn.engines.numpy.sums import total
 from anydnn.engines.numpy.tiles import Box, last, sizes
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter

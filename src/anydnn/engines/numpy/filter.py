@@ -26,7 +26,7 @@ from anydnn.problems.problem import Tensor
 _COMBINE = {"mean": np.add, "max": np.maximum, "min": np.minimum}
 
 
-class _Sweep:
+class _TiledStage:
     """One stage, with all axes in the memory order of its result."""
 
     def __init__(self, stage: Stage, y: Tensor, cval: complex, arithmetic: DType) -> None:
@@ -148,29 +148,29 @@ def _windows(combine: np.ufunc, cells: np.ndarray, length: int, step: int) -> np
 
 @solves(Filter, name="tiled")
 def _filter(problem: Filter, target: Target) -> Kernel:
-    sweeps = [_Sweep(s, problem.y, problem.cval, problem.arithmetic) for s in problem.stages]
+    stages = [_TiledStage(s, problem.y, problem.cval, problem.arithmetic) for s in problem.stages]
 
     def run(x: np.ndarray, *arrays: Any) -> None:
         *ws, (y, _, _) = arrays
-        for sweep, w in zip(sweeps, ws or [None] * len(sweeps), strict=True):
-            result = y if sweep is sweeps[-1] else np.empty_like(y, problem.between)
-            sweep.run(sweep.filter, x, w, x := result)
+        for tiled, w in zip(stages, ws or [None] * len(stages), strict=True):
+            result = y if tiled is stages[-1] else np.empty_like(y, problem.between)
+            tiled.run(tiled.filter, x, w, x := result)
 
     return kernel(problem, run, by_name=False)
 
 
 @solves(FilterRepair, name="tiled")
 def _repair(problem: FilterRepair, target: Target) -> Kernel:
-    sweep = _Sweep(problem.stage, problem.y, problem.cval, problem.estimate.dtype)
+    tiled = _TiledStage(problem.stage, problem.y, problem.cval, problem.estimate.dtype)
 
     def work(box: Box, x: np.ndarray, w: np.ndarray, estimate: np.ndarray, y: np.ndarray) -> None:
         values = estimate[box]
         if not ((is_finite := np.isfinite(values)).all() or w.all()):
-            values = np.where(is_finite, values, sweep.reduced(x, w, box))
-        sweep.write(y, box, values)
+            values = np.where(is_finite, values, tiled.reduced(x, w, box))
+        tiled.write(y, box, values)
 
     def run(x: np.ndarray, w: np.ndarray, estimate: np.ndarray, y: Output) -> None:
-        sweep.run(work, x, w, estimate, y.array)
+        tiled.run(work, x, w, estimate, y.array)
 
     return kernel(problem, run)
 
@@ -178,22 +178,22 @@ def _repair(problem: FilterRepair, target: Target) -> Kernel:
 @solves(ExtremeBackward, name="tiled")
 def _extreme_backward(problem: ExtremeBackward, target: Target) -> Kernel:
     stage = problem.stage
-    sweep = _Sweep(stage, problem.dy, problem.cval, dtypes.accumulator(problem.x.dtype))
+    tiled = _TiledStage(stage, problem.dy, problem.cval, dtypes.accumulator(problem.x.dtype))
 
     def taps(w: np.ndarray | None) -> Iterator[Shape]:
         """In the row-major order of the caller's axes, which decides ties."""
         for tap in np.ndindex(stage.size):
             if w is None or w[tap]:
-                yield tuple(tap[a] for a in sweep.order)
+                yield tuple(tap[a] for a in tiled.order)
 
     def run(
         x: np.ndarray, dy: np.ndarray, dx: Output, winners: Output, w: np.ndarray | None = None
     ) -> None:
         dx.array.fill(0)
-        x, dy, sums = (array.transpose(sweep.order) for array in (x, dy, dx.array))
-        for box in sweep.boxes:  # in turn, since their halos overlap
-            patch, shape = sweep.patch(x, box), sizes(box)
-            best = sweep.reduced(x, None if w is None else w.transpose(sweep.order), box)
+        x, dy, sums = (array.transpose(tiled.order) for array in (x, dy, dx.array))
+        for box in tiled.boxes:  # in turn, since their halos overlap
+            patch, shape = tiled.patch(x, box), sizes(box)
+            best = tiled.reduced(x, None if w is None else w.transpose(tiled.order), box)
             is_open, under = np.ones(shape, bool), sums[tuple(slice(a.start, None) for a in box)]
             for tap in taps(w):
                 place = tuple(slice(k, k + n) for k, n in zip(tap, shape, strict=True))

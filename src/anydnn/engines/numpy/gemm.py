@@ -13,6 +13,7 @@ from anydnn.arrays.view import Order, Shape
 from anydnn.engines.numpy.host import widen
 from anydnn.engines.numpy.products import matmul
 from anydnn.engines.numpy.sliding import slide
+from anydnn.problems.problem import Tensor
 from anydnn.problems.window import Window
 
 
@@ -108,6 +109,13 @@ def _matrices_in_place(array: np.ndarray, row_axes: int) -> np.ndarray | None:
     except ValueError:
         return None
     return stack if is_blas_matrix(stack.shape[1:], stack.strides[1:], stack.itemsize) else None
+
+
+def suits_blas(tensor: Tensor) -> bool:
+    """Whether BLAS can take the matrices on its last two axes. NumPy would copy any other whole."""
+    size = tensor.dtype.itemsize
+    is_plain = size > 2 and tensor.alignment >= size and not tensor.blend
+    return is_plain and is_blas_matrix(tensor.shape[-2:], tensor.strides[-2:])
 
 
 def is_blas_matrix(shape: Shape, strides: Shape, unit: int = 1) -> bool:

@@ -8,12 +8,11 @@ from anydnn.arrays import dtypes
 from anydnn.arrays.view import Shape
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.conv_tiling import most_terms
-from anydnn.engines.numpy.gemm import is_blas_matrix, multiply
+from anydnn.engines.numpy.gemm import multiply, suits_blas
 from anydnn.engines.numpy.host import Output, kernel
 from anydnn.engines.numpy.sums import total
 from anydnn.engines.numpy.tiles import Grid, budget, cut, fit, part
 from anydnn.problems.matmul import Matmul
-from anydnn.problems.problem import Tensor
 
 _SCALE = 16
 _SIDE = 512
@@ -24,8 +23,8 @@ _SIDE = 512
 def _solve(problem: Matmul, target: Target) -> Kernel:
     *batch, rows, columns = problem.y.shape
     terms = min(problem.terms, most_terms(rows, columns))
-    copies_a, copies_b = not _suits_blas(problem.a), not _suits_blas(problem.b)
-    is_direct = _suits_blas(problem.y) and terms == problem.terms
+    copies_a, copies_b = not suits_blas(problem.a), not suits_blas(problem.b)
+    is_direct = suits_blas(problem.y) and terms == problem.terms
 
     def scratch(tile: Shape) -> int:
         *items, m, n, k = tile
@@ -51,12 +50,6 @@ def _solve(problem: Matmul, target: Target) -> Kernel:
             )
 
     return kernel(problem, run)
-
-
-def _suits_blas(x: Tensor) -> bool:
-    size = x.dtype.itemsize
-    is_plain = size > 2 and x.alignment >= size and not x.blend
-    return is_plain and is_blas_matrix(x.shape[-2:], x.strides[-2:])
 
 
 def _ready(x: np.ndarray, copies: bool) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 from anydnn.engines.engine import Kernel
 from anydnn.engines.numpy.activations import finish
 from anydnn.engines.numpy.conv_tiling import most_terms
-from anydnn.engines.numpy.gemm import is_blas_matrix, multiply
+from anydnn.engines.numpy.gemm import multiply, suits_blas
 from anydnn.engines.numpy.host import kernel
 from anydnn.problems.conv import Conv, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
@@ -29,7 +29,7 @@ def as_product(problem: ConvPass) -> Kernel | None:
     rows, terms = a.shape[::-1] if flip_a else a.shape
     if rows != out.shape[0] or terms != b.shape[flip_b]:  # output padding adds cells
         return None
-    if terms > most_terms(*out.shape) or not all(map(_suits_blas, (a, b, out))):
+    if terms > most_terms(*out.shape) or not all(map(suits_blas, (a, b, out))):
         return None
     whole = tuple(slice(0, n) for n in out.shape)
 
@@ -46,10 +46,3 @@ def _matrix(tensor: Tensor) -> Tensor | None:
     """With a column for each channel."""
     rows = tensor.shape[0] * math.prod(tensor.shape[2:])
     return tensor.moveaxis(1, -1).reshape((rows, tensor.shape[1]))
-
-
-def _suits_blas(matrix: Tensor) -> bool:
-    """NumPy would copy any other whole."""
-    size = matrix.dtype.itemsize
-    plain = size > 2 and matrix.alignment >= size and not matrix.blend
-    return plain and is_blas_matrix(matrix.shape, matrix.strides)
