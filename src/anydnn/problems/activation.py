@@ -1,5 +1,6 @@
 """The activation functions, by name."""
 
+import math
 from dataclasses import dataclass
 
 from anydnn.errors import ArgumentError
@@ -25,6 +26,12 @@ KINDS: dict[str, float | None] = {
 
 _ALIASES = {"silu": "swish", "relu6": "clipped_relu"}
 """Other names for an activation with its default coefficient."""
+
+# gelu_tanh(x) = x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3), as 1 + tanh(u) = 2 sigmoid(2 u).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+FLAT = 1000
+"""Beyond this, every gate is exactly 0 or 1. Clipping to it keeps an infinity from giving NaN."""
 
 
 @dataclass(frozen=True)

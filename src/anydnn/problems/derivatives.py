@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from anydnn.problems.activation import Activation
+from anydnn.problems.activation import FLAT, GELU_CUBIC, GELU_LINEAR, Activation
 from anydnn.problems.expression import (
     Call,
     Constant,
@@ -27,11 +27,6 @@ from anydnn.problems.expression import (
 )
 
 _SIGMOID = Activation("sigmoid")
-# gelu_tanh(x) = x * sigmoid(_LINEAR * x + _CUBIC * x**3)
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
-_FLAT = 1000
-"""Beyond this, every gate is exactly 0 or 1. Clipping to it keeps an infinity from giving NaN."""
 
 Gradients = tuple[Expression | None, ...]
 """One for each operand of a call; None for an operand that has none."""
@@ -132,20 +127,20 @@ def _through_slope(activation: Activation, weight: Expression, z: Expression) ->
         case "softplus":
             return weight * (coef * _bell(coef * z))
         case "swish" if coef:
-            u = clip(coef * z, -_FLAT, _FLAT)
+            u = clip(coef * z, -FLAT, FLAT)
             return weight * (coef * _bell(u) * (2 + u * _skew(u)))
         case "gelu":
-            x = clip(z, -_FLAT, _FLAT)
+            x = clip(z, -FLAT, FLAT)
             return weight * (exp(-0.5 * x * x) * (2 - x * x) / math.sqrt(2 * math.pi))
         case "gelu_tanh":
-            x = clip(z, -_FLAT, _FLAT)
-            cubic = _CUBIC * x * x
-            u, du = x * (_LINEAR + cubic), _LINEAR + 3 * cubic
+            x = clip(z, -FLAT, FLAT)
+            cubic = GELU_CUBIC * x * x
+            u, du = x * (GELU_LINEAR + cubic), GELU_LINEAR + 3 * cubic
             return weight * (_bell(u) * (2 * du + 6 * cubic + x * du * du * _skew(u)))
         case "hardswish":
             return where(abs(z) < 3, weight / 3, 0)
         case "mish":
-            x = clip(z, -_FLAT, _FLAT)
+            x = clip(z, -FLAT, FLAT)
             up, down = activated(_SIGMOID, x), activated(_SIGMOID, -x)
             share = 1 / (1 + down * down)
             gate, gate_slope = up * (1 + down) * share, up * square(2 * down * share)

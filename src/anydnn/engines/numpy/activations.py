@@ -3,7 +3,6 @@
 The last step of each may write `out`, if that is given. No other array is changed.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,13 +10,8 @@ import numpy as np
 from anydnn.engines.numpy.gaussian import normal_cdf, normal_pdf
 from anydnn.engines.numpy.host import Output, widen
 from anydnn.engines.numpy.tiles import Box, budget, part
-from anydnn.problems.activation import Activation
+from anydnn.problems.activation import FLAT, GELU_CUBIC, GELU_LINEAR, Activation
 
-# gelu_tanh(x) = x * sigmoid(_LINEAR * x + _CUBIC * x**3), as 1 + tanh(u) = 2 * sigmoid(2 * u).
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
-_FLAT = 1000
-"""Beyond this, every gate is exactly 0 or 1."""
 _MISH_OPEN = 21
 """Beyond this, mish is x even in float64. Up to it, ``exp(2 * x)`` fits in float32."""
 
@@ -85,18 +79,20 @@ def _gated_slope(u: np.ndarray, gain: np.ndarray) -> np.ndarray:
 
 
 def _swish_slope(x: np.ndarray, coef: float) -> np.ndarray:
-    u = (coef * x).clip(-_FLAT, _FLAT) if coef else x.clip(0, 0)
+    u = (coef * x).clip(-FLAT, FLAT) if coef else x.clip(0, 0)
     return _gated_slope(u, u)
 
 
 def _gelu_slope(x: np.ndarray) -> np.ndarray:
-    slope: np.ndarray = normal_cdf(x) + x.clip(-_FLAT, _FLAT) * normal_pdf(x)
+    slope: np.ndarray = normal_cdf(x) + x.clip(-FLAT, FLAT) * normal_pdf(x)
     return slope
 
 
 def _gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
-    x = x.clip(-_FLAT, _FLAT)
-    return _gated_slope(x * (_LINEAR + _CUBIC * x * x), x * (_LINEAR + 3 * _CUBIC * x * x))
+    x = x.clip(-FLAT, FLAT)
+    return _gated_slope(
+        x * (GELU_LINEAR + GELU_CUBIC * x * x), x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)
+    )
 
 
 def _hardsigmoid(x: np.ndarray, out: Out = None) -> np.ndarray:
@@ -121,7 +117,7 @@ def _mish(x: np.ndarray, coef: float, out: Out) -> np.ndarray:
 
 
 def _mish_slope(x: np.ndarray) -> np.ndarray:
-    x = x.clip(-_FLAT, _MISH_OPEN)
+    x = x.clip(-FLAT, _MISH_OPEN)
     power = np.exp(x)
     total = power * (power + 2) + 2
     slope: np.ndarray = power * (power + 2 + 4 * x * (power + 1) / total) / total
@@ -144,7 +140,9 @@ _FORWARD: dict[str, Callable[[np.ndarray, float, Out], np.ndarray]] = {
     "tanh": lambda x, coef, out: np.tanh(x, out),
     "swish": _swish,
     "gelu": lambda x, coef, out: _gated(x, normal_cdf(x), out),
-    "gelu_tanh": lambda x, coef, out: _gated(x, sigmoid(x * (_LINEAR + _CUBIC * x * x)), out),
+    "gelu_tanh": lambda x, coef, out: _gated(
+        x, sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)), out
+    ),
     "softplus": _softplus,
     "hardsigmoid": lambda x, coef, out: _hardsigmoid(x, out),
     "hardswish": lambda x, coef, out: _gated(x, _hardsigmoid(x), out),
