@@ -53,7 +53,7 @@ class Pure(Scope):
         """The identities of what may change. A value keeps its array alive."""
         self._next: dict[int, Any] = {}
         """What has become of each array that was written."""
-        self._words = self._start.leaves
+        self._leaves = self._start.leaves
         self._trace = jax_private.get_opaque_trace_state()
         self._hides_gradients = False
 
@@ -66,7 +66,7 @@ class Pure(Scope):
                 "shared, in only some of its places. Give each layer its own"
             )
         leaves = list(map(self.latest, end.leaves))
-        before = dict(zip(_trees.names(self._start.form), self._words, strict=True))
+        before = dict(zip(_trees.names(self._start.form), self._leaves, strict=True))
         named = zip(_trees.names(end.form), leaves, strict=True)
         changed = [name for name, leaf in named if before.get(name) is not leaf]
         if not changed and end.form != self._start.form:
