@@ -54,7 +54,7 @@ def max_pool(d):
         lambda torch, x: torch.nn.functional.adaptive_max_pool2d(x, (3, None)),
         lambda op, x: op(x, (3, None)),
     ),
-    odd=lambda a: [call(a.x, (2, 3)), call(a.x, (41, 11), return_indices=True)],
+    odd=lambda a: [call(a.x, (2, 3)), call(a.x, (41, 13), return_indices=True)],
 )
 def adaptive_max_pool(d):
     x = d.image()

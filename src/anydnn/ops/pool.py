@@ -25,8 +25,7 @@ from anydnn.problems.problem import Tensor
 from anydnn.problems.resize import adaptive_size
 from anydnn.problems.window import Window
 
-_SMALL_WINDOW = 64
-"""Equal adaptive windows of up to this many cells are stated as a sliding one, which is faster."""
+_SMALL_WINDOW, _SHORT_SIDE = 64, 4
 
 
 def _maxima(
@@ -142,6 +141,14 @@ def max_pool(
     """
 
 
+def _is_faster_slid(t: Trace, sides: Shape, y: Tensor, indices: Tensor | None) -> bool:
+    """Whether equal adaptive windows are better stated as one that slides."""
+    if t.wants():
+        return max(sides) <= _SHORT_SIDE
+    is_reduction = max(y.shape[2:]) == 1 and not indices
+    return math.prod(sides) <= ((1 << 31) - 1 if is_reduction else _SMALL_WINDOW)
+
+
 @op()
 def _adaptive_max_pool(
     t: Trace, x: Tensor, *, size: Any, return_indices: Any, layout: Any
@@ -151,9 +158,7 @@ def _adaptive_max_pool(
     spatial, counts = shape[2:], adaptive_size(size, shape[2:])
     y, indices = _maxima(t, x, (*shape[:2], *counts), inner, return_indices)
     sides = tuple(map(floordiv, spatial, counts))
-    is_reduction = max(counts) == 1 and not (indices or t.wants())
-    most = (1 << 31) - 1 if is_reduction else _SMALL_WINDOW
-    if not any(map(mod, spatial, counts)) and math.prod(sides) <= most:
+    if not any(map(mod, spatial, counts)) and _is_faster_slid(t, sides, y, indices):
         return _slid(t, x, y, indices, Window.parse(sides, spatial, sides, 1, 0), inner)
     if t.wants() and not indices:
         dtype = dtypes.INT32 if math.prod(spatial) < 1 << 31 else dtypes.INT64

@@ -1,8 +1,9 @@
 // Max pooling over adaptive windows, and its gradient.
 //
 // A team, as in teams.cuh, makes one cell of the result: V channels where they are innermost. Its
-// lanes share the cells of the window. For the gradient, dx is cleared first and a thread takes one
-// output. Of the outputs that one input has won, the first writes the sum, so it needs no atomics.
+// lanes share the cells of the window. The gradient needs no atomics. In `gather_gradient` a thread
+// takes one input. In `scatter_gradient` it takes one output, and dx has been cleared: of the
+// outputs that one input has won, the first writes the sum.
 #include "contender.cuh"
 #include "images.cuh"
 #include "teams.cuh"
@@ -40,6 +41,14 @@ struct Box {
 template <int R>
 struct Sizes {
   Values<Divisor, R> inputs, outputs;
+
+  // Of an input, in row-major order.
+  template <class Index>
+  Index number(const Values<Index, R>& at) const {
+    Index flat = 0;
+    for (int a = 0; a < R; ++a) flat = flat * Index(inputs[a].value) + at[a];
+    return flat;
+  }
 };
 
 // Every window fits in a frame of `taps` cells with the sizes `frame`, which the lanes walk.
@@ -56,11 +65,6 @@ __global__ void __launch_bounds__(kBlock)
   bool live = item < Index(cells.count);
   auto cell = cells[live ? item : 0];
   auto box = Box<R, Index>::under(cell.at, sizes.outputs, sizes.inputs);
-  auto number = [&](const Values<Index, R>& at) {
-    Index flat = 0;
-    for (int a = 0; a < R; ++a) flat = flat * Index(sizes.inputs[a].value) + at[a];
-    return flat;
-  };
   x += cell.plane(xs) + spatial_offset(box.first, xs);
   auto best = Values<Entry, V>::all({widen(lowest<T>()), 0});
 #pragma unroll 4
@@ -74,7 +78,7 @@ __global__ void __launch_bounds__(kBlock)
     }
     auto values = load_pack_if<V>(is_inside, x + spatial_offset(at, xs), lowest<T>()).widened();
     for (int v = 0; v < V; ++v) {
-      if (beats(values[v], best[v].value)) best[v] = {values[v], Record ? number(at) : 0};
+      if (beats(values[v], best[v].value)) best[v] = {values[v], Record ? sizes.number(at) : 0};
     }
   }
   best = Mine::reduce_packs(best, [](Entry a, Entry b) { return Entry::better(a, b); });
@@ -87,17 +91,34 @@ __global__ void __launch_bounds__(kBlock)
     constexpr int kPack = V * sizeof(Place) > 16 ? 16 / sizeof(Place) : V;
     for (int v = 0; v < V; v += kPack) {
       Values<Index, kPack> places;
-      for (int i = 0; i < kPack; ++i) places[i] = number(box.first) + best[v + i].place;
+      for (int i = 0; i < kPack; ++i) places[i] = sizes.number(box.first) + best[v + i].place;
       store(indices + (cell.offset(is) + v), places);
     }
   }
 }
 
 template <class T, class Place, class Grid, int R = Grid::rank>
-__global__ void adaptive_max_pool_backward(const T* __restrict__ dy,
-                                           const Place* __restrict__ indices, T* dx, Scale,
-                                           Grid cells, Sizes<R> sizes, Strides<R> dys,
-                                           Strides<R> is, Strides<R> dxs) {
+__global__ void gather_gradient(const T* __restrict__ dy, const Place* __restrict__ indices, T* dx,
+                                Scale, Grid cells, Sizes<R> sizes, Strides<R> dys, Strides<R> is,
+                                Strides<R> dxs) {
+  using Index = typename Grid::index;
+  cells.mine([&](auto cell) {
+    Index own = sizes.number(cell.at);
+    Wide<T> sum = 0;
+    dy += cell.plane(dys), indices += cell.plane(is);
+    Box<R, Index>::under(cell.at, sizes.inputs, sizes.outputs).all([&](auto output) {
+      Wide<T> term = widen(dy[spatial_offset(output, dys)]);
+      sum += Index(indices[spatial_offset(output, is)]) == own ? term : 0;
+      return true;
+    });
+    dx[cell.offset(dxs)] = narrow<T>(sum);
+  });
+}
+
+template <class T, class Place, class Grid, int R = Grid::rank>
+__global__ void scatter_gradient(const T* __restrict__ dy, const Place* __restrict__ indices, T* dx,
+                                 Scale, Grid cells, Sizes<R> sizes, Strides<R> dys, Strides<R> is,
+                                 Strides<R> dxs) {
   using Index = typename Grid::index;
   cells.mine([&](auto cell) {
     Index own = cell.offset(is), winner = indices[own], rest = winner;

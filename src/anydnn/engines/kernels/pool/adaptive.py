@@ -1,9 +1,10 @@
 """Max pooling over adaptive windows, on adaptive.cu."""
 
 import math
+from functools import partial
 
 from anydnn.arrays import dtypes
-from anydnn.engines.engine import Kernel, Target, solves
+from anydnn.engines.engine import Candidate, Kernel, Target, offers, solves
 from anydnn.engines.kernels.images import Cells, is_channels_last
 from anydnn.engines.kernels.indexing import divisor, index_type, width_along
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
@@ -18,6 +19,8 @@ _WIDEST = 8
 _TAPS_PER_LANE, _WARP = 4, 32
 _LINE = 128
 """The bytes of a cache line."""
+_GATHERED = 1.5
+"""Up to this many inputs for each output, a thread for each input is the faster gradient."""
 
 
 def _sizes(x: Tensor, y: Tensor) -> list[list[bytes]]:
@@ -66,15 +69,21 @@ def _adaptive_max_pool(p: AdaptiveMaxPool, target: Target) -> Kernel:
     return assemble(p, target, launch)
 
 
-@solves(AdaptiveMaxPoolBackward, name="scatter")
-def _adaptive_max_pool_backward(p: AdaptiveMaxPoolBackward, target: Target) -> Kernel:
+def _gradient(p: AdaptiveMaxPoolBackward, target: Target, way: str) -> Kernel:
     tensors = dy, indices, dx = p.dy, p.indices, p.dx
-    cells = Cells.over(indices, tensors, _reach(dx, dy), packs=False)
+    cells = Cells.over(dx if way == "gather" else indices, tensors, _reach(dx, dy), packs=False)
     launch = Launch(
-        "pool/adaptive.adaptive_max_pool_backward",
+        f"pool/adaptive.{way}_gradient",
         (dx.dtype, indices.dtype, cells.type),
         tensors,
         (cells.encoded, _sizes(dx, dy), *(tensor.strides for tensor in tensors)),
         cells.grid,
     )
-    return assemble(p, target, filling(dx, 0.0), launch)
+    clearing = [] if way == "gather" else [filling(dx, 0.0)]
+    return assemble(p, target, *clearing, launch)
+
+
+@offers(AdaptiveMaxPoolBackward)
+def _adaptive_max_pool_backward(p: AdaptiveMaxPoolBackward, target: Target) -> list[Candidate]:
+    ways = ("gather", "scatter")[:: 1 if p.dx.size < _GATHERED * p.dy.size else -1]
+    return [Candidate(way, partial(_gradient, p, target, way)) for way in ways]
