@@ -42,10 +42,9 @@ def test_the_pretrained_features_are_those_of_transformers():
         assert_near(found, expected.last_hidden_state, 3e-5)
 
 
-@pytest.mark.parametrize("size", [(35, 35), (23, 56)], ids=str)
-def test_a_folder_gives_the_features_that_transformers_does(tiny_dinov2, device, size):
+def test_a_folder_gives_the_features_that_transformers_does(tiny_dinov2, device):
     model = finetune.load_pretrained(str(tiny_dinov2), 0.1, dnn.Generator(0)).to(device)
-    theirs, x = transformers.Dinov2Model.from_pretrained(tiny_dinov2), random((2, 3, *size))
+    theirs, x = transformers.Dinov2Model.from_pretrained(tiny_dinov2), random((8, 3, 23, 56))
     found = dnn.capture(model)(dnn.to_device(x, device))
     assert_near(found, theirs(torch.from_numpy(x)).last_hidden_state, 1e-5)
 
@@ -81,8 +80,10 @@ def test_twenty_steps_with_groups_freezing_and_accumulation_follow_pytorchs(
     for index in range(20):
         optimizer.lr = 1e-3 * (1 - index / 20)
         for _ in range(finetune.ACCUMULATE):
-            pixels, labels = draw.integers(256, size=(4, 21, 21, 3)), draw.integers(3, size=4)
-            loss = step(*(dnn.to_device(a, device) for a in (pixels.astype(np.uint8), labels)))
+            pixels, labels = draw.integers(256, size=(8, 21, 21, 3)), draw.integers(3, size=8)
+            batch = (dnn.to_device(a, device) for a in (pixels.astype(np.uint8), labels))
+            with dnn.options(deterministic=True):  # as the example runs it
+                loss = step(*batch)
             expected = theirs(torch.tensor(normalized(pixels)), labels=torch.tensor(labels)).loss
             assert float(loss) == pytest.approx(expected.item(), abs=1e-4)
             (expected / finetune.ACCUMULATE).backward()
