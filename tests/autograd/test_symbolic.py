@@ -52,6 +52,8 @@ IMAGES = {
     "last": lambda x, w: ours.avg_pool(x.movedim(1, -1), 3, layout="channels_last") * w.sum(),
     "slice": lambda x, w: ours.pad(x[:, :, 1:], [(1, 2), 1]) * w.sum(),
     "resize": lambda x, w: ours.resize(x, (2 * x.shape[2], 5)) * w.sum(),
+    "scale": lambda x, w: ours.resize(x, scale=(1.7, 2), mode="cubic") * w.sum(),
+    "adaptive": lambda x, w: ours.adaptive_avg_pool(x, (None, 3)) * w.sum(),
     "dropout": lambda x, w: ours.dropout(x, 0.5) * w.sum(),
     "reduce": lambda x, w: ours.reduce(ours.concat([x, x], axis=2), "sum", axis=1) * w.sum(),
 }

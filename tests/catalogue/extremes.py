@@ -171,7 +171,7 @@ def applied(name, d, arguments, is_differentiated):
     kinds = [_scaled] * (name in _SCALABLE)
     if d.dtype == np.float16:
         kinds += [_rescued] * 2 * (name in (*_PRODUCTS, *_ADJOINTS))
-        kinds += [_near_the_top] * (name in ("avg_pool", "reduce"))
+        kinds += [_near_the_top] * (name in ("avg_pool", "adaptive_avg_pool", "reduce"))
     kinds += [_infinite_term] * (name in (*_PRODUCTS, *_ADJOINTS) and not is_differentiated)
     if name in _NORMS:
         kinds += [_shifted, _squares_overflow, _squares_vanish]

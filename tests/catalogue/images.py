@@ -89,6 +89,7 @@ def _odd_samplings(a):
     peer=same("nn.functional.grid_sample", IMAGE, (2, 2, 3, 2), align_corners=True),
     kernels=lambda a: [
         call(a.array(*a.image, dtype=np.float32), a.array(2, 8, 8, 2, dtype=np.float32)),
+        call(a.x, a.array(2, 1, 1, 2)),
     ],
     odd=_odd_samplings,
 )

@@ -184,6 +184,10 @@ def test_long_signals_are_read_at_the_exact_places(device):
     )
 
 
+def test_windows_of_a_long_signal_are_found_in_64_bits():
+    check(dnn.resize, resize, {"x": random((2, 1, 135_894))}, size=(95_880,), mode="area")
+
+
 def test_long_float32_signals_keep_their_digits(device):
     x = random((1, 1, 300_007))
     places = (np.arange(400_009) + 0.5) * 300_007 / 400_009 - 0.5

@@ -161,19 +161,29 @@ def test_a_large_volume_of_an_odd_size():
 
 @pytest.mark.parametrize("wrt", [("x",), ("x", "grid")], ids=["data", "both"])
 @pytest.mark.parametrize(
-    ("shape", "form", "mode"),
+    ("shape", "form", "mode", "padding"),
     [
-        ((2, 3, 61, 75), row_major, "linear"),
-        ((2, 8, 40, 50), channels_last, "cubic"),
-        ((1, 3, 15, 21, 33), channels_last, "linear"),
+        ((2, 3, 61, 75), row_major, "linear", "zeros"),
+        ((2, 8, 40, 50), channels_last, "cubic", "reflect"),
+        ((1, 3, 15, 21, 33), channels_last, "linear", "replicate"),
     ],
     ids=["planes", "packs", "volume"],
 )
-def test_a_few_points_in_a_large_16_bit_image(shape, form, mode, wrt):
+def test_a_few_points_in_a_large_16_bit_image(shape, form, mode, padding, wrt):
     grid = points((shape[0], *[2] * (len(shape) - 3), 5))
     grid[..., 0, :] = grid[..., 1, :]  # two points on the same cells
     arrays = {"x": form(random(shape, np.float16)), "grid": grid}
-    check(dnn.grid_sample, grid_sample, arrays, wrt=wrt, mode=mode)
+    check(dnn.grid_sample, grid_sample, arrays, wrt=wrt, mode=mode, padding_mode=padding)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sides"),
+    [((2, 4, 601, 533), (65, 66)), ((2, 37, 9, 11), (4, 5))],
+    ids=["points", "planes"],
+)
+def test_a_16_bit_gradient_in_many_tiles(shape, sides):
+    grid = points((2, *sides))
+    check(dnn.grid_sample, grid_sample, {"x": random(shape, np.float16), "grid": grid}, wrt=("x",))
 
 
 def test_a_batch_of_65536():

@@ -61,12 +61,14 @@ _ADAPTIVE_MEANS = [
     ("SlowFast", 256, (8, 14, 14), 3),
     ("audio tagger", 128, (1000,), 64),
 ]
-# The model, channels and sides.
+# The model, channels, sides, and the cells along an axis for each point.
 _WARPS = [
-    ("spatial transformer", 3, (224, 224)),
-    ("optical flow", 64, (96, 128)),
-    ("deformable attention", 32, (100, 134)),
-    ("registration", 1, (256, 256)),
+    ("spatial transformer", 3, (224, 224), 1),
+    ("optical flow", 64, (96, 128), 1),
+    ("deformable attention", 32, (100, 134), 1),
+    ("registration", 1, (256, 256), 1),
+    ("glimpses", 3, (512, 512), 12),
+    ("keypoint descriptors", 128, (120, 160), 6),
 ]
 # The model, channels, sides, the cells added to each edge, and the mode.
 _BORDERS = [
@@ -110,9 +112,10 @@ def _adaptive_avg_pool(draw: Draw) -> Case:
 
 
 def _grid_sample(draw: Draw) -> Case:
-    model, channels, sides = draw.deal(_WARPS)
+    model, channels, sides, apart = draw.deal(_WARPS)
     x = draw.image(channels, sides, len(sides) / channels)
-    grid = Operand((x.shape[0], *x.shape[2:], len(sides)), "grid")
+    points = (math.ceil(side / apart) for side in x.shape[2:])
+    grid = Operand((x.shape[0], *points, len(sides)), "grid")
     return draw.case(model, "grid_sample", {"x": x, "grid": grid}, align_corners=draw.chance(0.5))
 
 

@@ -5,6 +5,7 @@
 // one with the same bits on every run: `gather` has a thread for each cell and needs the points
 // grouped by their first tap, and `scatter_in_order` has a thread for each plane.
 #include "images.cuh"
+#include "ptx_launch.cuh"
 #include "stencil.cuh"
 #include "teams.cuh"
 
@@ -114,6 +115,7 @@ __global__ void __launch_bounds__(kBlock)
              Channels channels, int64 dgrid_stride) {
   using A = Wide<T>;
   using Near = Neighbours<T, V, S, Index>;
+  wait_for_turn();
   auto add = [](A* to, auto terms) { add_atomically(to, terms); };
   Index point = Team<Across>::template item<Index>();
   bool live = point < Index(points.size);
@@ -165,12 +167,7 @@ __global__ void __launch_bounds__(kBlock)
     }
   });
   if (!WantsGrid) return;
-  if (!Count) {
-    sums = Team<Across>::reduce(sums, [](auto one, const auto& other) {
-      for (int a = 0; a < S::dims; ++a) one[a] += other[a];
-      return one;
-    });
-  }
+  if (!Count) sums = Team<Across>::reduce_each(sums, Add());
   if (!live || Team<Across>::lane()) return;
   for (int a = 0; a < S::dims; ++a) {
     auto slope = Values<A, 1>::all(sums[a] * stencil.gain[a]);

@@ -1,18 +1,20 @@
-"""Sampling images at the points of a grid, on grid_sample.cu."""
+"""Sampling images at the points of a grid, on grid_sample.cu and grid_sample_tiles.cu."""
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from anydnn.arrays.view import merge_axes
+from anydnn.arrays.view import channels_last, merge_axes, row_major
 from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers, solves
 from anydnn.engines.kernels.gather.grouping import Grouping, place_dtype
 from anydnn.engines.kernels.gather.planes import stacked
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, width_along
 from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance
-from anydnn.engines.kernels.pointwise.elementwise import filling
+from anydnn.engines.kernels.pointwise.elementwise import applying, filling
 from anydnn.engines.kernels.teams import Teams, power_of_two
 from anydnn.errors import UnsupportedError
+from anydnn.problems.elementwise import Apply
+from anydnn.problems.expression import Constant
 from anydnn.problems.problem import Blend, Tensor
 from anydnn.problems.sampling import (
     GridSample,
@@ -26,8 +28,11 @@ from anydnn.problems.sampling import (
 Backward = GridSampleBackward | GridSampleBackwardData | GridSampleBackwardGrid
 
 _BLOCKS_PER_MULTIPROCESSOR = 16
-_LARGE = 1 << 20
-"""Elements that take longer to fill one by one than another launch does."""
+_LEAST_TILE, _MOST_TILE = 2 << 10, 13 << 10
+"""Elements. With the list of points, the most fit the 64 KiB of compute capability 7.5."""
+_TILES_PER_MULTIPROCESSOR = 4
+_TILE_THREADS, _LIST_BYTES = 512, 16 + 2 * 4096
+"""``kThreads`` and the size of a ``List``."""
 _FEW = 4
 """So many channels are left to one lane, since finding the cells is most of the work."""
 _REGROUPED = 16
@@ -96,19 +101,53 @@ def _forward(p: GridSample, target: Target) -> Kernel:
     return assemble(p, target, launch)
 
 
-def _zeros(dx: Tensor) -> list[Launch]:
-    """A large array of an odd size is filled in packs too, but for its end."""
-    flat, whole = dx.permute(dx.order).reshape((dx.size,)), dx.size // 4 * 4
-    if flat is None or not _LARGE <= whole < dx.size:
-        return [filling(dx, 0.0)]
-    return [filling(flat.slice(0, *ends), 0.0) for ends in ((0, whole), (whole, dx.size))]
+def _tile_size(dx: Tensor, target: Target) -> int:
+    size = blocks(dx.size, _TILES_PER_MULTIPROCESSOR * target.device.multiprocessors)
+    return min(max(size, _LEAST_TILE), _MOST_TILE)
+
+
+def _has_few_points(p: GridSampleBackward | GridSampleBackwardData, target: Target) -> bool:
+    """Whether a 16-bit `dx` is better summed in tiles than in a float32 copy of it all.
+
+    Each tile goes through all the points of its image, and in a volume it lists more of them.
+    """
+    dx, points, room = p.dx, math.prod(p.grid.shape[1:-1]), _tile_size(p.dx, target)
+    has_cells = dx.is_packed(channels_last(dx.ndim)) and dx.shape[1] <= room
+    is_few = points * (dx.ndim - 3) <= room and 2 * points <= math.prod(dx.shape[2:])
+    return dx.dtype.itemsize == 2 and is_few and (has_cells or dx.is_packed(row_major(dx.ndim)))
+
+
+def _by_tiles(p: GridSampleBackward | GridSampleBackwardData, target: Target) -> Launch:
+    dy, grid, dx = operands = p.dy, p.grid, p.dx
+    batch, channels, *spatial = dx.shape
+    cells, is_planar = math.prod(spatial), dx.is_packed(row_major(dx.ndim))
+    room = _tile_size(dx, target)
+    tile_channels = min(max(room // cells, 1), channels) if is_planar else channels
+    along_cells = blocks(cells, room // tile_channels)
+    tile_cells, along_channels = blocks(cells, along_cells), blocks(channels, tile_channels)
+    strides = dy.strides[1], *((cells, 1) if is_planar else (1, channels))
+    divisors = map(divisor, (tile_channels, along_cells, along_channels))
+    tiles = math.prod(grid.shape[1:-1]), channels, cells, strides, tile_cells, *divisors
+    teams, width = _teams([dy, dx], grid, grid, target), min(dx.alignment, 16) // 2
+    kind, sampler = _sampler(dx, grid, p.sampling)
+    overlaps = isinstance(p, GridSampleBackward)  # the kernel for the grid's gradient
+    return Launch(
+        "gather/grid_sample_tiles.by_tiles",
+        (dx.dtype, kind, dx.blend, width, teams.kept.rank, teams.index, overlaps),
+        operands,
+        (sampler, teams.kept.encoded(), tiles),
+        (batch * along_channels * along_cells,),
+        (_TILE_THREADS,),
+        _LIST_BYTES + 4 * (tile_channels * tile_cells + 2 * width),
+        starts_early=True,
+    )
 
 
 def _by_teams(p: Backward, target: Target) -> Iterator[Launch]:
     dy, x, grid, dx, dgrid = p.dy, p.tensors.get("x"), p.grid, *map(p.tensors.get, ("dx", "dgrid"))
     images, widest = [dy, *filter(None, (x, dx))], 16
     if dx:
-        yield from _zeros(dx)
+        yield applying(Apply.of(Constant(0.0), (), dx))
         widest = 4 if dx.dtype.itemsize == 4 and target.device.capability >= 90 else 1
     teams = _teams(images, grid, dgrid or grid, target, widest, dx is not None)
     kind, sampler = _sampler(images[1], grid, p.sampling)
@@ -121,6 +160,7 @@ def _by_teams(p: Backward, target: Target) -> Iterator[Launch]:
         (sampler, *teams.walks, (dgrid or grid).strides[-1]),
         (teams.blocks,),
         teams.block,
+        starts_early=True,
     )
 
 
@@ -131,6 +171,9 @@ def _backward_grid(p: GridSampleBackwardGrid, target: Target) -> Kernel:
 
 @solves(GridSampleBackward, name="atomic")
 def _backward(p: GridSampleBackward, target: Target) -> Kernel:
+    if _has_few_points(p, target):
+        slopes = GridSampleBackwardGrid(p.dy, p.x, p.grid, p.dgrid, p.sampling)
+        return assemble(p, target, *_by_teams(slopes, target), _by_tiles(p, target))
     if p.dx.dtype.itemsize == 2:
         raise UnsupportedError("needs more than 16 bits for its sums")
     return assemble(p, target, *_by_teams(p, target))
@@ -147,6 +190,9 @@ def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candid
 
     def atomic() -> Iterator[Launch]:
         return _by_teams(p, target)
+
+    def tiles() -> Iterator[Launch]:
+        yield _by_tiles(p, target)
 
     def in_order() -> Iterator[Launch]:
         yield filling(dx, 0.0)
@@ -184,5 +230,7 @@ def _backward_data(p: GridSampleBackwardData, target: Target) -> Iterator[Candid
     ways = {grouped: Rank.SECOND}
     if dx.dtype.itemsize > 2 and not dx.blend:
         ways |= {in_order: Rank.LAST} if target.options.deterministic else {atomic: Rank.USUAL}
+    if _has_few_points(p, target) and not target.options.deterministic:
+        ways[tiles] = Rank.USUAL
     for way, rank in ways.items():
         yield Candidate(way.__name__, partial(assemble, p, target, *way()), rank)

@@ -72,8 +72,12 @@ def _by_axis(p: Pass) -> Iterator[Pass]:
 
 
 def _cost(passes: list[Pass]) -> int:
-    terms = sum(p.result.size * math.prod(p.terms) + _TERMS_PER_LAUNCH for p in passes)
-    return terms + _TERMS_PER_TEMPORARY * sum(p.result.size for p in passes[:-1])
+    """In terms. Those of a sum that is too long to be unrolled count half as much again."""
+    cost = _TERMS_PER_TEMPORARY * sum(p.result.size for p in passes[:-1])
+    for p in passes:
+        terms = math.prod(p.terms)
+        cost += p.result.size * (terms + terms // 2 * (terms > _MANY_TERMS)) + _TERMS_PER_LAUNCH
+    return cost
 
 
 def _is_filled_faster(p: Pass) -> bool:

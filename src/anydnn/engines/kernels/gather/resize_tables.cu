@@ -27,6 +27,11 @@ struct Axis {
     return int(table) + int(slot) * int(pitch);
   }
 
+  template <class Index>
+  auto weight(Index cell, int k) const {
+    return stretch.shared_factor(cell) * stretch.weight(cell, first(cell) + k);
+  }
+
   template <class Index, class A>
   void list(A* tables, Index first_cell, int thread, int threads) const {
 #pragma unroll 1
@@ -34,8 +39,7 @@ struct Axis {
       int slot = entry, k = count.peel(slot);
       Index cell = first_cell + slot;
       if (cell >= Index(cells.value)) cell -= Index(cells.value);
-      tables[int(table) + slot * int(pitch) + k] =
-          stretch.shared_factor(cell) * stretch.weight(cell, first(cell) + k);
+      tables[int(table) + slot * int(pitch) + k] = weight(cell, k);
     }
   }
 };
@@ -65,22 +69,18 @@ struct Held {
   }
 };
 
-// The same from the table, in a loop. If it `Skips`, a weight of 0 does not meet its term.
-template <class A, int Unrolled, bool Skips>
-struct Listed {
-  const A* weights;
-  int count;
-
-  template <class Term>
-  auto mix(Term term) const {
-    decltype(term(0)) sums = {};
+// The same in a loop, which asks for weight(k). If it `Skips`, a weight of 0 does not meet its
+// term.
+template <int Unrolled, bool Skips, class Weight, class Term>
+inline auto mix_in_loop(int count, Weight weight, Term term) {
+  decltype(term(0)) sums = {};
 #pragma unroll Unrolled
-    for (int k = 0; k < count; ++k) {
-      if (!Skips || weights[k] != 0) add_weighted(sums, weights[k], term(k));
-    }
-    return sums;
+  for (int k = 0; k < count; ++k) {
+    auto factor = weight(k);
+    if (!Skips || factor != 0) add_weighted(sums, factor, term(k));
   }
-};
+  return sums;
+}
 
 template <class Index>
 struct alignas(16) Row {
@@ -94,15 +94,9 @@ struct Axes {
   static constexpr int last = sizeof...(Count) - 1;
   Axis<S> axis[last + 1];
 
-  template <int Along, bool Skips, class A>
-  auto weights(const A* listed) const {
-    constexpr int kCounts[] = {Count...}, kCount = Skips ? 0 : kCounts[Along];
-    if constexpr (kCount) {
-      return Held<A, kCount>::at(listed);
-    } else {
-      constexpr int kUnrolled = Along == last && !Skips ? 4 : 1;
-      return Listed<A, kUnrolled, Skips>{listed, int(axis[Along].count.value)};
-    }
+  static constexpr int unrolled(int a) {
+    constexpr int counts[] = {Count...};
+    return counts[a];
   }
 
   // Sums over the axes of the rows, from `Along` on. read(offset) gives the sums along a row.
@@ -111,10 +105,17 @@ struct Axes {
     if constexpr (Along == last || S::copies) {
       return read(offset);
     } else {
-      return weights<Along, Skips>(tables + row.weights[Along]).mix([&](int k) {
+      const A* listed = tables + row.weights[Along];
+      auto term = [&](int k) {
         Index moved = offset + k * Index(axis[Along].source_stride);
         return mix<Skips, Along + 1>(tables, row, moved, read);
-      });
+      };
+      if constexpr (unrolled(Along) && !Skips) {
+        return Held<A, unrolled(Along)>::at(listed).mix(term);
+      } else {
+        auto weight = [&](int k) { return listed[k]; };
+        return mix_in_loop<1, Skips>(axis[Along].count.value, weight, term);
+      }
     }
   }
 };
@@ -125,9 +126,10 @@ struct Tiles {
 };
 
 // A column is a pack of V elements. Or else V is 1, and a thread stores W columns as a pack.
-// The terms along a row are `Adjacent` if their stride is 1.
-template <class In, class Out, Blend blend, int V, int Run, int W, bool Adjacent, class Index,
-          int Outer, int Inner, class S, int... Count>
+// The terms along a row are `Adjacent` if their stride is 1. Unless a block `Shares` their weights
+// among its threads, each finds its own, and they have no table.
+template <class In, class Out, Blend blend, int V, int Run, int W, bool Adjacent, bool Shares,
+          class Index, int Outer, int Inner, class S, int... Count>
 __global__ void __launch_bounds__(256)
     by_tables(const In* __restrict__ source, Out* __restrict__ target, Scale scale,
               Axes<S, Count...> axes, Walk<Outer, 2> outer, Walk<Inner, 2> inner, Tiles tiles) {
@@ -147,7 +149,8 @@ __global__ void __launch_bounds__(256)
   for (int a = kLast - 1; a >= 0; --a) first_cell[a] = axes.axis[a].cells.peel(rest);
   if constexpr (!S::copies) {
 #pragma unroll
-    for (int a = 0; a <= kLast; ++a) axes.axis[a].list(tables, first_cell[a], thread, threads);
+    for (int a = 0; a < kLast + Shares; ++a)
+      axes.axis[a].list(tables, first_cell[a], thread, threads);
   }
   // The last threads go first here, since the first have more weights to list.
 #pragma unroll 1
@@ -188,10 +191,17 @@ __global__ void __launch_bounds__(256)
 
   using Sums = Values<Wide<In>, Run * V>;
   auto listed = [&](int j) { return tables + along.weights_of(cells[j], first_cell[kLast]); };
-  decltype(axes.template weights<kLast, false>(tables)) weights[Run];
+  constexpr int kHeld = S::copies ? 0 : axes.unrolled(kLast);
+  Held<A, kHeld ? kHeld : 1> held[Run];
+  if constexpr (kHeld) {
 #pragma unroll
-  for (int j = 0; j < Run; ++j) weights[j] = axes.template weights<kLast, false>(listed(j));
-  auto read = [&](Index offset, auto weights_of) {
+    for (int j = 0; j < Run; ++j) {
+      if (Shares) held[j] = held[j].at(listed(j));
+#pragma unroll
+      for (int k = 0; k < kHeld && !Shares; ++k) held[j].weights[k] = along.weight(cells[j], k);
+    }
+  }
+  auto read = [&](Index offset, bool skips) {
     Sums sums;
 #pragma unroll
     for (int j = 0; j < Run; ++j) {
@@ -202,8 +212,13 @@ __global__ void __launch_bounds__(256)
       Values<Wide<In>, V> sum;
       if constexpr (S::copies) {
         sum = term(0);
+      } else if (skips) {
+        auto weight = [&](int k) { return Shares ? listed(j)[k] : along.weight(cells[j], k); };
+        sum = mix_in_loop<1, true>(along.count.value, weight, term);
+      } else if (kHeld) {
+        sum = held[j].mix(term);
       } else {
-        sum = weights_of(j).mix(term);
+        sum = mix_in_loop<4, false>(along.count.value, [&](int k) { return listed(j)[k]; }, term);
       }
       for (int v = 0; v < V; ++v) sums[j * V + v] = sum[v];
     }
@@ -214,17 +229,15 @@ __global__ void __launch_bounds__(256)
     Row<Index> row = rows[r];
     Sums sums = {};
     if (!S::is_gradient || row.weights[0] >= 0) {
-      sums = axes.template mix<false>(tables, row, row.source, [&](Index offset) {
-        return read(offset, [&](int j) { return weights[j]; });
-      });
+      sums = axes.template mix<false>(tables, row, row.source,
+                                      [&](Index offset) { return read(offset, false); });
       // With no test among them the loads are in flight together. A NaN may then have come from a
       // weight of 0, so those rare sums are taken again.
       bool has_nan = false;
       for (int i = 0; i < Run * V; ++i) has_nan |= sums[i] != sums[i];
       if (!S::copies && has_nan) {
-        sums = axes.template mix<true>(tables, row, row.source, [&](Index offset) {
-          return read(offset, [&](int j) { return axes.template weights<kLast, true>(listed(j)); });
-        });
+        sums = axes.template mix<true>(tables, row, row.source,
+                                       [&](Index offset) { return read(offset, true); });
       }
     }
 #pragma unroll

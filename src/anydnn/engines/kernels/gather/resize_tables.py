@@ -13,6 +13,7 @@ from anydnn.engines.kernels.gather.stretch import Pass
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, blocks
 from anydnn.engines.kernels.teams import power_of_two
+from anydnn.problems.resize import Weighting
 
 _SHARED = 48 << 10
 _ROW_BYTES = {"int": 16, "int64": 32}
@@ -41,6 +42,8 @@ class _Tile(NamedTuple):
     def of(cls, rows: int, columns: int, run: int, filled: int) -> "_Tile":
         wanted = blocks(columns, run)
         across = wanted if wanted <= BLOCK // 2 else max(BLOCK // power_of_two(rows), 64)
+        if wanted < 4 * across:  # a last tile that is nearly empty would be a large part
+            across = blocks(wanted, blocks(wanted, across))
         down = min(BLOCK // across, rows)
         depth = min(round(rows * wanted / filled), _DEEPEST, _MOST_ROWS // down)
         return cls(across, down, run, min(max(depth, 1), blocks(rows, down)))
@@ -78,6 +81,10 @@ def by_tables(p: Pass, device: Device) -> Launch | None:
     tile = _Tile.of(rows, columns, run, filled)
     tile_rows, tile_columns = tile.down * tile.depth, tile.across * run
     unrolled = _unrolled(counts, run)
+    # In a small call a thread finds its own weights sooner, unless each has to be normalized.
+    is_wide = p.weighting in (Weighting.WIDE_TENT, Weighting.WIDE_CUBIC)
+    is_quick = rows * columns < filled and not is_wide
+    shares = not unrolled[-1] or (tile.down * inner.size > 1 and not is_quick)
     axes, size = [], 0
     for place, (a, count) in enumerate(zip(resized, counts, strict=True)):
         within = math.prod(result.shape[b] for b in resized[place + 1 : -1])
@@ -92,7 +99,7 @@ def by_tables(p: Pass, device: Device) -> Launch | None:
         return None
     across = blocks(columns, tile_columns)
     tiles = rows, columns, tile_rows, size, divisor(across), divisor(inner.size)
-    packs = width, run, stored, source.strides[along] == 1
+    packs = width, run, stored, source.strides[along] == 1, shares
     types = source.dtype, result.dtype, result.blend
     return Launch(
         "gather/resize_tables.by_tables",
@@ -109,10 +116,8 @@ def by_tables(p: Pass, device: Device) -> Launch | None:
 def _run(counts: list[int], stored: int, columns: int, waves: int) -> int:
     """The columns of a thread, which share the work on a row. One each would take `waves`."""
     run = 8 if stored >= 8 and counts[-1] == 1 else 4
-    most = min(
-        waves, columns // 4, _MOST_UNROLLED // max(2 * math.prod(counts[-2:]), 4 * counts[-1])
-    )
-    while run > max(most, 1):
+    loads = max(2 * math.prod(counts[-2:]), 4 * counts[-1])  # a column's, with room for weights
+    while run > max(min(waves, columns // 4, _MOST_UNROLLED // loads), 1):
         run //= 2
     return run
 

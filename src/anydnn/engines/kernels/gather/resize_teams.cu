@@ -3,6 +3,7 @@
 // A team as in teams.cuh has one cell of what is written, and its lanes are laid over the axes of
 // the sum. It takes `Planes` packs of channels, which share the work of finding the weights.
 #include "images.cuh"
+#include "ptx_launch.cuh"
 #include "stretch.cuh"
 #include "teams.cuh"
 
@@ -58,6 +59,7 @@ __global__ void __launch_bounds__(kBlock)
   using Index = typename Cells::index;
   using A = typename S::Weight;
   constexpr int V = Cells::width;
+  wait_for_turn();
   Index number = Team<Across>::template item<Index>();
   bool live = number < Index(cells.count);
   auto cell = cells[live ? number : 0];
@@ -82,10 +84,7 @@ __global__ void __launch_bounds__(kBlock)
   };
   auto sums =
       collect<Total, 0>(axes, shares, source_strides, cell.plane(source_strides), true, read);
-  sums = Team<Across>::reduce(sums, [](auto one, const auto& other) {
-    for (int i = 0; i < Planes * V; ++i) one[i] += other[i];
-    return one;
-  });
+  sums = Team<Across>::reduce_each(sums, Add());
   if (!live || Team<Across>::lane()) return;
 #pragma unroll
   for (int p = 0; p < Planes; ++p) {

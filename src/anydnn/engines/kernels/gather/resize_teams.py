@@ -36,6 +36,7 @@ def by_teams(p: Pass, device: Device) -> Launch:
         (cells.encoded, result.shape[1], axes, source.strides, result.strides),
         (blocks(cells.size, BLOCK // team),),
         (BLOCK // team, team) if across else (team, BLOCK // team),
+        starts_early=True,
     )
 
 

@@ -54,11 +54,14 @@ struct Stencil : Spot<A, Index, S::dims> {
   // Without `gain`.
   Stencil(const S& sampler, const Base& spot) : Base(spot), sampler(sampler) {}
 
-  Stencil(const S& sampler, const typename S::Coordinate* point) : sampler(sampler) {
+  Stencil(const S& sampler, const typename S::Coordinate* point)
+      : Stencil(sampler, point, sampler.grid_stride) {}
+
+  Stencil(const S& sampler, const typename S::Coordinate* point, int64 stride) : sampler(sampler) {
     A given[kDims];
     is_lost = false;
     for (int a = 0; a < kDims; ++a) {
-      given[a] = widen(point[a * sampler.grid_stride]);
+      given[a] = widen(point[a * stride]);
       gain[a] = sampler.side[a].scale.template as<A>();
       if (S::edge == Edge::reflect) {
         A near = fma(A(-4), rint(given[a] / 4), given[a]);  // this and the next are exact
