@@ -19,7 +19,7 @@ def _classes(x):
 
 
 def _odd_cross_entropies(a):
-    for x in (*a.scores(), a.x):
+    for x in (*a.scores(), a.x, a.floats(2, 1201, 18)):
         batch, classes, *sides = x.shape
         labels, weight = a.integers(classes, batch, *sides), a.integers(3, classes)
         yield call(x, labels, ignore_index=1)
@@ -35,7 +35,7 @@ def _odd_cross_entropies(a):
         lambda torch, x: torch.nn.functional.cross_entropy(x, _classes(x)),
         lambda op, x: op(x, _classes(x)),
     ),
-    kernels=lambda a: [call(a.rows, a.integers(32), ignore_index=0)],
+    kernels=lambda a: [call(a.array(2, 70_000), a.integers(2), ignore_index=0)],
     odd=_odd_cross_entropies,
 )
 def cross_entropy(d):

@@ -93,7 +93,9 @@ def test_usual_cross_entropies_are_pytorchs(shape, dtype):
     check(dnn.cross_entropy, cross_entropy, arrays, ignore_index=3)
 
 
-@pytest.mark.parametrize("shape", [(2, 70_000), (2, 21, 72, 64)], ids=["words", "pixels"])
+@pytest.mark.parametrize(
+    "shape", [(2, 70_000), (2, 3000, 24), (2, 21, 72, 64)], ids=["words", "steps", "pixels"]
+)
 def test_usual_sizes_with_weights_smoothing_and_probabilities(shape):
     logits, weight = random(shape, DTYPES[1], 3), abs(random(shape[1]))
     for labels in classes((shape[0], *shape[2:]), shape[1]), probabilities(shape, logits.dtype):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 from anydnn.arrays import dtypes
+from anydnn.arrays.view import stacked
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
@@ -13,11 +14,12 @@ from anydnn.ops.scalars import is_real
 from anydnn.problems import checks, indices
 from anydnn.problems.elementwise import Apply
 from anydnn.problems.expression import inputs
-from anydnn.problems.loss import CountLabels, CrossEntropy, parse_reduction
+from anydnn.problems.loss import CrossEntropy, WeightedMean, parse_reduction
 from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
 
-_LABELS_PER_PART, _MOST_PARTS = 4096, 1024
+_FEW_ITEMS = 4096
+"""A `WeightedMean` takes up to so many terms as they are."""
 
 
 def _check_labels(t: Trace, logits: Tensor, labels: Tensor, axis: int, ignored: int | None) -> None:
@@ -42,16 +44,13 @@ def _check_labels(t: Trace, logits: Tensor, labels: Tensor, axis: int, ignored: 
         )
 
 
-def _count(
-    t: Trace, labels: Tensor, weight: Tensor | None, ignored: int | None, dtype: dtypes.DType
-) -> Tensor:
-    """What the labels count for in the mean."""
-    count = t.saved((1,), dtype) if t.wants() else Tensor.empty((1,), dtype)
-    parts = min(labels.size // _LABELS_PER_PART, _MOST_PARTS)
-    counts = Tensor.empty((parts,), dtype) if parts > 1 else count
-    t.assist(CountLabels(labels, weight, counts, ignored))
-    if parts > 1:
-        t.assist(Reduce(counts, count))
+def _weighted_mean(t: Trace, terms: Tensor, y: Tensor) -> Tensor | None:
+    """`terms` has the losses, and then what each counts for. It gives the sum of the second."""
+    rows = replace(terms, shape=(2, terms.size // 2), strides=(terms.size // 2, 1))
+    if rows.shape[1] > _FEW_ITEMS:
+        t.assist(Reduce(rows, rows := Tensor.empty((2, 1), terms.dtype)))
+    count = t.saved((1,), terms.dtype) if t.wants() else None
+    t.assist(WeightedMean(rows, y, count))
     return count
 
 
@@ -94,32 +93,35 @@ def _cross_entropy(
     weight = weight and as_floats(t, "weight", weight, logits.dtype)
 
     items, wide = logits.select(axis, 0), dtypes.accumulator(logits.dtype)
-    count, factor = None, 1 / max(items.size, 1) if reduction == "mean" else 1.0
-    if labels.dtype.kind not in "iu":
-        ignored = None
-    else:
-        labels = labels.unsqueeze(axis)
-        if reduction == "mean" and (weight or ignored is not None):
-            count, factor = _count(t, labels, weight, ignored, wide), 1.0
-    is_reduced, dtype = reduction != "none", result_dtype(logits.dtype, labels.dtype)
+    is_soft, is_reduced = labels.dtype.kind not in "iu", reduction != "none"
+    labels, ignored = (labels, None) if is_soft else (labels.unsqueeze(axis), ignored)
+    is_uneven = not is_soft and (weight is not None or ignored is not None)
+    is_counted = is_uneven and reduction == "mean" and items.size > 0
+    # A weighted mean only has to stay in range, and a power of two rounds nothing.
+    divisor = 1 << items.size.bit_length() if is_counted else max(items.size, 1)
+    factor = 1 / divisor if reduction == "mean" else 1.0
+    dtype = result_dtype(logits.dtype, labels.dtype)
     y = t.result((), dtype, None) if is_reduced else t.result(items.shape, dtype, items.order)
-    losses = (items.like(dtype=wide) if is_reduced else y).unsqueeze(axis)
+    terms = Tensor.empty((1 + is_counted, *items.shape), wide, stacked(items.order))
+    losses = (terms.select(0, 0) if is_reduced else y).unsqueeze(axis)
+    counts = terms.select(0, 1).unsqueeze(axis) if is_counted else None
     forward = CrossEntropy(
-        logits, labels, weight, count, None, None, None, axis, ignored, smoothing, factor, losses
+        logits, labels, weight, None, None, None, axis, ignored, smoothing, factor, losses, counts
     )
     if t.wants():
         names = ("peak", "log_sum", "mass")[: 2 + forward.spreads]
-        kept = t.saved((len(names), *items.shape), wide, (0, *(a + 1 for a in items.order)))
+        kept = t.saved((len(names), *items.shape), wide, stacked(items.order))
         saved: Any = {name: kept.select(0, i).unsqueeze(axis) for i, name in enumerate(names)}
         forward = replace(forward, **saved)
     t.emit(forward)
-    if is_reduced:
+    count = _weighted_mean(t, terms, y) if is_counted else None
+    if is_reduced and not is_counted:
         total(t, losses, y, reduction)
 
     def rule(t: Trace, dy: Tensor) -> None:
         dy = dy.broadcast(items.shape).unsqueeze(axis)
         if t.wants("logits"):
-            t.emit(forward.backward(dy, t.gradient("logits")))
+            t.emit(forward.backward(dy, count, t.gradient("logits")))
         if t.wants("labels"):
             t.emit(_probabilities_gradient(forward, dy, t.gradient("labels")))
 

@@ -11,18 +11,14 @@ def parse_reduction(reduction: object) -> str:
 
 
 @dataclass(frozen=True)
-class CountLabels(Problem):
-    """`counts`, floating-point and on one axis, add up to the number of labels not `ignored`.
+class WeightedMean(Problem):
+    """``count = sum(terms[1])`` and ``y = sum(terms[0]) / count``, for two short, packed rows."""
 
-    With a `weight` for each class, a label counts for that much, and one out of range for 1.
-    """
+    terms: Tensor
+    y: Tensor
+    count: Tensor | None
 
-    labels: Tensor
-    weight: Tensor | None
-    counts: Tensor
-    ignored: int | None
-
-    outputs = ("counts",)
+    outputs = ("y", "count")
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class CrossEntropyPass(Problem):
 
     `labels` hold p if they are floating-point or bool, and are then shaped as `logits`. Integers
     give the class at which p is 1. One that is `ignored` gives no shares, and one out of range NaN.
-    `weight` has one axis, and `count` is one number. Each is 1 if absent.
+    `weight` has one axis, and is 1 if absent.
 
     The other tensors are shaped as `logits` with size 1 on `axis`, unless they are its gradient.
     `peak` is the largest logit and `log_sum` is ``log(sum(exp(logits - peak)))``; they are kept
@@ -42,7 +38,6 @@ class CrossEntropyPass(Problem):
     logits: Tensor
     labels: Tensor
     weight: Tensor | None
-    count: Tensor | None
     peak: Tensor | None
     log_sum: Tensor | None
     mass: Tensor | None
@@ -67,18 +62,20 @@ class CrossEntropyPass(Problem):
 
 @dataclass(frozen=True)
 class CrossEntropy(CrossEntropyPass):
-    """``losses = factor / count * sum(shares * (log_sum + peak - logits))``.
+    """``losses = factor * sum(shares * (log_sum + peak - logits))``.
 
-    A class with no share adds nothing, even if its logit is -inf.
+    A class with no share adds nothing, even if its logit is -inf. `counts` lie as the losses do,
+    and are `factor` times the weight of each integer label, or 0 if it is `ignored`.
     """
 
     losses: Tensor
+    counts: Tensor | None
 
-    outputs = ("losses", "peak", "log_sum", "mass")
+    outputs = ("losses", "counts", "peak", "log_sum", "mass")
 
-    def backward(self, dy: Tensor, dx: Tensor) -> "CrossEntropyBackward":
+    def backward(self, dy: Tensor, count: Tensor | None, dx: Tensor) -> "CrossEntropyBackward":
         shared = {field.name: getattr(self, field.name) for field in fields(CrossEntropyPass)}
-        return CrossEntropyBackward(**shared, dy=dy, dx=dx)
+        return CrossEntropyBackward(**shared, dy=dy, count=count, dx=dx)
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,8 @@ class CrossEntropyBackward(CrossEntropyPass):
     """``dx = factor / count * dy * (mass * softmax(logits) - shares)``, or 0 if `ignored`."""
 
     dy: Tensor
+    count: Tensor | None
+    """One number, which is 1 if absent."""
     dx: Tensor
 
     outputs = ("dx",)

@@ -9,26 +9,19 @@ from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.numpy.host import Output, kernel, tiled, widen
 from anydnn.engines.numpy.sums import sum_over, total
 from anydnn.engines.numpy.tiles import Box, Grid, Lanes, narrowed
-from anydnn.problems.loss import CountLabels, CrossEntropy, CrossEntropyBackward, CrossEntropyPass
+from anydnn.problems.loss import CrossEntropy, CrossEntropyBackward, CrossEntropyPass, WeightedMean
 
 _FEW_CLASSES = 32
 """To compare a label with so many is faster than to index by it."""
 
 
-@solves(CountLabels, name="tiled")
-def count_labels(problem: CountLabels, target: Target) -> Kernel:
-    grid = Grid.over(problem.labels)
-
-    def run(labels: np.ndarray, counts: Output, weight: np.ndarray | None = None) -> None:
-        def count(part: np.ndarray) -> float:
-            is_counted = part != problem.ignored if problem.ignored is not None else np.True_
-            if weight is None:
-                return int(np.count_nonzero(is_counted))
-            weights = widen(weight.take(part.astype(np.intp, copy=False), mode="clip"))
-            return float(weights.sum(dtype=np.float64, where=is_counted))
-
-        counts[1:] = 0
-        counts[0] = sum(count(labels[box]) for box in grid)
+@solves(WeightedMean, name="whole")
+def weighted_mean(problem: WeightedMean, target: Target) -> Kernel:
+    def run(terms: np.ndarray, y: Output, count: Output | None = None) -> None:
+        losses, counts = sum_over(terms, (1,))
+        y[...] = losses / counts
+        if count:
+            count[...] = counts
 
     return kernel(problem, run)
 
@@ -98,7 +91,7 @@ def cross_entropy(problem: CrossEntropy, target: Target) -> Kernel:
         labels: np.ndarray,
         losses: Output,
         weight: np.ndarray | None = None,
-        count: np.ndarray | None = None,
+        counts: Output | None = None,
         **saved: Output,
     ) -> None:
         items = narrowed(boxes[0], losses.array.shape)
@@ -127,9 +120,11 @@ def cross_entropy(problem: CrossEntropy, target: Target) -> Kernel:
             half += distance if share is None else _times(share, distance)
             mass = mass + (1 if share is None else share)
         half += mass * log_sum / 2
-        if classes and classes.skipped is not None:
-            half[classes.skipped] = 0
-        losses[items] = half * (2 * problem.factor / (1 if count is None else count[0]))
+        skipped = np.False_ if not classes or classes.skipped is None else classes.skipped
+        losses[items] = np.where(skipped, 0, half) * (2 * problem.factor)
+        if classes and counts:
+            weights = 1 if weight is None else widen(weight[classes.places])
+            counts[items] = np.where(skipped, 0, weights) * problem.factor
         for name, output in saved.items():
             output[items] = {"peak": peak, "log_sum": log_sum, "mass": mass}[name]
 
