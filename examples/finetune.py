@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
@@ -187,6 +188,21 @@ def predict(model: Classifier, photos: Photos, rows: Rows, size: int, device: st
     return np.concatenate(guesses)
 
 
+def report(classes: Sequence[str], labels: Rows, guesses: Rows) -> None:
+    """Class by class too, since a large class can hide that a small one is never recognised."""
+    is_right = guesses == labels
+    for label, name in enumerate(classes):
+        own = is_right[labels == label]
+        print(f"class {label}, {name}: {own.sum()} of {len(own)} right")
+    print(f"held-out accuracy: {is_right.mean():.1%} of {len(labels)} photos")
+
+
+def captions(classes: Sequence[str]) -> list[str]:
+    """The names, or the number of a class whose name has letters that the picture's font lacks."""
+    letters = set(map(chr, get_font(findfont(FontProperties())).get_charmap()))
+    return [name[:18] if set(name) <= letters else f"class {i}" for i, name in enumerate(classes)]
+
+
 def draw(losses: Sequence[float], photos: Photos, rows: Rows, guesses: Rows) -> Figure:
     """The loss curve, and some held-out photos with a few of the mistakes first."""
     figure = Figure((14, 5.5), layout="constrained")
@@ -194,7 +210,7 @@ def draw(losses: Sequence[float], photos: Photos, rows: Rows, guesses: Rows) -> 
     left.suptitle("Training loss")
     curve = left.subplots(subplot_kw={"xlabel": "step", "ylabel": "cross entropy", "yscale": "log"})
     curve.plot(np.reshape(losses, (-1, ACCUMULATE)).mean(1))
-    labels, names = photos.labels[rows], [name[:18] for name in photos.classes]
+    labels, names = photos.labels[rows], captions(photos.classes)
     is_right = guesses == labels
     right.suptitle(f"Held out: {is_right.sum()} of {len(rows)} right; mistakes first")
     shown = [*np.flatnonzero(~is_right)[:12], *np.flatnonzero(is_right)][:18]
@@ -254,8 +270,7 @@ def finetune(args: argparse.Namespace) -> None:
     model = Classifier(dinov2, len(photos.classes), rng)
     losses = train(model, photos, training, args)
     guesses = predict(model, photos, held_out, args.size, args.device)
-    accuracy = np.mean(guesses == photos.labels[held_out])
-    print(f"held-out accuracy: {accuracy:.1%} of {len(held_out)} photos")
+    report(photos.classes, photos.labels[held_out], guesses)
     draw(losses, photos, held_out, guesses).savefig(args.picture)
     print(f"picture: {args.picture}\ncheckpoint: {args.checkpoint}")
 

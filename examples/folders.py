@@ -21,6 +21,9 @@ else:  # a script sees its own folder, not the one above
 
 # Pillow does not read all of these, but then the user should hear that a photo was left out.
 SUFFIXES = "avif bmp dng gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tif tiff webp"
+# Archives from macOS and Synology's file servers keep thumbnails of the photos in these.
+THUMBNAILS = ("__MACOSX", "@eaDir")
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 SAMPLES = {
     "astronaut": "astronaut.png",
     "cat": "chelsea.png",
@@ -56,6 +59,11 @@ def read_folder(folder: Path, side: int, white: float | None, scratch: Path) -> 
                 found[path] = photos
             else:
                 _warn(f"{path}: it holds no photo")
+    if found and {path.name.lower() for path in found} <= SPLITS:
+        raise FolderError(
+            f"{folder}: its sub-folders ({', '.join(path.name for path in found)}) are parts of a "
+            "data set and not classes; pass the one to train on"
+        )
     if len(found) < 2:
         raise FolderError(
             f"{folder}: needs a sub-folder of photos for each of 2 or more classes; "
@@ -111,7 +119,7 @@ def _photos_in(folder: Path) -> list[Path]:
 
 
 def _is_shown(name: str) -> bool:
-    return not name.startswith(".")
+    return not name.startswith(".") and name not in THUMBNAILS
 
 
 def _warn(cause: str) -> None:

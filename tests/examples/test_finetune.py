@@ -173,6 +173,19 @@ def test_each_class_is_trained_on_and_held_out_and_no_photo_is_both():
 
 
 @pytest.mark.cpu
+def test_a_small_class_that_is_never_recognised_shows(capsys):
+    finetune.report(["common", "rare"], np.repeat([0, 1], [18, 2]), np.zeros(20, int))
+    out = capsys.readouterr().out
+    assert "rare: 0 of 2 right" in out
+    assert "90.0% of 20" in out
+
+
+@pytest.mark.cpu
+def test_a_name_that_the_font_cannot_draw_is_shown_as_its_number():
+    assert finetune.captions(["café", "猫"]) == ["café", "class 1"]
+
+
+@pytest.mark.cpu
 def test_the_script_has_photos_of_its_own_and_imports_no_framework(options):
     command = [sys.executable, "-X", "importtime", finetune.__file__, *options]
     done = subprocess.run(command, capture_output=True, check=True, text=True)

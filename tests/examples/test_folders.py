@@ -28,7 +28,7 @@ def fill(folder, *names):
 def test_photos_of_any_kind_are_read_and_stray_files_are_not(tmp_path, capsys):
     fill(tmp_path, "loose.png", ".DS_Store", ".cache/1.png", ".cache/2.png", "notes/to do.txt")
     fill(tmp_path, "a/Thumbs.db", "a/._0.JPG", "a/notes.txt", "a/.thumbnails/0.png")
-    fill(tmp_path, "é/1.png", "é/2024.jpg/2.png")
+    fill(tmp_path, "é/1.png", "é/2024.jpg/2.png", "é/@eaDir/1.png/small.png", "__MACOSX/a/._0.JPG")
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     CAT.resize((1344, 888)).save(tmp_path / "a/0.JPG")
@@ -62,6 +62,7 @@ def test_each_unreadable_photo_is_named_and_left_out(tmp_path, capsys):
     [
         (["1.png", "2.png"], "2 or more classes; it has none"),
         (["cats/1.png", "cats/2.png", "dogs/notes.txt"], "2 or more classes; it has only cats"),
+        (["Train/cats/1.png", "val/cats/1.png"], r"\(Train, val\) are parts of a data set"),
         (["cats/1.png", "cats/2.png", "dogs/1.png"], "dogs: a class needs 2 .* has 1"),
         (["cats/1.png", "cats/2.png", "dogs/1.jpg", "dogs/2.jpg"], "dogs: a class .* has 0"),
     ],
