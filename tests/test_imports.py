@@ -83,3 +83,17 @@ def test_ml_dtypes_waits_for_the_first_bfloat16(python):
         print(dnn.softmax(dnn.transform(x, dtype="bfloat16")).dtype)
     """
     assert python(code).split() == ["False", "bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "advice"),
+    [
+        ("anydnn", "gelu", r"Use activation\(x, 'gelu'\)"),
+        ("anydnn.nn", "Linear", "Use Dense"),
+        ("anydnn.ndimage", "median_filter", "call SciPy for the rest"),
+        ("anydnn.signal", "fftconvolve", "Use convolve"),
+    ],
+)
+def test_another_librarys_name_gets_advice(module, name, advice):
+    with pytest.raises(AttributeError, match=f"has no attribute '{name}'.*{advice}"):
+        getattr(import_module(module), name)

@@ -125,9 +125,23 @@ else:
         "transforms.plan": "Plan plan",
         "transforms.vjp": "vjp",
     }
-    __getattr__, __dir__ = lazy.exports(globals(), _HOMES)
+    _ADVICE = {
+        "relu leaky_relu elu gelu silu sigmoid tanh softplus": "Use activation(x, {!r})",
+        "conv1d conv2d conv3d": "Use conv, for any number of spatial axes",
+        "max_pool1d max_pool2d max_pool3d": "Use max_pool, for any number of spatial axes",
+        "avg_pool1d avg_pool2d avg_pool3d": "Use avg_pool, for any number of spatial axes",
+        "linear": "Use dense",
+        "interpolate": "Use resize",
+        "cat concatenate": "Use concat",
+        "stack": "Use concat([a[None], b[None]], axis=0)",
+        "sum mean max min reshape transpose": "Use the array's own {}()",
+        "array asarray tensor zeros ones full arange": "Make it with NumPy, and call to_device",
+        "nn ndimage signal": "Import it first: from anydnn import {}",
+        "jit compile": "Use capture",
+    }
+    __getattr__, __dir__ = lazy.exports(globals(), _HOMES, _ADVICE)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

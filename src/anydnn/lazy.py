@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -25,20 +25,34 @@ class lazy(Generic[T]):
         return found
 
 
+def absent(module: str, advice: Mapping[str, str], otherwise: str = "") -> Callable[[str], Any]:
+    """A ``__getattr__`` for `module` that says what to write for a name from another library.
+
+    A key of `advice` has names between spaces. In a value, ``{}`` stands for the name.
+    """
+
+    def refuse(name: str) -> NoReturn:
+        hint = next((text for names, text in advice.items() if name in names.split()), otherwise)
+        message = f"module {module!r} has no attribute {name!r}"
+        raise AttributeError(f"{message}. {hint.format(name)}" if hint else message)
+
+    return refuse
+
+
 def exports(
-    scope: dict[str, Any], homes: Mapping[str, str]
+    scope: dict[str, Any], homes: Mapping[str, str], advice: Mapping[str, str] | None = None
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """The ``__getattr__`` and ``__dir__`` of the package whose globals are `scope`.
 
     `homes` has each of its modules, with the names to take from it between spaces. A module's own
-    name stands for the module.
+    name stands for the module. `advice` is as for `absent`.
     """
     package = scope["__name__"]
     by_name = {name: home for home, names in homes.items() for name in names.split()}
 
     def find(name: str) -> Any:
         if name not in by_name:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            return absent(package, advice or {})(name)
         module = import_module(f"{package}.{by_name[name]}")
         is_module = by_name[name].endswith(name) and not hasattr(module, name)
         return scope.setdefault(name, module if is_module else getattr(module, name))

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
 from importlib import import_module
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from anydnn import settings
+from anydnn import lazy, settings
 from anydnn.arrays.operands import is_array, prefixed
 from anydnn.arrays.view import Shape
 from anydnn.errors import ArgumentError
@@ -24,6 +24,13 @@ from anydnn.problems import checks
 from anydnn.problems.window import Padding
 
 __all__ = ["convolve", "correlate"]
+
+if not TYPE_CHECKING:
+    __getattr__ = lazy.absent(
+        __name__,
+        {"fftconvolve oaconvolve": "Use convolve, which takes an FFT where that is faster"},
+        "It has only convolve and correlate, for any number of axes; call SciPy for the rest",
+    )
 
 A = TypeVar("A")
 Mode = Literal["full", "valid", "same"]

@@ -172,3 +172,11 @@ def test_complex_gradients_are_conjugated_as_pytorchs(name, real, compiling):
     np.testing.assert_allclose(dnn.to_numpy(with_known["x"]), slopes["x"])
     assert np.vdot(slopes["x"], dx).real == pytest.approx(np.vdot(dy, scipys(dx, w)).real)
     assert np.vdot(slopes["w"], dw).real == pytest.approx(np.vdot(dy, scipys(x, dw)).real)
+
+
+@pytest.mark.parametrize("transform", [dnn.grad, dnn.capture])
+@pytest.mark.parametrize("spread", [lambda sigma: sigma, lambda sigma: (1, sigma)])
+def test_a_traced_sigma_is_refused_with_advice(transform, spread):
+    blur = transform(lambda sigma: ndimage.gaussian_filter(np.ones((4, 5)), spread(sigma)).sum())
+    with pytest.raises(dnn.ArgumentError, match=r"gaussian_filter: .* compute weights from it"):
+        blur(np.array(1.0))

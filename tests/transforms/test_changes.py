@@ -188,6 +188,7 @@ def test_an_array_that_another_library_makes_inside_is_made_at_each_call():
     with pytest.warns(UserWarning, match="run call by call") as caught:
         first = step(np.zeros(2))
     assert caught[0].filename == __file__
+    assert f"(at test_changes.py:{step.__wrapped__.__code__.co_firstlineno})" in str(caught[0])
     assert not np.array_equal(first, step(np.zeros(2)))
 
 

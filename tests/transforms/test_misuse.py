@@ -101,8 +101,8 @@ def test_a_cupy_function(gpu, transform):
 
 
 def test_a_method_that_a_traced_value_lacks():
-    with pytest.raises(AttributeError, match=r"no 'std' \(at test_misuse\.py:\d+\)\. It has shape"):
-        dnn.grad(lambda x: x.std())(random(3))
+    with pytest.raises(AttributeError, match=r"no 'ptp' \(at test_misuse\.py:\d+\)\. It has shape"):
+        dnn.grad(lambda x: x.ptp())(random(3))
 
 
 _BRANCHES = [

@@ -20,8 +20,9 @@ output
 
 import warnings
 from collections.abc import Sequence
-from typing import Literal, SupportsIndex
+from typing import TYPE_CHECKING, Literal, SupportsIndex
 
+from anydnn import lazy
 from anydnn.ndimage import _designs
 from anydnn.ndimage._calls import run
 from anydnn.ops.arguments import A, Ints
@@ -41,6 +42,19 @@ __all__ = [
     "sobel",
     "uniform_filter",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = lazy.absent(
+        __name__,
+        {
+            "uniform_filter1d": "Use uniform_filter with axes=",
+            "maximum_filter1d": "Use maximum_filter with axes=",
+            "minimum_filter1d": "Use minimum_filter with axes=",
+            "zoom": "To resize an image, use anydnn.resize",
+            "affine_transform map_coordinates rotate shift": "To warp, use anydnn.grid_sample",
+        },
+        "It has only the common filters of scipy.ndimage; call SciPy for the rest",
+    )
 
 Mode = Literal[
     "reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror", "grid-constant", "grid-wrap"

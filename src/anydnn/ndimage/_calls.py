@@ -13,7 +13,8 @@ from anydnn import settings
 from anydnn.arrays import tracers
 from anydnn.arrays.operands import LIBRARIES, Opened, Reading, is_array
 from anydnn.errors import ArgumentError, DTypeError
-from anydnn.graph import primitives
+from anydnn.graph import primitives, trees
+from anydnn.graph.lines import users_line
 from anydnn.graph.op import BY_FUNCTION, NAMED_ERRORS, A, current, plain
 from anydnn.graph.traced import Traced, described
 from anydnn.ndimage import _arguments
@@ -212,6 +213,13 @@ def _frozen(value: Any) -> Any:
         return value
     if tracers.are_among({"": value}):
         raise ArgumentError("JAX may trace only the input and the weights; make the rest static")
+    leaves = () if current.get() is None else trees.leaves(value).values()
+    if any(isinstance(leaf, Traced) for leaf in leaves):
+        raise ArgumentError(
+            f"only the input and the weights may be traced ({users_line()}), so pass the rest as "
+            "Python numbers. To fit a parameter such as sigma, compute weights from it and call "
+            "convolve1d"
+        )
     return plain(value) if isinstance(value, np.generic) else _guarded(value, plain)
 
 

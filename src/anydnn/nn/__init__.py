@@ -14,6 +14,9 @@ Examples
 array([0, 1, 1, 0])
 """
 
+from typing import TYPE_CHECKING
+
+from anydnn import lazy
 from anydnn.nn.attention import MultiHeadAttention
 from anydnn.nn.checkpoint import load, save
 from anydnn.nn.containers import Concat, Residual, Sequential
@@ -68,3 +71,24 @@ __all__ = [
     "load",
     "save",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = lazy.absent(
+        __name__,
+        {
+            "Module": "Use Layer",
+            "ModuleList ModuleDict": "Use a plain list or dict of layers",
+            "Parameter": "Any floating-point array that is an attribute of a layer is one",
+            "Linear": "Use Dense",
+            "Conv1d Conv2d Conv3d": "Use Conv, with a size for each axis, as in Conv(3, 8, (5, 5))",
+            "ConvTranspose1d ConvTranspose2d ConvTranspose3d": "Use ConvTranspose",
+            "BatchNorm1d BatchNorm2d BatchNorm3d": "Use BatchNorm",
+            "InstanceNorm1d InstanceNorm2d InstanceNorm3d": "Use InstanceNorm",
+            "MaxPool1d MaxPool2d MaxPool3d": "Use MaxPool",
+            "AvgPool1d AvgPool2d AvgPool3d": "Use AvgPool",
+            "ReLU LeakyReLU ELU GELU SiLU Sigmoid Tanh": "Use Activation, as in Activation('relu')",
+            "CrossEntropyLoss": "Use anydnn.cross_entropy",
+            "BCEWithLogitsLoss": "Use anydnn.binary_cross_entropy",
+            "MSELoss": "Use anydnn.mse_loss",
+        },
+    )

@@ -17,6 +17,7 @@ from anydnn.graph import scope, trees
 from anydnn.graph.op import current
 from anydnn.runtime.program import Program
 from anydnn.runtime.replay import Scratch
+from anydnn.transforms.capturing import MadeInside
 from anydnn.transforms.prepared import Prepared, prepare
 
 P = ParamSpec("P")
@@ -72,12 +73,15 @@ class Captured:
         key = (form, reading.key, options)
         found = self._kinds.get(key)
         if found is None or (found[0] and not all(map(call, found[0].guards))):
-            with settings.under(options), precedents.ignored():
-                found = prepare(self.__wrapped__, args, kwargs, self._scratches), others
-            if found[0] is None:
+            try:
+                with settings.under(options), precedents.ignored():
+                    found = prepare(self.__wrapped__, args, kwargs, self._scratches), others
+            except MadeInside as line:
+                found = None, others
                 warnings.warn(
-                    f"capture: {self._name} uses an array that another library makes inside it, so "
-                    "it is run call by call. To have it fused, make that array outside",
+                    f"capture: {self._name} uses an array ({line}) that another library makes "
+                    "inside it, so it is run call by call. To have it fused, make that array "
+                    "outside, even if it is only arithmetic on a global array",
                     stacklevel=3,
                 )
         if found is not self._last:

@@ -17,6 +17,7 @@ from anydnn.cuda import graphs, memory
 from anydnn.cuda.device import Device
 from anydnn.errors import ArgumentError, Error
 from anydnn.graph import trees
+from anydnn.graph.lines import users_line
 from anydnn.graph.nodes import NO_TAPES, Graph, Operand, Value
 from anydnn.graph.scope import Scope, call_with, name_of
 from anydnn.graph.traced import Cell, Traced
@@ -33,6 +34,10 @@ class Result(trees.Leaf):
     number: int
 
 
+class MadeInside(Exception):
+    """The function makes an array with another library. The message is the line that uses it."""
+
+
 class Capturing(Scope):
     """The outermost scope of a symbolic graph."""
 
@@ -46,6 +51,7 @@ class Capturing(Scope):
         self.returned: list[Value] = []
         self.template: Any = None
         self._traced: dict[int, Traced] = {}
+        self._lines: dict[Value, str] = {}
         self._numbers: dict[tuple[type, bytes], np.ndarray] = {}
         self._stack = ExitStack()
         self._watches: dict[Library, graphs.Capture | None] = {}
@@ -77,17 +83,17 @@ class Capturing(Scope):
         if id(array) not in self._traced:
             library, _, address, view, device = self._open(name, array)
             value = Value(view, device, library, NO_TAPES, address)
-            self.reached[value] = array
+            self.reached[value], self._lines[value] = array, users_line()
             self._traced[id(array)] = Traced(Cell(Operand(value, value), self, is_own=False))
             owner = array._owner if type(array) is Array else None
             if isinstance(owner, memory.Allocation) and not owner.is_lent:
                 self.graph.watched.add(value)
         return self._traced[id(array)]
 
-    def keepers(self) -> dict[Value, Any] | None:
+    def keepers(self) -> dict[Value, Any]:
         """For each array that was reached, itself or what it is a view of. This ends the trace.
 
-        None if the function made one with another library: nothing else holds that any more.
+        One that the function made with another library has nothing else to hold it any more.
         """
         chains = {value: _references(value, array) for value, array in self.reached.items()}
         streams = {value: a._stream for value, a in self.reached.items() if type(a) is Array}
@@ -101,7 +107,7 @@ class Capturing(Scope):
         for value, chain in chains.items():
             alive = [keeper for reference in chain if (keeper := reference()) is not None]
             if not alive:
-                return None
+                raise MadeInside(self._lines[value])
             found[value] = alive[0]
             if value in streams and not is_array(alive[0]):  # an allocation does not say its stream
                 found[value] = wrap(

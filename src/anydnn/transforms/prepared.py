@@ -38,8 +38,8 @@ class _Whole(Problem):
 
 def prepare(
     function: Callable[..., Any], args: Any, kwargs: Any, scratches: dict[Device, Scratch]
-) -> "Prepared | None":
-    """None if the function makes arrays with another library, which only running it can do."""
+) -> "Prepared":
+    """Raises `MadeInside` for a function that has to be run, since a replay would differ."""
     scope = Capturing(function)
     with scope.entered():
         scope.trace(args, kwargs)
@@ -58,8 +58,6 @@ def prepare(
         lead = next(iter(given or reached))
         code = compiled(scope, given, reached, scope.returned, device, lead.library.row_major)
     keepers = scope.keepers()
-    if keepers is None:
-        return None
     with device.active():
         scratch = scratches.get(device) or scratches.setdefault(device, Scratch(device))
         return Prepared(scope, code, given, reached, keepers, scratch)
