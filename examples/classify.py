@@ -83,7 +83,7 @@ def load_classifier(
     path: Path, device: str, dtype: str
 ) -> tuple[Callable[[Floats], NDArray[np.float32]], int]:
     """Return a function from one prepared photo to its probabilities, and how many there are."""
-    model = load_resnet(path).to(device, dtype=dtype, masters=False)
+    model = load_resnet(path).to(device, dtype=dtype)
     run = dnn.capture(lambda x: dnn.softmax(model(x)))
 
     def classify(photo: Floats) -> NDArray[np.float32]:

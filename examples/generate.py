@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         device = args.device or next((name for name in dnn.devices() if name != "cpu"), "cpu")
         model, tokenizer, config = load(args.model)
         prompt = tokenizer.encode(args.prompt).ids
-        model.to(device, dtype=args.dtype, masters=False)
+        model.to(device, dtype=args.dtype)
         tokens = generate(model, prompt, args.tokens, device, args.temperature, args.seed)
         text, stream = args.prompt, DecodeStream(skip_special_tokens=False)
         for token in takewhile(lambda token: token != config.get("eos_token_id"), tokens):

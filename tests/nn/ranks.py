@@ -81,6 +81,8 @@ def accumulates_with_groups_and_follows_unfreezing():
     keywords = {"accumulate": 2, "clip_norm": 0.5, "groups": {"3.*": {"lr": 0.2}}, "momentum": 0.5}
     for each in alone, *[model] * (RANK == 0):
         each[0].freeze()
+    if RANK:
+        model[3].freeze()
     shared = nn.DataParallel(nn.SGD(model, 0.1, **keywords), COMM)
     own = nn.SGD(alone, 0.1, **keywords)
     for steps in range(3), range(3, 6):

@@ -32,17 +32,19 @@ def test_averages_follow_the_formula_in_any_dtype_as_the_decay_changes(device, c
 
 @pytest.mark.parametrize("captured", [False, True])
 def test_an_average_follows_steps_that_bfloat16_does_not_show(device, captured):
-    model = Bag(device, a=np.ones(5000, ml_dtypes.bfloat16))
-    ema = nn.EMA(model, 0.5)
+    model = Bag(device, a=np.ones(5000, ml_dtypes.bfloat16)).freeze()
+    optimizer = nn.SGD(model, 2**-12)
+    ema = nn.EMA(nn.Sequential(part=model), 0.5, optimizer=optimizer)
     update = dnn.capture(ema.update) if captured else ema.update
     update(), update()
-    nn.SGD(model, 2**-12).step(moved(device, {"a": np.ones(5000, np.float32)}))
+    model.unfreeze()
+    optimizer.step(moved(device, {"a": np.ones(5000, np.float32)}))
     update()
     assert (dnn.to_numpy(model.a) == 1).all()
-    assert (dnn.to_numpy(ema.state_dict()["a"]) == 1 - 2**-13).all()
+    assert (dnn.to_numpy(ema.state_dict()["part.a"]) == 1 - 2**-13).all()
     dnn.fill(model.a, 3)
     update()
-    assert (dnn.to_numpy(ema.state_dict()["a"]) == 2 - 2**-14).all()
+    assert (dnn.to_numpy(ema.state_dict()["part.a"]) == 2 - 2**-14).all()
 
 
 def test_frozen_weights_and_infinite_constants_keep_their_bits(device):
@@ -79,6 +81,7 @@ def test_a_tied_parameter_has_one_average():
         (lambda model: nn.EMA(model, 1.5), r"decay must lie in \[0, 1\]"),
         (lambda model: nn.EMA(model.parameters(), 0.5), "model must be the layer itself"),
         (lambda model: nn.EMA(model, 0.5, optimizer=model), "optimizer must be nn.SGD"),
+        (lambda model: nn.EMA(nn.Dense(2, 2), 0, optimizer=nn.Adam(model)), "another model"),
         (lambda model: nn.EMA(nn.Flatten(), 0.5), "the model has no parameters"),
         (lambda model: (nn.EMA(model, 0.5), model.to(dtype="float16"))[0].update(), "after model"),
     ],

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import tracemalloc
 import weakref
 
 import ml_dtypes
@@ -10,7 +11,6 @@ import pytest
 
 import anydnn as dnn
 from anydnn import nn
-from anydnn.nn import masters
 from anydnn.problems.update import PATIENCE
 from tests import samples
 from tests.nn import models
@@ -149,8 +149,10 @@ def test_the_loss_is_returned_unscaled_and_scaling_cannot_be_forgotten():
     assert_near(found, expected, 1e-6)
     with pytest.raises(dnn.ArgumentError, match=r"optimizer\.value_and_grad"):
         optimizer.step(plain)
-    with pytest.raises(dnn.ArgumentError, match="another optimizer's loss scale"):
-        nn.SGD(model, 1).step(scaled)
+    for other in nn.SGD(model, 1), nn.SGD(model, 1, loss_scale="dynamic"):
+        for step in other.step, dnn.capture(other.step):
+            with pytest.raises(dnn.ArgumentError, match="another optimizer's loss scale"):
+                step(scaled)
     optimizer.step(scaled)
     assert_near(model.weight, before["weight"] - plain["weight"], 1e-6)
 
@@ -229,32 +231,22 @@ def _masters(optimizer):
     return {name: optimizer._state[f"master/{name}"] for name in optimizer._names}
 
 
-@sixteen
-@pytest.mark.parametrize(
-    "order", ["load to make", "to load make", "to make load", "load to move make make"]
-)
-def test_masters_start_from_the_float32_weights_in_any_order_of_calls(device, dtype, order):
-    model, weights = models.tagger(), models.tagger(seed=1).state_dict()
-    actions = {
-        "load": lambda: model.load_state_dict(weights),
-        "to": lambda: model.to(device if "move" not in order else "cpu", dtype=dtype),
-        "move": lambda: model.to(device),
-        "make": lambda: nn.SGD(model, 1),
-    }
-    done = {name: actions[name]() for name in order.split()}
-    assert_same_bits(_masters(done["make"]), weights)
-
-
 def test_a_model_that_only_serves_keeps_no_float32_values():
-    model = nn.Dense(4, 4).to(dtype="bfloat16")
-    kept = weakref.ref(masters.stored((model.weight, ())))
-    model.to(masters=False)
-    assert kept() is None
-    rounded = nn.Dense(4, 4).to(dtype="bfloat16", masters=False)
-    assert_near(_masters(nn.SGD(rounded, 1))["weight"], rounded.weight, 0)
+    weights = nn.Dense(512, 512).state_dict()
+    for size in 2, 512:  # the first round fills caches
+        tracemalloc.start()
+        try:
+            model = nn.Dense(size, size).to(dtype="bfloat16")
+            model.load_state_dict(weights if size == 512 else model.state_dict())
+            nn.SGD(model, 1).step({"bias": random(size)})
+            gc.collect()
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert 2 * 512**2 < held < 3 * 512**2
 
 
-def test_masters_go_with_their_model_and_need_no_collection():
+def test_masters_go_with_their_optimizer_and_need_no_collection():
     model = nn.Dense(4, 4).to(dtype="bfloat16")
     optimizer = nn.Adam(model)
     for _ in range(2):
@@ -262,7 +254,7 @@ def test_masters_go_with_their_model_and_need_no_collection():
     kept = [weakref.ref(optimizer._state[name]) for name in ("master/bias", "exp_avg/bias")]
     gc.disable()
     try:
-        del model, optimizer
+        del optimizer
         assert [reference() for reference in kept] == [None, None]
     finally:
         gc.enable()
@@ -271,6 +263,7 @@ def test_masters_go_with_their_model_and_need_no_collection():
 def test_evaluating_other_weights_in_the_model_loses_no_masters(device):
     model = nn.Dense(4, 4).to(device, dtype="bfloat16")
     optimizer = nn.SGD(model, 1)
+    optimizer.step(moved(device, {"bias": random(4)}))
     before, backup = snapshot(_masters(optimizer)), snapshot(model.state_dict())
     model.load_state_dict(nn.Dense(4, 4).state_dict())
     model.load_state_dict(backup)

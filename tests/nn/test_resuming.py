@@ -1,5 +1,6 @@
 """Checkpoints of format 2: all that fine-tuning adds to the state."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from tests.nn.models import assert_near, assert_same_bits, snapshot
 
 FORMAT_2 = Path(__file__).parents[1] / "data" / "checkpoint-format-2.safetensors"
 """Written once, by `_Run` after 7 calls. It is never to be written again."""
+
+pytestmark = pytest.mark.filterwarnings("ignore:load. to go on as the saved run did")
 
 
 class _Run:
@@ -112,6 +115,36 @@ def test_a_file_has_format_1_unless_its_readers_would_miss_something(keywords, v
         nn.save(tmp_path / "file", model, optimizer)
         assert files.read(tmp_path / "file")[1]["anydnn.format"] == expected
         model.freeze()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("earlier", [[], ["stem"]])
+def test_a_layer_that_the_saved_run_never_froze_stays_frozen(earlier, tmp_path):
+    model = nn.Sequential(stem=nn.Dense(2, 2), body=nn.BatchNorm(2), head=nn.Dense(2, 2))
+    fresh = copy.deepcopy(model)
+    for name in earlier:
+        model[name].freeze()
+    nn.save(tmp_path / "file", model, nn.Adam(model))
+    fresh[:2].freeze()
+    nn.load(tmp_path / "file", fresh, nn.Adam(fresh))
+    assert list(fresh.parameters()) == ["head.weight", "head.bias"]
+
+
+def test_loading_names_the_layers_that_it_freezes_and_unfreezes(tmp_path):
+    def network():
+        return nn.Sequential(body=nn.Sequential(nn.Dense(2, 2)), head=nn.Dense(2, 2))
+
+    model, fresh = network(), network()
+    model.body.freeze().unfreeze(), model.head.freeze()
+    nn.save(tmp_path / "file", model, nn.Adam(model))
+    with pytest.warns(UserWarning, match=r"this freezes head\.") as caught:
+        nn.load(tmp_path / "file", fresh, optimizer := nn.Adam(fresh))
+    assert caught[0].filename == __file__
+    nn.save(tmp_path / "file", fresh, optimizer)
+    fresh.freeze()
+    with pytest.warns(UserWarning, match=r"this unfreezes body\."):
+        nn.load(tmp_path / "file", fresh, optimizer)
+    assert list(fresh.body.parameters()) == ["0.weight", "0.bias"]
 
 
 def test_between_accumulations_the_length_and_the_scaling_may_change(tmp_path):

@@ -18,7 +18,6 @@ from anydnn.arrays.indexing import shape_after
 from anydnn.errors import ArgumentError, DTypeError, UnsupportedError
 from anydnn.graph.scope import name_of
 from anydnn.jax import _entry, _layers, _replacing, _trees
-from anydnn.nn import masters
 from anydnn.nn.ema import EMA
 from anydnn.nn.layer import Layer
 from anydnn.nn.optimizers import Optimizer
@@ -43,11 +42,11 @@ def stepped(model: Layer, optimizer: Optimizer, gradients: Any) -> tuple[Any, An
     for name, array in parameters.items():
         fresh = own._lacking(name, (np.empty(array.shape, array.dtype), ()))
         fresh = {key: jnp.zeros_like(array, zeros.dtype) for key, zeros in fresh.items()}
-        if masters.is_needed((array, ())) and f"master/{name}" not in own._state:
+        if f"master/{name}" in fresh:
             fresh[f"master/{name}"] = array.astype(np.float32)
         own._state |= {key: scope.adopted(new) for key, new in fresh.items()}
     _check_state("step", own, {k: parameters.get(k.partition("/")[2]) for k in own._state})
-    own._held = _held(parameters, {})
+    own._held = _held(parameters)
     given = gradients.parameters() if isinstance(gradients, Layer) else gradients
     if isinstance(given, Mapping):
         given = _undifferentiated(given if isinstance(given, Scaled) else dict(given))
@@ -64,7 +63,7 @@ def averaged(model: Layer, ema: EMA, optimizer: Optimizer | None) -> Any:
     places = {names[0]: place for place, names in model._aliases(Layer._floats)}
     if places.keys() != ema._state.keys():
         raise ArgumentError(f"average: {ema._stale()}")
-    if (is_gated := ema._counts is not None) and not optimizer:
+    if (is_gated := ema._optimizer is not None) and not optimizer:
         raise ArgumentError("average: this EMA was made with an optimizer, so pass that too")
     arrays = _arrays("average", model, places)
     exact = {n: state.get(f"master/{n}") for n in model._variables() if n in arrays}
@@ -73,10 +72,11 @@ def averaged(model: Layer, ema: EMA, optimizer: Optimizer | None) -> Any:
     scope = _layers.Pure("average", _undifferentiated(given))
     own, arrays, exact, counts = scope.copy
     _check_state("average", own, arrays)
-    own._held, own._counts = _held(arrays, exact), counts
+    own._held = _held(arrays)
+    own._optimizer = SimpleNamespace(_for_average=lambda _: (exact, counts))
     with scope.entered():
         own.update()
-    own._held = None
+    own._held, own._optimizer = None, is_gated or None
     return scope.finished()[0][0]
 
 
@@ -117,9 +117,6 @@ def hosted(model: Layer, optimizer: Optimizer | None, ema: EMA | None) -> tuple[
     if optimizer and optimizer._model is None:
         optimizer = own = jax.device_get(optimizer)
         own._model, own._lr = _part(model, own), _widened(own._lr)
-        for name, place in own._places().items():
-            if (master := own._state.get(f"master/{name}")) is not None:
-                masters.claim(name, place, master)
     if ema and ema._model is None:
         ema = own = jax.device_get(ema)
         own._model, own._decay = model, _widened(own._decay)
@@ -156,10 +153,10 @@ def _arrays(caller: str, model: Layer, places: dict[str, Place]) -> dict[str, An
     }
 
 
-def _held(arrays: dict[str, Any], exact: dict[str, Any]) -> Any:
+def _held(arrays: dict[str, Any]) -> Any:
     """In the place of a `Held`, which reads the arrays' memory."""
     plainly = SimpleNamespace(call=lambda function, _, __, arguments: function(**arguments()))
-    return SimpleNamespace(arrays=arrays, masters=exact, shortcuts=plainly, is_current=lambda: True)
+    return SimpleNamespace(arrays=arrays, shortcuts=plainly, is_current=lambda: True)
 
 
 def _check_traced(caller: str, name: str, follower: Any) -> None:

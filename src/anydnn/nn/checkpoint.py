@@ -42,9 +42,10 @@ pass over. Such a reader refuses it by its number.
 ``optimizer/finite_steps``            int64 (): the updates since the loss scale last changed
 ``ema/decay``                         float64 ()
 ``ema/average/NAME``                  float32 or float64; a tied array under its first name
-``anydnn.frozen``                     With an optimizer: a JSON list of the frozen layers, each as
-                                      its path and a dot; "" is the model. A parameter that has
-                                      never been trained may have a master, and has no other state
+``anydnn.frozen``                     With an optimizer: a JSON object that says, of each layer
+                                      that has ever been frozen, whether it is now. A key is the
+                                      layer's path and a dot; "" is the model. A frozen parameter
+                                      that has never been trained has no state
 ``anydnn.groups``                     A JSON list of pairs: a pattern, and an object with some of
                                       "share" (of the learning rate), "weight_decay", "momentum"
                                       (also Adam's first beta), "beta2" and "eps"
@@ -58,6 +59,7 @@ A safetensors file without ``anydnn.format`` is read as a plain `state_dict`.
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -150,9 +152,9 @@ def load(
     model : Layer
     optimizer : optimizer, optional
         Made for `model`, or for a part of it. It gets its state, its learning rate, and the file's
-        groups if there are any; its other settings stay as it was made. The model's layers are then
-        frozen or unfrozen as they were when it was saved. Without an optimizer they stay as they
-        are.
+        groups if there are any; its other settings stay as it was made. A layer that the saved run
+        had frozen at some time is frozen or unfrozen as it was when it was saved, with a warning if
+        that changes it. Other layers stay as they are, and without an optimizer all do.
     ema : EMA, optional
         It gets its averages and its decay.
 
@@ -194,7 +196,8 @@ def contents(model: Layer, optimizer: Optimizer | None) -> tuple[Tensors, Metada
     metadata: Metadata = {"anydnn.optimizer": optimizer._method.kind}
     if any(name != whole for name, whole in trained.items()):
         metadata["anydnn.trains"] = json.dumps(trained, sort_keys=True)
-    if frozen := [prefix for prefix, layer in _named_layers(model) if layer._is_frozen]:
+    layers = _named_layers(model)
+    if frozen := {prefix: own._is_frozen for prefix, own in layers if "_is_frozen" in vars(own)}:
         metadata["anydnn.frozen"] = json.dumps(frozen)
     if optimizer._groups:
         metadata["anydnn.groups"] = json.dumps([(p, dict(own)) for p, own in optimizer._groups])
@@ -207,12 +210,15 @@ def restore(
     model: Layer,
     optimizer: Optimizer | None,
     ema: EMA | None = None,
-    has_generators: bool = True,
+    is_replica: bool = False,
 ) -> None:
-    """Check everything, and then write it."""
+    """Check everything, and then write it.
+
+    A replica on another rank keeps its own generators, and none of its own freezing.
+    """
     stored, resumed = tensors, None
-    generators = _generator_states(model) if has_generators else {}
-    frozen, layers = json.loads(metadata.get("anydnn.frozen", "[]")), dict(_named_layers(model))
+    generators = {} if is_replica else _generator_states(model)
+    frozen, layers = json.loads(metadata.get("anydnn.frozen", "{}")), dict(_named_layers(model))
     # A model that only serves may have other dropout than the one that was trained.
     states = {name: state for name, state in generators.items() if optimizer or name in tensors}
     ignored = (*[_GENERATOR, resuming.PREFIX] * (not optimizer), *[_EMA] * (not ema))
@@ -226,24 +232,44 @@ def restore(
                 "leave the optimizer out to load the model alone"
             )
         groups = json.loads(metadata.get("anydnn.groups", "[]"))
-        resumed = resuming.Resumed(optimizer, tensors, trained, groups, bool(frozen))
+        resumed = resuming.Resumed(optimizer, tensors, trained, groups, any(frozen.values()))
     refuse(mismatches(targets | (resumed.expected if resumed else {}), tensors))
-    if optimizer and (absent := [prefix[:-1] for prefix in frozen if prefix not in layers]):
+    if optimizer and (absent := [p[:-1] for p in frozen if frozen[p] and p not in layers]):
         refuse([f"it has no layer {', '.join(absent)}, which was frozen"])
     # Layers may share a generator too, which matters only where training goes on.
     refuse(conflicts(model.state_dict() | (generators if optimizer else {}), stored))
     if resumed:
         targets, tensors = resumed.with_state(targets, tensors)
+        if not is_replica:
+            _warn_of_changes(frozen, layers)
     # A tied parameter has its master under its first name, which is therefore written last.
     overwrite(dict(reversed(targets.items())), tensors)
-    model._remember(tensors)
     for name, generator in model._generators().items():
         if _GENERATOR + name in states:
             generator.state = states[_GENERATOR + name]
     if resumed:
         for prefix, layer in layers.items():
-            layer._set_frozen(prefix in frozen)
+            if prefix in frozen:
+                layer._set_frozen(True)  # so that the next file names it too
+            if prefix in frozen or is_replica:
+                layer._set_frozen(frozen.get(prefix, False))
         resumed.finish()
+
+
+def _warn_of_changes(frozen: dict[str, bool], layers: dict[str, Layer]) -> None:
+    """A run that resumes needs them, but one that starts its next stage from the file does not."""
+    changed = {p: now for p, now in frozen.items() if p in layers and layers[p]._is_frozen != now}
+    changes = [
+        f"{'freezes' if now else 'unfreezes'} {prefix[:-1] or 'the model'}"
+        for prefix, now in changed.items()
+        if not any(prefix.startswith(p) and p != prefix and changed[p] == now for p in changed)
+    ]
+    if changes:
+        warnings.warn(
+            f"load: to go on as the saved run did, this {', '.join(changes)}. To train other "
+            "layers, freeze and unfreeze after loading",
+            stacklevel=4,
+        )
 
 
 def _named_layers(model: Layer, prefix: str = "") -> list[tuple[str, Layer]]:

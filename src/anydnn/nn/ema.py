@@ -9,8 +9,8 @@ import numpy as np
 from anydnn.arrays import dtypes
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import Arguments
-from anydnn.nn import masters, update
-from anydnn.nn.held import Follower, Held
+from anydnn.nn import update
+from anydnn.nn.held import Follower
 from anydnn.nn.layer import Layer
 from anydnn.nn.optimizers import Optimizer
 from anydnn.nn.storage import Place, array_at, as_operand, describe, largest, placed
@@ -24,8 +24,7 @@ class EMA(Follower):
 
         average = decay * average + (1 - decay) * value
 
-    The averages are float32, or float64 for a float64 model. The value of a 16-bit parameter is its
-    master weight, while an optimizer trains it. On a GPU one launch updates them all.
+    The averages are float32, or float64 for a float64 model. On a GPU one launch updates them all.
 
     Parameters
     ----------
@@ -35,7 +34,8 @@ class EMA(Follower):
         From 0 to 1.
     optimizer : optimizer, optional
         `update` then does nothing unless this optimizer's last `step` changed the weights. Give it
-        if that has `accumulate` or `loss_scale`, and call `update` after every step.
+        if that has `accumulate` or `loss_scale`, and call `update` after every step. A 16-bit
+        parameter's value is then this optimizer's master weight, which is more exact.
 
     Examples
     --------
@@ -49,20 +49,25 @@ class EMA(Follower):
     array([-1.,  2.], dtype=float32)
     """
 
-    __slots__ = ("_counts", "_decay")
+    __slots__ = ("_decay", "_optimizer")
 
     def __init__(self, model: Layer, decay: float, *, optimizer: Optimizer | None = None) -> None:
         super().__init__("EMA", model)
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             came = type(optimizer).__name__
             raise DTypeError(f"EMA: optimizer must be nn.SGD, nn.Adam or nn.AdamW; got {came}")
-        self._counts = optimizer and optimizer._state["counts"]
+        if optimizer and not optimizer._is_apart and not optimizer._names_in(model):
+            raise ArgumentError(
+                "EMA: the optimizer was made for another model. Pass the model that it trains; "
+                "the averages are copies already"
+            )
+        self._optimizer: Any = optimizer
         self._decay = np.zeros(())
         self.decay = decay
         for name, place in self._places().items():
-            view, device = describe(array_at(place), name)
+            view, device = describe(value := array_at(place), name)
             wide = dtypes.accumulator(view.dtype)
-            self._state[name] = placed(name, masters.exact(name, place), device, wide, view.order)
+            self._state[name] = placed(name, value, device, wide, view.order)
         if not self._refresh().arrays:
             raise ArgumentError("EMA: the model has no parameters")
 
@@ -78,7 +83,7 @@ class EMA(Follower):
     def update(self) -> None:
         """Move the averages toward the model's values. It may be part of a captured function."""
         held = self._refresh()
-        held.shortcuts.call(update.average, (), [], partial(self._arguments, held))
+        held.shortcuts.call(update.average, (), [], partial(self._arguments, held.arrays))
 
     def state_dict(self) -> dict[str, Any]:
         """The model's `state_dict`, with the averages in place of its floating-point arrays.
@@ -97,13 +102,17 @@ class EMA(Follower):
         return f"<EMA with decay={self.decay}>"
 
     def _apart(self) -> dict[str, Any]:
-        """The counts are the optimizer's, so only whether it has any is kept."""
-        return super()._apart() | {"_counts": None if self._counts is None else True}
+        """The optimizer goes through JAX by itself, so only whether it has one is kept."""
+        return super()._apart() | {"_optimizer": None if self._optimizer is None else True}
 
-    def _arguments(self, held: Held) -> Arguments:
-        rows = {n: (a, held.masters.get(n), self._state[n]) for n, a in held.arrays.items()}
+    def _arguments(self, values: dict[str, Any]) -> Arguments:
+        masters: dict[str, Any] = {}
+        counts = None
+        if self._optimizer:
+            masters, counts = self._optimizer._for_average(self._model)
+        rows = {name: (a, masters.get(name), self._state[name]) for name, a in values.items()}
         table = update.Table(update.AVERAGED, rows)
-        return {"table": table, "decay": as_operand(self._decay), "counts": self._counts}
+        return {"table": table, "decay": as_operand(self._decay), "counts": counts}
 
     def _places(self) -> dict[str, Place]:
         return {names[0]: place for place, names in self._model._aliases(Layer._floats)}

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from operator import is_
 from typing import Any
 
 from anydnn.arrays import tracers
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import current
 from anydnn.graph.scope import refuse_in_capture, symbolic_graph
-from anydnn.nn import masters
 from anydnn.nn.layer import Layer
 from anydnn.nn.shortcut import Shortcuts
 from anydnn.nn.storage import Place, array_at
@@ -17,30 +15,15 @@ from anydnn.nn.watch import Watch
 
 
 class Held:
-    """The arrays at some `places` of a model, and their masters, as they are now."""
+    """The arrays at some `places` of a model, as they are now."""
 
     def __init__(self, model: Layer, places: dict[str, Place]) -> None:
         self.arrays = {name: array_at(place) for name, place in places.items()}
-        trained = {id(array) for array, _ in model._variables().values()}
-        self._places = {name: place for name, place in places.items() if id(place[0]) in trained}
-        self.masters = {name: masters.live(place) for name, place in self._places.items()}
-        """Of the parameters that are not frozen. Whether others have any depends on the past."""
         self.allocated = _allocated(model)
         self.shortcuts = Shortcuts()
-        self._seen, self._watch = masters.changes, Watch()
+        self.is_current = Watch()
         for _, layer in model._layers():
-            self._watch.add(layer, vars(layer))
-
-    def is_current(self) -> bool:
-        if not self._watch():
-            return False
-        if self._seen != masters.changes:
-            with _untraced():
-                found = list(map(masters.live, self._places.values()))
-            if not all(map(is_, found, self.masters.values())):
-                return False
-            self._seen = masters.changes
-        return True
+            self.is_current.add(layer, vars(layer))
 
 
 class Follower:
@@ -101,7 +84,7 @@ class Follower:
         raise NotImplementedError
 
     def _refresh(self) -> Held:
-        """Catch up with freezing and with new masters. A capture does so before each replay."""
+        """Catch up with freezing. A capture does so before each replay."""
         held = self._held
         if held is None and self._is_apart:
             raise ArgumentError(

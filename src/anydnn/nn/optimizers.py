@@ -11,7 +11,7 @@ import anydnn as dnn
 from anydnn.arrays import dtypes, tracers
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import Arguments
-from anydnn.nn import groups, masters, scaling, update
+from anydnn.nn import groups, scaling, update
 from anydnn.nn.held import Follower
 from anydnn.nn.layer import Layer
 from anydnn.nn.storage import Place, array_at, as_operand, describe, largest, placed
@@ -132,7 +132,7 @@ class Optimizer(Follower):
         kind, held = self._method.kind, self._refresh()
         if not isinstance(gradients, Mapping):
             raise DTypeError(f"{kind}: gradients must be a dict; got {type(gradients).__name__}")
-        scaling.check(kind, gradients, "scale" in self._state)
+        scaling.check(kind, gradients, self._state.get("scale"))
         given = {name: g for name in held.arrays if (g := gradients.get(name)) is not None}
         if len(gradients) > len(given) and (
             others := gradients.keys() - held.arrays.keys() - {"x"}
@@ -189,19 +189,36 @@ class Optimizer(Follower):
         places = {name: variables[name] for name in self._names if name in variables}
         for name, place in places.items():
             self._state |= self._lacking(name, place)
-            if masters.is_needed(place):
-                key = f"master/{name}"
-                self._state[key] = masters.claim(name, place, self._state.get(key))
         return places
 
     def _lacking(self, name: str, place: Place) -> dict[str, Any]:
-        """Zeros for the moments and the sum that a parameter does not have yet."""
-        roles = self._moments[: self._method.moments] + ("sum",) * ("summed" in self._state)
-        if not (keys := [k for role in roles if (k := f"{role}/{name}") not in self._state]):
+        """The arrays that a parameter does not have yet: its master, and zeros for the others."""
+        roles = self._roles(place) + ("sum",) * ("summed" in self._state)
+        if not (keys := {k: role for role in roles if (k := f"{role}/{name}") not in self._state}):
             return {}
-        view, device = describe(array_at(place), name)
+        view, device = describe(parameter := array_at(place), name)
         wide, zeros = dtypes.accumulator(view.dtype), np.broadcast_to(np.float32(0), view.shape)
-        return {key: placed(name, zeros, device, wide, view.order) for key in keys}
+        return {
+            key: placed(name, parameter if role == "master" else zeros, device, wide, view.order)
+            for key, role in keys.items()
+        }
+
+    def _roles(self, place: Place) -> tuple[str, ...]:
+        """The arrays that a parameter keeps from one update to the next."""
+        moments = self._moments[: self._method.moments]
+        return ("master", *moments) if place[0].dtype.itemsize == 2 else moments
+
+    def _names_in(self, model: Layer) -> dict[str, str]:
+        """From its name for each parameter that `model` has too, to that model's."""
+        others = {(id(array), steps): names[0] for (array, steps), names in model._uses()}
+        keys = {name: (id(array), steps) for name, (array, steps) in self._places().items()}
+        return {name: others[key] for name, key in keys.items() if key in others}
+
+    def _for_average(self, model: Layer) -> tuple[dict[str, Any], Any]:
+        """The masters of what it trains now, under the names of `model`, and its counts."""
+        trained, names, state = self._refresh().arrays, self._names_in(model), self._state
+        masters = {names[n]: state.get(f"master/{n}") for n in names if n in trained}
+        return masters, state["counts"]
 
     def _stale(self) -> str:
         return (
@@ -218,9 +235,9 @@ class SGD(Optimizer):
         m = momentum * m + g
         p -= lr * (g + momentum * m if nesterov else m)
 
-    A 16-bit parameter is updated through a float32 master copy. That starts from the values which
-    `Layer.to` or loading rounded, and follows whatever else is written into the parameter.
-    A frozen parameter is left alone, and needs no state until it is unfrozen.
+    A 16-bit parameter is updated through a float32 master copy, which follows whatever else is
+    written into the parameter. A frozen parameter is left alone, and needs no state until it is
+    unfrozen.
 
     Parameters
     ----------

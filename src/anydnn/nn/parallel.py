@@ -86,7 +86,7 @@ class DataParallel(Optimizer):
         for array in tensors.values():
             _broadcast(comm, array)
         with agreed(comm, timeout):
-            checkpoint.restore(tensors, metadata, self._model, self, has_generators=False)
+            checkpoint.restore(tensors, metadata, self._model, self, is_replica=True)
 
     def _apart(self) -> dict[str, Any]:
         raise DTypeError(
@@ -116,7 +116,7 @@ class DataParallel(Optimizer):
             if not isinstance(gradients, Mapping):
                 came = type(gradients).__name__
                 raise DTypeError(f"DataParallel: gradients must be a dict; got {came}")
-            scaling.check("DataParallel", gradients, "scale" in self._state)
+            scaling.check("DataParallel", gradients, self._state.get("scale"))
             steps, counts = self.steps, dnn.to_numpy(self._state["counts"])
             facts |= {"lr": self.lr, "the count of steps": steps, "the loss scale": self.loss_scale}
             facts |= {

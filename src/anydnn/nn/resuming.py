@@ -7,7 +7,6 @@ import numpy as np
 import anydnn as dnn
 from anydnn.arrays.indexing import shape_after
 from anydnn.errors import ArgumentError
-from anydnn.nn import masters
 from anydnn.nn.files import Tensors
 from anydnn.nn.optimizers import Optimizer
 from anydnn.problems.update import COUNTS, FIRST_SCALE
@@ -21,10 +20,8 @@ def saved(optimizer: Optimizer) -> dict[str, Any]:
     summed = dnn.to_numpy(state["summed"]).astype(np.int64) if "summed" in state else steps * 0
     found: dict[str, Any] = {"lr": optimizer._lr}
     for index, (name, place) in enumerate(optimizer._places().items()):
-        if (master := masters.stored(place)) is not None:
-            found[f"master/{name}"] = master
         if name in trained or steps[index] or summed[index]:
-            keys = [f"{role}/{name}" for role in optimizer._moments[: method.moments]]
+            keys = [f"{role}/{name}" for role in optimizer._roles(place)]
             found |= {f"step/{name}": steps[index, ...]} | {key: state[key] for key in keys}
         if summed[index]:
             found |= {f"summed/{name}": summed[index, ...], f"sum/{name}": state[f"sum/{name}"]}
@@ -69,7 +66,6 @@ class Resumed:
         self._groups = tuple((p, tuple(own.items())) for p, own in groups) or optimizer._groups
         self._settings = optimizer._resolved(method.kind, self._groups)
         self._new: dict[str, Any] = {}
-        self._masters: dict[str, np.ndarray] = {}
         count, real = np.empty((), np.int64), np.empty(())
         expected: dict[str, np.ndarray] = {"lr": real}
         for name, (array, steps) in self._places.items():
@@ -97,10 +93,10 @@ class Resumed:
         self._refuse_other_sums(own)
         for name, place in self._places.items():
             whole, master = self._trained[name], own.get(f"master/{name}")
-            if masters.is_needed(place):
-                self._masters[name] = tensors[whole] if master is None else master
+            if "master" in optimizer._roles(place):
+                own.setdefault(f"master/{name}", tensors[whole])
             elif master is not None:  # training goes on in a wider dtype
-                tensors[whole] = masters.merged(master, tensors[whole], tensors[whole].dtype)
+                tensors[whole] = _merged(master, tensors[whole])
             if f"step/{name}" in own:
                 self._new |= optimizer._lacking(name, place)
         for key, role in ("steps", "step"), ("summed", "summed"):
@@ -109,7 +105,6 @@ class Resumed:
         own["counts"] = np.array([own.get(name, 0) for name in COUNTS], np.int64)
         own["scale"] = own.get("loss_scale", np.array(FIRST_SCALE))
         state = {"lr": optimizer._lr} | optimizer._state | self._new
-        state = {key: array for key, array in state.items() if not key.startswith("master/")}
         for key, array in state.items():
             zeros = np.broadcast_to(np.float32(0), array.shape)
             tensors[PREFIX + key] = own.get(key, zeros)
@@ -119,9 +114,6 @@ class Resumed:
         """Once the arrays have been written, and the layers frozen."""
         optimizer = self._optimizer
         optimizer._state |= self._new
-        for name, values in self._masters.items():
-            masters.remember(name, self._places[name], values, always=True)
-            masters.live(self._places[name])
         has_changed = self._settings != optimizer._settings
         optimizer._groups, optimizer._settings = self._groups, self._settings
         if has_changed:  # its programs have the old ones
@@ -137,3 +129,10 @@ class Resumed:
                 f"it was saved in the middle of an accumulation, so the optimizer needs "
                 f"accumulate={then[0]} and loss_scale={'dynamic' if then[1] else None!r}"
             )
+
+
+def _merged(master: np.ndarray, rounded: np.ndarray) -> np.ndarray:
+    """The master where it rounds to the parameter's values, and those values elsewhere."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_current = master.astype(rounded.dtype) == rounded
+        return np.where(is_current, master, rounded.astype(master.dtype))

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 import anydnn as dnn
-from anydnn.arrays import dtypes
+from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.operands import is_array
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.scope import name_of
@@ -14,6 +14,9 @@ from anydnn.problems import checks
 
 class Scaled(dict[str, Any]):
     """A model's gradients times an optimizer's loss scale. Its items may be changed in place."""
+
+    source: int | None = None
+    """The identity of the scale's array. Inside JAX arrays have none that lasts."""
 
 
 def value_and_grad(
@@ -44,19 +47,25 @@ def value_and_grad(
         (_, result), gradients = differentiated(*args, **kwargs)
         if not isinstance(gradients, Mapping):
             raise DTypeError(f"grad: argument {argnums} of {name_of(f)} must be the model")
-        return result, Scaled(gradients)
+        marked = Scaled(gradients)
+        marked.source = None if tracers.is_jax_array(scale) else id(scale)
+        return result, marked
 
     return both
 
 
-def check(kind: str, gradients: Mapping[str, Any], has_scale: bool) -> None:
-    if has_scale and not isinstance(gradients, Scaled):
+def check(kind: str, gradients: Mapping[str, Any], scale: Any) -> None:
+    """That the gradients have this `scale`, or none if it is None."""
+    if scale is not None and not isinstance(gradients, Scaled):
         raise ArgumentError(
             f"{kind}: with loss_scale, the gradients must be the very dict that "
             "optimizer.value_and_grad gives, which scales the loss. Use that in place of "
             "anydnn.value_and_grad, grad or vjp"
         )
-    if not has_scale and isinstance(gradients, Scaled):
+    if isinstance(gradients, Scaled) and (
+        scale is None or gradients.source not in (None, id(scale))
+    ):
         raise ArgumentError(
-            f"{kind}: these gradients have another optimizer's loss scale, and this one has none"
+            f"{kind}: these gradients have another optimizer's loss scale. Take them with this "
+            "one's value_and_grad"
         )

@@ -22,12 +22,10 @@ from anydnn.graph.lines import users_line
 from anydnn.graph.op import current
 from anydnn.graph.scope import refuse_in_capture
 from anydnn.graph.traced import Traced, view_of
-from anydnn.nn import masters as exact_values
 from anydnn.nn.storage import Place, conflicts, describe, mismatches, overwrite, placed, refuse
 from anydnn.nn.watch import Watch, fields_of, is_record, is_state
 from anydnn.ops.random import Generator
 from anydnn.ops.rnn_weights import RNNWeights
-from anydnn.problems import checks
 from anydnn.transforms.capture import Captured
 
 if TYPE_CHECKING:
@@ -51,6 +49,7 @@ class Stateful(trees.Leaf):
     _holds_jax_arrays = False
     """Whether JAX has put it together of its own arrays. Then its calls are JAX's too."""
     _is_frozen = False
+    """A layer has an attribute of its own for this only once it has been frozen."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -106,7 +105,7 @@ class Stateful(trees.Leaf):
         ----------
         tensors : dict
             Arrays of any library, device and floating-point dtype. The names of a tied parameter
-            must have equal values. What a 16-bit parameter loses by rounding is kept, as in `to`.
+            must have equal values.
         strict : bool
             Whether a missing or unexpected name is an error. ``num_batches_tracked``, which older
             checkpoints lack, may always be missing.
@@ -131,10 +130,9 @@ class Stateful(trees.Leaf):
         }
         refuse(mismatches(own, tensors, strict) or conflicts(own, tensors))
         overwrite(own, tensors)
-        self._remember(tensors)
         return [n for n in own if n not in tensors], [n for n in tensors if n not in own]
 
-    def to(self, device: object = None, *, dtype: object = None, masters: bool = True) -> Self:
+    def to(self, device: object = None, *, dtype: object = None) -> Self:
         """Give the layer new arrays on another device or of another dtype, and return it.
 
         Make optimizers afterwards. In a 16-bit model the norms stay float32. On a
@@ -147,12 +145,7 @@ class Stateful(trees.Leaf):
         ----------
         device : "cpu", "cuda" or "cuda:N", optional
         dtype : float16, bfloat16, float32 or float64, optional
-        masters : bool
-            Keep on the host the float32 values of the parameters that are rounded to 16 bits, so
-            that an optimizer can start its master weights from them. That takes 4 bytes for each.
-            For a model that is not to be trained, pass False, which also drops those that it has.
         """
-        keeps = checks.flag("to: masters", masters)
         place = None if device is None else parse(device)
         kind = None if dtype is None else dtypes.parse(dtype)
         if kind is not None and kind not in dtypes.FLOATS:
@@ -175,11 +168,6 @@ class Stateful(trees.Leaf):
                         f"layer before {scope.name} is called"
                     )
                 moved[id(array)] = placed(path, array, target, own, order)
-        for (array, steps), (path, *_) in self._uses():
-            if not keeps:
-                exact_values.forget(array)
-            elif id(array) in moved and exact_values.is_needed(new := (moved[id(array)], steps)):
-                exact_values.remember(path, new, exact_values.exact(path, (array, steps)))
         for _, layer, name, array in stored:
             if id(array) in moved:
                 layer._store(name, moved[id(array)])
@@ -325,12 +313,6 @@ class Stateful(trees.Leaf):
             for array in layer._stored().values()
         }
         return {names[0]: place for place, names in self._uses() if id(place[0]) not in frozen}
-
-    def _remember(self, loaded: Mapping[str, Any]) -> None:
-        """Keep what the parameters have just been rounded from."""
-        for place, names in self._uses():
-            for name in [name for name in names if name in loaded][:1]:
-                exact_values.remember(name, place, loaded[name])
 
     def _freeze_all(self, is_frozen: bool) -> Self:
         refuse_in_capture(f"whether {type(self).__name__} is frozen")
