@@ -167,3 +167,69 @@ def test_integers_are_exact_and_wrap_around(dtype, device):
 
     for found, expected in zip(dnn.capture(f)(*on(device, a, b)), f(a, b), strict=True):
         np.testing.assert_array_equal(dnn.to_numpy(found), expected, strict=True)
+
+
+def _anywhere(shape, dtype):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, True)
+
+
+def _assert_as_in_numpy(f, device, *arrays):
+    results = dnn.capture(f)(*(on(device, array) for array in arrays))
+    for found, expected in zip(results, f(*arrays), strict=True):
+        np.testing.assert_array_equal(dnn.to_numpy(found), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axis"),
+    [
+        ("int64", (300_001,), None),
+        ("int64", (3000, 6), 0),
+        ("uint64", (5, 3, 7), (0, 2)),
+        ("int32", (9, 4), ()),
+        ("int8", (700, 32), 0),
+    ],
+)
+def test_reductions_of_integers_are_exact(dtype, shape, axis, device):
+    def f(x):
+        return x.sum(axis=axis), x.max(axis=axis), x.min(axis=axis, keepdims=True)
+
+    x = _anywhere(shape, dtype)
+    for array in x, *(np.full_like(x, end) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max)):
+        _assert_as_in_numpy(f, device, array)
+
+
+def test_no_integers_have_a_sum_but_no_maximum(device):
+    x = on(device, np.zeros((0, 3), np.int64))
+    np.testing.assert_array_equal(dnn.to_numpy(_call("sum", x, axis=0)), [0, 0, 0], strict=True)
+    with pytest.raises(dnn.ArgumentError, match="there is no max of no elements"):
+        _call("max", x)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtypes"),
+    [
+        ((2, 1, 5, 40), (3, 40, 4), ("int64", "int64")),
+        ((7,), (7,), ("uint64", "uint8")),
+        ((3, 9), (9,), ("int32", "int32")),
+        ((3, 9), (9, 2), ("int16", "int8")),
+        ((3, 0), (0, 2), ("int64", "int64")),
+    ],
+)
+def test_products_of_integer_matrices_are_exact(left, right, dtypes, device):
+    _assert_as_in_numpy(lambda a, b: [a @ b], device, *map(_anywhere, (left, right), dtypes))
+
+
+def test_integers_that_no_dtype_holds_together_compare_exactly(device):
+    def f(a, b):
+        mixed = a == b, a != b, a < b, a <= b, a > b, a >= b
+        return *mixed, a < 2**63, b == -1, b > np.int64(-1), a == np.uint64(2**63 - 2)
+
+    top = 2**63 - 1
+    _assert_as_in_numpy(
+        f, device, np.int64([top, top, -1, 5]), np.uint64([top + 1, top, 2**64 - 1, 4])
+    )
+
+
+def test_floats_reach_the_upper_half_of_uint64(device):
+    _assert_as_in_numpy(lambda x: [x.astype(np.uint64)], device, np.array([1.5, 2.0**63, 1.8e19]))

@@ -75,6 +75,11 @@ def accumulator(dtype: DType) -> DType:
     return dtype if dtype == FLOAT64 or dtype.kind == "c" else FLOAT32
 
 
+def wide_integer(dtype: DType) -> DType:
+    """The type in which arithmetic on integers of `dtype` is done."""
+    return dtype if dtype == np.uint64 else INT64
+
+
 def limits(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer type, or of bool."""
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from anydnn.arrays import dtypes
 from anydnn.errors import DTypeError
 from anydnn.graph.op import op
 from anydnn.graph.trace import Trace
 from anydnn.ops.scalars import is_real
-from anydnn.problems.elementwise import Copy
+from anydnn.problems.elementwise import Apply, Copy
+from anydnn.problems.expression import X, where
 from anydnn.problems.problem import Tensor
 
 
@@ -19,6 +22,9 @@ def _to_integers(t: Trace, x: Tensor, *, dtype: dtypes.DType) -> None:
     if x.dtype in dtypes.FLOATS:
         # From int64 a narrower integer wraps around, on every device. From a float it need not.
         for wide in dtypes.FLOAT64, dtypes.INT64:
+            if wide == dtypes.INT64 and dtype == np.uint64:  # its upper half, by wrapping around
+                signed = where(X >= 2.0**63, X - 2.0**64, X)
+                t.assist(Apply.of(signed, (x,), x := x.like()))
             if wide not in (x.dtype, dtype):
                 t.assist(Copy(x, x := x.like(dtype=wide)))
     t.assist(Copy(x, y))

@@ -11,13 +11,20 @@ from anydnn.ops.arguments import A
 from anydnn.ops.complex import conjugated
 from anydnn.ops.dense import ONE_TAP
 from anydnn.problems import checks
+from anydnn.problems.expression import Input, X
 from anydnn.problems.matmul import Matmul
 from anydnn.problems.problem import Tensor
+from anydnn.problems.reduce import Fold, Reduce
 
 
 @op(linear=("a", "b"))
 def _matmul(t: Trace, a: Tensor, b: Tensor) -> Rule:
     checks.floats_or_complex(a=a, b=b)
+    return define(t, a, b)
+
+
+def define(t: Trace, a: Tensor, b: Tensor) -> Rule:
+    """The product of two tensors of one dtype."""
     shapes = f"a has shape {a.shape} and b has {b.shape}"
     if not a.ndim or not b.ndim:
         raise ArgumentError(f"{shapes}; each needs at least one axis. To scale, call multiply")
@@ -41,7 +48,8 @@ def _matmul(t: Trace, a: Tensor, b: Tensor) -> Rule:
         return x.unsqueeze(0, len(batch) + 2 - x.ndim)
 
     left, right = matrices(a, has_rows=has_rows), matrices(b, has_columns=has_columns)
-    _product(t, left, right, matrices(t.result(shape, a.dtype, None), has_rows, has_columns))
+    product = _whole_product if a.dtype.kind in "iu" else _product
+    product(t, left, right, matrices(t.result(shape, a.dtype, None), has_rows, has_columns))
 
     def rule(t: Trace, dy: Tensor) -> None:
         dy = matrices(dy, has_rows, has_columns)
@@ -53,6 +61,14 @@ def _matmul(t: Trace, a: Tensor, b: Tensor) -> Rule:
             _summed(t, _transposed(conjugated(t, left)), dy, db)
 
     return rule
+
+
+def _whole_product(t: Trace, a: Tensor, b: Tensor, y: Tensor) -> None:
+    """BLAS has no product of wide integers, so it is a sum over broadcast views."""
+    a, b, y = a.unsqueeze(a.ndim), b.unsqueeze(b.ndim - 2), y.unsqueeze(y.ndim - 1)
+    t.emit(
+        Reduce(a.broadcast(np.broadcast_shapes(a.shape, b.shape)), y, Fold.SUM, X * Input(1), (b,))
+    )
 
 
 def _summed(t: Trace, a: Tensor, b: Tensor, y: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -81,12 +82,13 @@ def binary(symbol: str, a: Any, b: Any, out: Any = None) -> Any:
         mask = _LOGIC[symbol](_truth(symbol, a), _truth(symbol, b))
         return mask if out is None else transform(mask, out=out)
     floats = {kind for x in (a, b) if not is_number(x) and (kind := _dtype(x)) in dtypes.FLOATS}
+    if symbol in _COMPARISONS and not floats and all(map(_is_whole, (a, b))):
+        return _whole_comparison(symbol, a, b)
     dtype = max(floats, key=lambda kind: kind.itemsize, default=dtypes.FLOAT64)
     if len(floats) > 1 and dtype.itemsize == 2:  # float16 and bfloat16
         dtype = dtypes.FLOAT32
     whole = None if floats or symbol in ("/", "**") else _whole_dtype(symbol, a, b)
-    is_exact = whole is not None and whole.kind != "b" and symbol in integers.SYMBOLS
-    if symbol in _COMPARISONS and not is_exact:
+    if symbol in _COMPARISONS:
         return _COMPARISONS[symbol](*(_rounded(_cast(x, dtype), dtype) for x in (a, b)))
     if whole is None:
         operands = _cast(a, dtype), _cast(b, dtype)
@@ -98,17 +100,41 @@ def binary(symbol: str, a: Any, b: Any, out: Any = None) -> Any:
             f"the result of {symbol}= does not fit an array of {_dtype(out)} ({users_line()}). "
             f"Write a = a {symbol} b, or convert the array with astype first"
         )
-    if whole is None:
-        y = _ARITHMETIC[symbol](*operands)
-    elif is_exact:
-        y = integers.exactly(symbol, [a, b], whole)
-    else:
-        y = astype(_ARITHMETIC[symbol](_cast(a, dtype), _cast(b, dtype)), whole)
+    y = _ARITHMETIC[symbol](*operands) if whole is None else _whole_arithmetic(symbol, a, b, whole)
     if out is None:
         return y
     return transform(
         astype(y, _dtype(out)) if _dtype(y) != _dtype(out) and is_whole_out else y, out=out
     )
+
+
+def _whole_arithmetic(symbol: str, a: Any, b: Any, dtype: dtypes.DType) -> Any:
+    if dtype.kind != "b" and symbol != "@":
+        return integers.exactly(symbol, [a, b], dtype)
+    if dtype.kind != "b" and not (is_number(a) or is_number(b)):
+        terms = a.shape[-1] if a.shape else 1
+        if terms << 16 * dtype.itemsize > 2**53:  # or else float64 is exact too, and much faster
+            a, b = (x if _dtype(x) == dtype else astype(x, dtype) for x in (a, b))
+            return integers.integer_matmul(a, b)
+    return astype(_ARITHMETIC[symbol](*(_cast(x, dtypes.FLOAT64) for x in (a, b))), dtype)
+
+
+def _whole_comparison(symbol: str, a: Any, b: Any) -> Any:
+    """Of the values themselves, even if no dtype holds both."""
+    a, b = (x.item() if isinstance(x, np.generic) else x for x in (a, b))
+    dtype = _whole_dtype(symbol, a, b)
+    if dtype is not None and dtype.kind != "b":
+        return integers.exactly(symbol, [a, b], dtype)
+    if dtype is None:  # a number is then beyond every element
+        a, b = ((math.inf if x > 0 else -math.inf) if is_number(x) else x for x in (a, b))
+    if dtype is not None or is_number(a) or is_number(b):
+        return _COMPARISONS[symbol](*(_cast(x, dtypes.FLOAT32) for x in (a, b)))
+    is_first_signed = _dtype(a).kind == "i"  # and the other is uint64
+    found = integers.exactly(symbol, [a, b], np.dtype(np.uint64))
+    signed = a if is_first_signed else b
+    if symbol == "!=" or (symbol != "==" and is_first_signed):
+        return binary("|", found, binary("<", signed, 0))
+    return binary("&", found, binary("<=", 0, signed))
 
 
 def _complex_binary(symbol: str, a: Any, b: Any, out: Any) -> Any:
@@ -161,8 +187,12 @@ def invert(x: Any) -> Any:
 
 def reduced(x: Any, kind: Any, axis: Any, keepdims: bool) -> Any:
     dtype = _dtype(x)
-    x = x if dtypes.has_gradient(dtype) else _cast(x, dtypes.FLOAT64)
     is_over_none = isinstance(axis, tuple) and not axis
+    if dtype.kind in "iu" and kind != "mean":
+        if is_over_none:
+            return astype(x, dtypes.wide_integer(dtype) if kind == "sum" else dtype)
+        return integers.integer_reduce(x, kind, axis, keepdims)
+    x = x if dtypes.has_gradient(dtype) else _cast(x, dtypes.FLOAT64)
     y = transform(x) if is_over_none else reduce(x, kind, axis=axis, keepdims=keepdims)
     if dtypes.has_gradient(dtype) or kind == "mean":
         return y
@@ -208,6 +238,10 @@ def _cast(x: Any, dtype: dtypes.DType) -> Any:
 
 def _is_scalar(x: Any) -> bool:
     return is_number(x) or type(x) in COMPLEX_NUMBERS
+
+
+def _is_whole(x: Any) -> bool:
+    return isinstance(x, Integral | np.bool_) if is_number(x) else _dtype(x).kind in "biu"
 
 
 def _is_complex(x: Any) -> bool:

@@ -30,8 +30,14 @@ _KINDS: dict[str, tuple[Fold, Expression]] = {
 
 @op(linear=("x",), is_linear=lambda arguments: arguments["kind"] in ("sum", "mean"))
 def _reduce(t: Trace, x: Tensor, *, kind: Any, axis: Any, keepdims: Any) -> Rule:
-    fold, term = _KINDS[checks.choice("kind", kind, _KINDS)]
+    checks.choice("kind", kind, _KINDS)
     (checks.floats_or_complex if kind in ("sum", "mean") else checks.floats)(x=x)
+    return define(t, x, kind, axis, keepdims, x.dtype)
+
+
+def define(t: Trace, x: Tensor, kind: str, axis: Any, keepdims: Any, dtype: dtypes.DType) -> Rule:
+    """The reduction, with a result of `dtype`."""
+    fold, term = _KINDS[kind]
     axes = tuple(range(x.ndim)) if axis is None else checks.axes("axis", axis, x.ndim)
     dropped = () if checks.flag("keepdims", keepdims) else axes
     count = math.prod(x.shape[a] for a in axes)
@@ -48,7 +54,7 @@ def _reduce(t: Trace, x: Tensor, *, kind: Any, axis: Any, keepdims: Any) -> Rule
 
     left = [a for a in range(x.ndim) if a not in dropped]
     shape = tuple(1 if a in axes else x.shape[a] for a in left)
-    y = ranked(t.result(shape, x.dtype, tuple(left.index(a) for a in x.order if a in left)))
+    y = ranked(t.result(shape, dtype, tuple(left.index(a) for a in x.order if a in left)))
     exact = y
     if fold is Fold.NORM2 and t.wants() and x.dtype.itemsize == 2:
         # The gradient divides by the norm, which may be too large for the result.

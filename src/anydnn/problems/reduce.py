@@ -52,6 +52,9 @@ class Reduce(Problem):
     Each input, `x` too, is floating-point or bool, with any strides: it may be a broadcast view,
     with strides of 0. One on the host is a single float64. `y` is floating-point, and overlaps no
     input. The terms are computed and folded in `arithmetic`, with no rounding between the two.
+
+    Or `y` and all inputs hold integers, for a sum, a minimum or a maximum with no `factor`. That is
+    exact, and wraps around.
     """
 
     x: Tensor
@@ -85,8 +88,10 @@ class Reduce(Problem):
         """The widest accumulator of its tensors, `y` too, but for those on the host.
 
         Products and squares can leave float32's range on the way to a result within it, so they
-        are taken in float64.
+        are taken in float64. Integers are taken in 64 bits.
         """
+        if self.y.dtype.kind in "iu":
+            return dtypes.wide_integer(self.y.dtype)
         needs_range = self.fold is Fold.PROD or (self.fold is Fold.NORM2 and self._has_wide_range)
         is_double = dtypes.FLOAT64 in (*self._dtypes, self.y.dtype)
         return dtypes.FLOAT64 if needs_range or is_double else dtypes.FLOAT32
@@ -115,7 +120,7 @@ class Reduce(Problem):
 
     @property
     def _has_wide_range(self) -> bool:
-        return any(dtype != dtypes.FLOAT16 and dtype.kind != "b" for dtype in self._dtypes)
+        return any(dtype != dtypes.FLOAT16 and dtype.kind not in "biu" for dtype in self._dtypes)
 
     def when_empty(self) -> list[Problem]:
         return [Fill(self.y, self.factor * _OF_NOTHING.get(self.fold, 0.0))]

@@ -14,7 +14,8 @@ def sum_over(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     long = [axis for axis in axes if values.shape[axis] > 1]
     # NumPy adds pairwise only along the axis on which memory runs.
     pairwise = len(long) == 1 and values.strides[long[0]] == values.itemsize
-    dtype = None if pairwise or math.prod(values.shape[a] for a in long) <= _SHORT else np.float64
+    is_short = math.prod(values.shape[a] for a in long) <= _SHORT
+    dtype = None if pairwise or is_short or values.dtype.kind in "iu" else np.float64
     sums: np.ndarray = np.add.reduce(values, axes, dtype, keepdims=True)
     return sums.astype(values.dtype, copy=False)
 
@@ -25,7 +26,7 @@ def total(terms: Iterable[np.ndarray]) -> np.ndarray:
     result = next(rest)
     dtype = result.dtype
     for count, term in enumerate(rest):
-        if count == _SHORT:
+        if count == _SHORT and dtype.kind not in "iu":
             result = result.astype(np.float64, copy=False)
         result += term
     return result.astype(dtype, copy=False)

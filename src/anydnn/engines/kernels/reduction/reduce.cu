@@ -10,12 +10,20 @@
 
 enum class Fold { sum, prod, min, max, norm2 };
 
+template <class A>
+constexpr bool is_whole = same<A, int64> || same<A, uint64>;
+
 template <Fold fold, class A>
 struct Folder {
   static constexpr bool adds = fold == Fold::sum || fold == Fold::norm2;
 
   static A nothing() {
-    return adds ? 0 : fold == Fold::prod ? 1 : fold == Fold::min ? infinity<A>() : -infinity<A>();
+    if constexpr (is_whole<A>) {
+      constexpr A bottom = A(uint64(same<A, int64>) << 63);
+      return adds ? 0 : fold == Fold::min ? ~bottom : bottom;
+    } else {
+      return adds ? 0 : fold == Fold::prod ? 1 : fold == Fold::min ? infinity<A>() : -infinity<A>();
+    }
   }
 
   A operator()(A a, A b) const {
@@ -53,14 +61,19 @@ __forceinline__ auto folded(const Function& function, const Sources& inputs, con
       }
     }
     for (int i = 0; i < kItems; ++i) {
-      if (combine.adds) sums[i].add(batch[i]);
-      totals[i] = combine.adds ? sums[i].total : combine(totals[i], batch[i]);
+      if constexpr (Folder<fold, A>::adds && !is_whole<A>) {
+        sums[i].add(batch[i]);
+        totals[i] = sums[i].total;
+      } else {
+        totals[i] = combine(totals[i], batch[i]);
+      }
     }
   }
   return Mine::reduce_packs(totals, combine);
 }
 
 // The result scales with the gain to the power `Degree`. If that is 0, there is one attempt.
+// Integers need no gain, and take no factor and no blend.
 template <Fold fold, class Function, class A, int Degree, bool ScalesInputs, int Unroll,
           class Sources, class Out, Blend blend, bool Across, int V, int KeptRank, int ReducedRank,
           class Index, int N = Sources::count>
@@ -76,20 +89,30 @@ __global__ void __launch_bounds__(kBlock)
   auto base = kept.offsets(live ? item : 0);
   Index count = live ? Index(reduced.size) : 0;
   unsigned unwritten = live && !Mine::lane() ? (1 << kItems) - 1 : 0;
-  Range<A>::search([&](A gain) {
+  if constexpr (is_whole<A>) {
     auto totals =
-        folded<fold, ScalesInputs, Unroll, Across, V>(function, inputs, base, reduced, count, gain);
+        folded<fold, false, Unroll, Across, V>(function, inputs, base, reduced, count, A(1));
+    if (!unwritten) return;
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
-      bool is_tiny = fold == Fold::norm2 && totals[i] < Range<A>::tiny;
-      bool must_wait = gain == 1 ? is_tiny || !isfinite(totals[i]) : gain < 1 && is_tiny;
-      if (!(unwritten >> i & 1) || (Degree && must_wait)) continue;
-      unwritten ^= 1 << i;
-      A result = (fold == Fold::norm2 ? sqrt(totals[i]) : totals[i]) * factor.as<A>();
-      for (int d = 0; d < Degree; ++d) result *= Range<A>::reciprocal(gain);
-      Out* target = y + (base[N] + blockIdx.y * part_stride + i * pack_stride);
-      scale.store<blend>(target, Values<A, 1>::all(result));
+      y[base[N] + blockIdx.y * part_stride + i * pack_stride] = Out(totals[i]);
     }
-    return Degree && __syncthreads_or(unwritten);
-  });
+  } else {
+    Range<A>::search([&](A gain) {
+      auto totals = folded<fold, ScalesInputs, Unroll, Across, V>(function, inputs, base, reduced,
+                                                                  count, gain);
+#pragma unroll
+      for (int i = 0; i < kItems; ++i) {
+        bool is_tiny = fold == Fold::norm2 && totals[i] < Range<A>::tiny;
+        bool must_wait = gain == 1 ? is_tiny || !isfinite(totals[i]) : gain < 1 && is_tiny;
+        if (!(unwritten >> i & 1) || (Degree && must_wait)) continue;
+        unwritten ^= 1 << i;
+        A result = (fold == Fold::norm2 ? sqrt(totals[i]) : totals[i]) * factor.as<A>();
+        for (int d = 0; d < Degree; ++d) result *= Range<A>::reciprocal(gain);
+        Out* target = y + (base[N] + blockIdx.y * part_stride + i * pack_stride);
+        scale.store<blend>(target, Values<A, 1>::all(result));
+      }
+      return Degree && __syncthreads_or(unwritten);
+    });
+  }
 }
