@@ -1,6 +1,8 @@
+import argparse
 import copy
 import dataclasses
 import gc
+import logging
 import subprocess
 import sys
 import weakref
@@ -191,6 +193,63 @@ class Steep(nn.Layer):
         return y, lambda dy: {"x": 10 * dy * y, "gain": (dy * self.gain).sum(axis=0)}
 
 
+class Config:
+    def __init__(self, **settings):
+        vars(self).update(settings)
+
+
+class Configured(nn.Layer):
+    def __init__(self, config, read):
+        self.config, self.read = config, read
+
+    def forward(self, x):
+        return x * self.read(self.config)
+
+
+@pytest.mark.parametrize(
+    ("config", "read", "change"),
+    [
+        (Config(k=Config(n=2)), lambda c: c.k.n, lambda m: setattr(m.config.k, "n", 3)),
+        (argparse.Namespace(k=[2]), lambda c: c.k[0], lambda m: m.config.k.insert(0, 3)),
+        (Config(k=np.float32([2])), lambda c: c.k, lambda m: m.config.k.fill(3)),
+        ({1, 2}, len, lambda m: m.config.add(3)),
+        (1, lambda c: 3 if c is True else 2, lambda m: setattr(m, "config", True)),
+    ],
+)
+def test_a_change_inside_an_attribute_is_traced_again(config, read, change):
+    model, traces = Configured(copy.deepcopy(config), read), []
+    model.log = logging.getLogger("configured")
+
+    @jax.jit
+    def call(model):
+        traces.append(model.log.debug("traced"))
+        return model(jnp.ones(1))
+
+    assert call(model) == call(model) == 2
+    change(model)
+    assert (call(model), len(traces)) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda w: lambda _: w,
+        lambda w: lambda _, w=w: w,
+        lambda w: (lambda inner: lambda _: inner()["w"])(lambda: {"w": w}),
+    ],
+)
+def test_a_parameter_that_a_function_carries_gets_its_gradient(reach):
+    w, x = np.ones(3, np.float32), random(3)
+    model = Configured(w, reach(w))
+    assert_equal(jax.grad(lambda model: model(x).sum())(model).config, x)
+
+
+def test_a_generator_that_was_cast_with_the_parameters_is_named():
+    model = jax.tree.map(lambda a: a.astype(jnp.bfloat16), jax.device_put(nn.Dropout(0.5)))
+    with pytest.raises(dnn.DTypeError, match=r"generator has become bfloat16.*jax\.tree\.map"):
+        apply(model, jnp.ones(4), training=True)
+
+
 def test_a_layer_that_defines_vjp_gives_its_own_gradients():
     model, x = nn.Sequential(nn.Dense(2, 2, rng=0), Steep(), nn.Activation("tanh")), random((3, 2))
     gradients = jax.jit(jax.grad(jax.jit(lambda model: model(x).sum())))(model)
@@ -276,6 +335,12 @@ def tied_by_a_view():
     return model
 
 
+def tied_out_of_sight():
+    model = nn.Dense(2, 2)
+    model.config = Config(bias=model.bias)
+    return model
+
+
 def closed_over(model, x):
     return jax.jit(partial(model, training=True))(x)
 
@@ -320,6 +385,7 @@ REFUSED = [
     (passed, partial(Mapping, 0.5), dnn.ArgumentError, r"began in forward.*anydnn\.jax\.apply"),
     (passed, sharing_a_generator, dnn.ArgumentError, "generator that is shared"),
     (passed, tied_by_a_view, dnn.ArgumentError, r"0\.weight and 1\.weight overlap"),
+    (passed, tied_out_of_sight, dnn.ArgumentError, "bias is also held by an object"),
 ]
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anydnn.arrays.jax import seed_words
+from anydnn.errors import DTypeError
 from anydnn.ops.random import Generator
 
 
@@ -88,6 +89,11 @@ def operand(words: Any, prepare: Callable[[Generator], Any]) -> Any:
     Each number that it draws is a constant plus multiples of the seed and the count, modulo 2**64.
     So three states give the formula.
     """
+    if (words.shape, words.dtype) != ((4,), np.uint32):
+        raise DTypeError(
+            f"the state of a generator has become {words.dtype} {words.shape}. In jax.tree.map "
+            "over a model, leave the leaves that hold integers as they are"
+        )
     draws = [prepare(_Fixed(*state)).draw() for state in ((0, 0), (1, 0), (0, 1))]
     start, *others = np.array(draws, np.uint64)
     shifts = np.arange(0, 64, 8, dtype=np.uint64)[:, None]

@@ -22,6 +22,7 @@ from anydnn.arrays.operands import is_array
 from anydnn.arrays.transfer import to_numpy
 from anydnn.errors import ArgumentError
 from anydnn.graph.op import current, plain
+from anydnn.jax._constants import Identical, contents
 from anydnn.jax._random import Keyed, words_of
 from anydnn.nn.held import Follower
 from anydnn.nn.state import Stateful
@@ -30,7 +31,10 @@ from anydnn.ops.random import Generator
 from anydnn.ops.rnn_weights import RNNWeights, weights_over
 from anydnn.problems.update import Method
 
-_ATOMS = frozenset([type(None), bool, int, float, str])
+_ATOMS = frozenset([type(None), int, str])
+_NUMBERS = frozenset([bool, float])
+"""Their forms name the type, since 1.0 and True equal 1."""
+_STATE = (Stateful, RNNWeights, Generator)
 _MARK = "_holds_jax_arrays"
 _is_jax: Callable[[type], bool] = cache(lambda kind: issubclass(kind, (jax.Array, jax.core.Tracer)))
 
@@ -47,17 +51,6 @@ class _Other:
     """What ``jax.tree.map`` has put in the place of an array, so that it is still a leaf."""
 
     value: Any
-
-
-@dataclass(frozen=True, eq=False)
-class _Unhashable:
-    value: Any
-
-    def __hash__(self) -> int:
-        return hash(type(self.value))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Unhashable) and self.value is other.value
 
 
 class Parts:
@@ -77,16 +70,21 @@ class Parts:
         self.held: list[Any] = []
         self.places: dict[int, int] = {}
         self.ties = 0
+        self._hidden: set[int] = set()
+        """The identities of what lies inside objects that are not taken apart."""
         self.form = self._formed(root)
 
     @property
     def leaves(self) -> list[Any]:
         self._refuse_overlap()
+        self._refuse_hidden()
         latest = getattr(current.get(), "latest", None)  # inside a call that has written some
         return list(map(leaf_of, map(latest, self.held) if latest else self.held))
 
     def _formed(self, value: Any) -> Any:
         kind, places = type(value), self.places
+        if kind in _NUMBERS:
+            return _Is.CONSTANT, value, kind
         if id(value) in places:
             self.ties += 1
             return _Is.AGAIN, places[id(value)]
@@ -118,12 +116,12 @@ class Parts:
             return self._object(kind, dict(fields_of(value)))
         if kind is partial:
             return _Is.PARTIAL, None, None, self._each([value.func, value.args, value.keywords])
-        if kind is FunctionType and any(isinstance(item, Stateful) for item in _cells(value)):
-            made_of = value.__code__, _Unhashable(value.__globals__)
-            parts = value.__defaults__, value.__kwdefaults__, *_cells(value)
+        if kind is FunctionType and _has_state(parts := _carried(value)):
+            made_of = value.__code__, Identical(value.__globals__)
             return _Is.CLOSURE, made_of, None, self._each(parts)
         del places[id(value)]
-        return _Is.CONSTANT, value if isinstance(value, Hashable) else _Unhashable(value)
+        whole = value if isinstance(value, Hashable) else Identical(value)
+        return _Is.CONSTANT, whole, contents(value, self._hidden)
 
     def _leaf(self, value: Any, tag: int = _Is.ARRAY) -> Any:
         self.held.append(value)
@@ -136,7 +134,9 @@ class Parts:
         if keywords is None:
             return _Is.OBJECT, kind, names, forms
         # They are an op's parameters, so even an array among them is not to be traced.
-        values = [value if type(value) in _ATOMS else plain(value) for value in keywords.values()]
+        values = [
+            v if type(v) in _ATOMS or type(v) in _NUMBERS else plain(v) for v in keywords.values()
+        ]
         known = _Is.KEYWORDS, tuple(keywords), tuple(values)
         return _Is.OBJECT, kind, (*names, "_keywords"), (*forms, known)
 
@@ -151,6 +151,14 @@ class Parts:
 
     def _each(self, values: Iterable[Any]) -> tuple[Any, ...]:
         return tuple([value if type(value) in _ATOMS else self._formed(value) for value in values])
+
+    def _refuse_hidden(self) -> None:
+        for place, array in enumerate(self.held) if self._hidden else ():
+            if id(array) in self._hidden:
+                raise ArgumentError(
+                    f"{names(self.form)[place]} is also held by an object that JAX cannot take "
+                    "apart, where it would neither learn nor change; make that a dataclass"
+                )
 
     def _refuse_overlap(self) -> None:
         by_base: dict[int, list[int]] = {}
@@ -232,7 +240,7 @@ class _Builder:
                 return found
             case _Is.WEAK, _, _, forms:
                 return weakref.ref(*each(forms))
-        return form[1].value if type(form[1]) is _Unhashable else form[1]
+        return form[1].value if type(form[1]) is Identical else form[1]
 
     def _each(self, forms: Iterable[Any]) -> list[Any]:
         return [self.built(form) if type(form) is tuple else form for form in forms]
@@ -259,9 +267,26 @@ def names(form: Any) -> list[str]:
     return list(below(form, ()))
 
 
-def _cells(function: FunctionType) -> list[Any]:
-    """What it closes over."""
-    return [None if c == CellType() else c.cell_contents for c in function.__closure__ or ()]
+def _carried(function: FunctionType) -> list[Any]:
+    """Its two kinds of defaults, and what it closes over."""
+    cells = [None if c == CellType() else c.cell_contents for c in function.__closure__ or ()]
+    return [function.__defaults__, function.__kwdefaults__, *cells]
+
+
+def _has_state(value: Any, callers: tuple[Any, ...] = ()) -> bool:
+    """Whether a layer, an array or a generator can be reached from it."""
+    if any(value is caller for caller in callers):
+        return False
+    match value:
+        case FunctionType():
+            parts = _carried(value)
+        case MethodType():
+            parts = [value.__self__]
+        case dict() | list() | tuple():
+            parts = [*(value.values() if isinstance(value, dict) else value)]
+        case _:
+            return isinstance(value, _STATE) or type(value) is _Other or _is_array(value)
+    return any(_has_state(part, (*callers, value)) for part in parts)
 
 
 def _is_array(value: Any) -> bool:
