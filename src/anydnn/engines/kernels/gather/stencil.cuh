@@ -4,6 +4,7 @@
 // neighbouring cells: 1 for the nearest, 2 for linear and 4 for cubic interpolation.
 #pragma once
 #include "indexing.cuh"
+#include "integers.cuh"
 
 enum class Edge { zeros, replicate, reflect };
 
@@ -86,8 +87,7 @@ struct Stencil : Spot<A, Index, S::dims> {
 
   bool is_inside(int a, int k) const {
     if (kMovesTaps) return !is_lost;
-    Index i = place(a, k);
-    return sizeof(Index) == 4 ? uint32(i) < uint32(size(a)) : uint64(i) < uint64(size(a));
+    return is_below(place(a, k), size(a));
   }
 
   A weight(int a, int k) const {

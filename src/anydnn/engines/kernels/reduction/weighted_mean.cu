@@ -11,9 +11,7 @@ __global__ void __launch_bounds__(kBlock)
   for (int i = threadIdx.x; i < length; i += kBlock) {
     sums[0] += terms[i], sums[1] += terms[length + i];
   }
-  sums = Team<false>::reduce(sums, [](Values<A, 2> a, Values<A, 2> b) {
-    return Values<A, 2>{{a[0] + b[0], a[1] + b[1]}};
-  });
+  sums = Team<false>::reduce_each(sums, Add());
   if (threadIdx.x) return;
   *y = narrow<Out>(sums[0] / sums[1]);
   if (count) *count = sums[1];
