@@ -85,12 +85,27 @@ def test_a_scale_also_sets_the_coordinates(way):
     check(dnn.resize, resize, {"x": x}, scale=(16.1 / 37, 3**0.5), **WAYS[way])
 
 
-@pytest.mark.parametrize("way", ["nearest", "exact", "area", "linear", "cubic", "both-cubic"])
+@pytest.mark.parametrize("way", ["exact", "area", "linear", "cubic", "both-cubic"])
 @pytest.mark.parametrize("scale", [1.2, 2.2])
 def test_a_scale_that_keeps_or_doubles_the_size_gives_pytorchs_values(way, scale):
     x = random((1, 1, 4), np.float64)
     expected = resize(torch.tensor(x), scale=(scale,), **WAYS[way])
     assert_close(dnn.resize(x, scale=scale, **WAYS[way]), expected.numpy())
+
+
+@pytest.mark.parametrize(
+    ("spatial", "scale"),
+    [((4,), 1.2), ((4,), 2.2), ((4, 7), 1.2), ((4, 70), (2.2, 2)), ((4, 3, 2), (1.2, 2.2, 1))],
+    ids=str,
+)
+def test_nearest_is_pytorchs_where_a_scale_keeps_or_doubles_the_size(spatial, scale, device):
+    """The gradient is counted here, since PyTorch's on the CPU ignores such a scale."""
+    x = np.arange(np.prod(spatial), dtype=np.float32).reshape(1, 1, *spatial)
+    cells = F.interpolate(torch.tensor(x), scale_factor=scale).numpy()
+    y, backward = dnn.vjp(dnn.resize, on(device, x), scale=scale)
+    assert_equal(y, cells)
+    counts = np.bincount(cells.astype(int).ravel(), minlength=x.size)
+    assert_equal(backward(dnn.ones_like(y))["x"], counts.reshape(x.shape))
 
 
 def test_a_scale_is_read_as_a_fraction(device):

@@ -67,6 +67,9 @@ def _resize(
         size, scales = _scaled(scale, spatial)
     if mode == "area":
         return _averaged(t, x, size, inner)
+    if mode == "nearest" and len(size) == 2:
+        # PyTorch copies an axis that keeps its size in an image, but not in a signal or a volume.
+        scales = tuple(None if n == m else s for n, m, s in zip(spatial, size, scales, strict=True))
     axes = zip(spatial, size, scales, strict=True)
     stretches = [Stretch.of(n, m, mode, factor, **flags) for n, m, factor in axes]
     return _stretched(t, x, stretches, _ANTIALIASED[mode] if antialias else weighting, inner)
@@ -145,7 +148,8 @@ def resize(
     area           the mean of a window, as in `adaptive_avg_pool`
     =============  ============================================================================
 
-    Every mode works on one, two or three axes.
+    Every mode works on one, two or three axes. PyTorch's "bilinear" and "trilinear" are "linear"
+    here, and its "bicubic" is "cubic".
 
     Parameters
     ----------

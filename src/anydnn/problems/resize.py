@@ -57,7 +57,7 @@ class Stretch(NamedTuple):
         align_corners: bool = False,
         antialias: bool = False,
     ) -> "Stretch":
-        """With the coordinates of PyTorch's ``interpolate`` on the CPU."""
+        """With the coordinates of PyTorch's ``interpolate``."""
         ratio = Fraction(inputs, outputs)
         if align_corners and inputs > 1:
             ratio = Fraction(inputs - 1, max(outputs - 1, 1))
@@ -115,9 +115,9 @@ class Stretch(NamedTuple):
 
 def _heeds_scale(inputs: int, outputs: int, mode: str, antialias: bool) -> bool:
     """Whether a given scale sets the coordinates, or else the sizes do."""
-    if mode == "area" or inputs == 1 or (mode == "nearest" and outputs == 2 * inputs):
+    if mode == "area" or inputs == 1:
         return False
-    return inputs != outputs or mode == "nearest_exact" or (mode == "cubic" and not antialias)
+    return inputs != outputs or mode.startswith("nearest") or (mode == "cubic" and not antialias)
 
 
 def _fraction(scale: float, size: int) -> Fraction:
