@@ -9,6 +9,7 @@ import safetensors.numpy
 
 import anydnn as dnn
 from anydnn import nn
+from anydnn.arrays.dtypes import BFLOAT16
 from anydnn.nn import files
 from tests.nn.models import assert_near, assert_same_bits, snapshot
 
@@ -206,6 +207,12 @@ def test_extra_comes_back_as_json_holds_it(tmp_path):
     assert nn.load(path, model) == extra | {"shape": [1, 2]}
     safetensors.numpy.save_file(snapshot(model.state_dict()), path)
     assert nn.load(path, model) == {}
+
+
+def test_a_loss_in_extra_comes_back_as_a_number(device, tmp_path):
+    model, loss = nn.Dense(2, 2), dnn.to_device(np.array(0.25, BFLOAT16), device)
+    nn.save(tmp_path / "file", model, extra={"losses": [loss]})
+    assert nn.load(tmp_path / "file", model) == {"losses": [0.25]}
 
 
 @pytest.mark.parametrize(

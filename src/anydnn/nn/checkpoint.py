@@ -106,7 +106,7 @@ def save(
     ema : EMA, optional
     extra : dict, optional
         Anything of your own that JSON can hold, such as the epoch. `load` returns it, with lists
-        for tuples and Python's numbers for NumPy's.
+        for tuples, and Python's numbers for NumPy's and for arrays with no axes, such as a loss.
 
     Examples
     --------
@@ -305,7 +305,8 @@ def _extra_as_json(extra: object) -> str:
             return {key: plain(item, f"{name}[{key!r}]") for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item, f"{name}[{index}]") for index, item in enumerate(value)]
-        value = value.item() if isinstance(value, np.generic) else value
+        if getattr(value, "shape", None) == ():
+            value = value.item() if isinstance(value, np.generic) else dnn.to_numpy(value).item()
         if not isinstance(value, str | int | float | None):
             raise DTypeError(
                 f"save: {name} must be a number, a string, None, a list or a dict; got "
