@@ -1,11 +1,13 @@
 """Each result is compared with the op on the undivided array."""
 
 import os
+from itertools import product
 
 import numpy as np
 import pytest
 
 import anydnn as dnn
+from anydnn import signal
 from anydnn.problems.pad import MODES
 from tests.samples import assert_close, assert_equal, random
 
@@ -155,6 +157,37 @@ def test_calls_that_differ_share_no_tasks():
     lazy = [chunked.conv(da.from_array(x, 4), w, **keywords) for w, keywords in calls]
     for y, (w, keywords) in zip(da.compute(*lazy), calls, strict=True):
         assert_close(y, dnn.conv(x, w, **keywords))
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [{"x_shape": (1, 1, 23)}, {"x_shape": (1, 1, 24)}],
+        [{"x_shape": (1, 1, 24), "padding_mode": mode} for mode in MODES],
+    ],
+    ids=["size", "padding_mode"],
+)
+def test_gradients_that_differ_only_at_the_edges_share_no_tasks(calls):
+    dy, w = random((1, 1, 12)), random((1, 1, 5))
+    calls = [keywords | {"stride": 2, "padding": 2} for keywords in calls]
+    lazy = [chunked.conv_backward_data(da.from_array(dy, 4), w, **keywords) for keywords in calls]
+    for dx, keywords in zip(da.compute(*lazy), calls, strict=True):
+        assert_close(dx, dnn.conv_backward_data(dy, w, **keywords))
+
+
+@pytest.mark.parametrize("chunks", [4, 12])
+def test_the_modes_of_a_signal_share_no_tasks(chunks):
+    x, w = random(12), random(5)
+    calls = list(product(["convolve", "correlate"], ["full", "same", "valid"]))
+    lazy = [getattr(signal, name)(da.from_array(x, chunks), w, mode) for name, mode in calls]
+    for y, (name, mode) in zip(da.compute(*lazy), calls, strict=True):
+        assert_close(y, getattr(np, name)(x, w, mode))
+
+
+def test_equal_calls_share_their_tasks():
+    x, w = da.from_array(random((1, 1, 12)), 4), random((1, 1, 5))
+    first, second = (chunked.conv(x, w, padding=2, padding_mode="reflect") for _ in range(2))
+    assert first.name == second.name
 
 
 _X, _W = da.ones((2, 3, 8), chunks=2), np.ones((4, 3, 3))

@@ -44,7 +44,8 @@ def assembled(
     x, chunks = arrays["x"], tuple(tuple(span.size for span in spans) for spans in axes)
     others = {n: a.rechunk(-1 if n in SHARED else chunks) for n, a in arrays.items() if n != "x"}
     options = settings.current()._asdict()
-    name = f"{op.__name__}-{tokenize(x, others, keywords, options)}"
+    # Dask takes arrays of one name to be equal, and some calls differ only in their spans.
+    name = f"{op.__name__}-{tokenize(x, others, keywords, options, axes)}"
     tasks = []
     for index in np.ndindex(*map(len, axes)):
         spans = [axis[i] for axis, i in zip(axes, index, strict=True)]
