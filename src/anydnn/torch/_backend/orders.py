@@ -54,6 +54,16 @@ def through(user: fx.Node, value: fx.Node, function: Callable[..., Any], *args: 
     user.replace_input_with(value, node)
 
 
+def all_through(value: fx.Node, function: Callable[..., Any], *args: Any) -> None:
+    """As `through`, with one call for all the users of `value`."""
+    users = list(value.users)
+    with value.graph.inserting_after(value):
+        node = value.graph.call_function(function, (value, *args))
+    set_example(node, example(value))
+    for user in users:
+        user.replace_input_with(value, node)
+
+
 def restore(graph: fx.Graph, changed: Collection[fx.Node], effects: Effects) -> None:
     """Give what follows from the `changed` nodes its old order, wherever that could be seen."""
     moved, origins = set(changed), dict[Hashable, fx.Node]()
@@ -84,11 +94,7 @@ def restore(graph: fx.Graph, changed: Collection[fx.Node], effects: Effects) -> 
         if _has_order(value):
             through(user, value, in_order, view_of(example(value)).order)
     for origin in filter(_has_order, [node for node in graph.nodes if node in pinned]):
-        with graph.inserting_after(origin):
-            node = graph.call_function(in_order, (origin, view_of(example(origin)).order))
-        set_example(node, example(origin))
-        for user in [user for user in origin.users if user is not node]:
-            user.replace_input_with(origin, node)
+        all_through(origin, in_order, view_of(example(origin)).order)
 
 
 def _has_gaps(node: fx.Node) -> bool:

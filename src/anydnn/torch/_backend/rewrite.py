@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from anydnn.arrays.torch_private import example, set_example, without_data
+from anydnn.arrays.torch_private import example, without_data
 from anydnn.errors import LibraryError
 from anydnn.graph.op import NAMED_ERRORS, Arguments
 from anydnn.settings import Options
@@ -135,9 +135,4 @@ def _shield(end: fx.Node, chain: Chain, effects: Effects) -> None:
         if effects.is_written(storages(node), later):
             orders.through(end, node, torch.clone)
     if effects.is_written(storages(end), later):
-        users = list(end.users)
-        with end.graph.inserting_after(end):
-            copy = end.graph.call_function(torch.clone, (end,))
-        set_example(copy, chain.y)
-        for user in users:
-            user.replace_input_with(end, copy)
+        orders.all_through(end, torch.clone)
