@@ -96,7 +96,7 @@ def _grown(a: Any, y: Shape, stride: Any) -> list[Any]:
 
 def _conv_transpose(a: Any, y: Shape) -> Sizes:
     _, filters, *taps = _inner(a, a.w.shape)
-    _fixed(taps)
+    _fixed(taps)  # `_grown` takes them for constants, so the compiler must guard on them
     return _outer(a, a.x.shape[0], filters * int(a.groups), *_grown(a, y, a.stride))
 
 
