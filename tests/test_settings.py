@@ -26,8 +26,9 @@ def test_the_defaults():
 
 def test_blocks_nest_and_end_even_on_an_error():
     with dnn.options(tune=True, workspace_limit=np.int64(8)):
-        with pytest.raises(KeyError), dnn.options(tune=False, tf32=True):
+        with pytest.raises(KeyError) as caught, dnn.options(tune=False, tf32=True):
             raise KeyError(current())
+        assert caught.value.args == (Options(tf32=True, workspace_limit=8),)
         with dnn.options(workspace_limit=None):
             assert current() == Options(tune=True)
         assert current() == Options(tune=True, workspace_limit=8)
