@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tests.cases import kinks
+from tests.cases import extents, kinks
 from tests.reference import Kinked, torch
 
 F = torch.nn.functional
@@ -68,17 +68,13 @@ def _each(value, x):
     return [value] * (x.ndim - 2) if isinstance(value, int) else list(value)
 
 
-def _extents(size, dilation):
-    return [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
-
-
-def _pairs(padding, x, extents=(), stride=()):
+def _pairs(padding, x, covered=(), stride=()):
     if padding == "same":
-        axes = zip(x.shape[2:], extents, stride, strict=True)
+        axes = zip(x.shape[2:], covered, stride, strict=True)
         totals = [max((-(-n // s) - 1) * s + extent - n, 0) for n, extent, s in axes]
         return [(total // 2, total - total // 2) for total in totals]
     if padding == "full":
-        return [(extent - 1, extent - 1) for extent in extents]
+        return [(extent - 1, extent - 1) for extent in covered]
     items = _each(0 if padding == "valid" else padding, x)
     return [(item, item) if isinstance(item, int) else item for item in items]
 
@@ -114,7 +110,7 @@ def conv(
     groups=1, flip=False, activation=None, coef=None,
 ):  # fmt: skip
     stride, dilation = _each(stride, x), _each(dilation, x)
-    x = _padded(x, _pairs(padding, x, _extents(w.shape[2:], dilation), stride), padding_mode)
+    x = _padded(x, _pairs(padding, x, extents(w.shape[2:], dilation), stride), padding_mode)
     w = w.flip(list(range(2, w.ndim))) if flip else w
     z = getattr(F, f"conv{x.ndim - 2}d")(x, w, None, stride, 0, dilation, groups)
     return _epilogue(z, _per_channel(bias, z), residual, activation, coef)
@@ -157,7 +153,7 @@ def _pooled(pool, x, value, window, stride, padding, dilation):
     """PyTorch pads only evenly and by half a window at most, so it is given a padded input."""
     window, dilation = _each(window, x), _each(dilation, x)
     stride = window if stride is None else _each(stride, x)
-    pairs = _pairs(padding, x, _extents(window, dilation), stride)
+    pairs = _pairs(padding, x, extents(window, dilation), stride)
     y = pool(_padded(x, pairs, value=value), window, stride)
     axes = zip(x.shape[2:], pairs, stride, strict=True)
     return y[(..., *(slice(-(-(n + before) // s)) for n, (before, _), s in axes))]

@@ -10,7 +10,6 @@ from PIL import ExifTags, Image
 from safetensors.numpy import load_file, save_file
 from torch.nn import functional
 
-import anydnn as dnn
 from examples import classify
 
 CHELSEA, COFFEE = classify.sample_photos()
@@ -25,11 +24,6 @@ def from_hub(repository, name):
 
 def weights(model="resnet18"):
     return from_hub(classify.MODELS[model], "model.safetensors")
-
-
-@pytest.fixture(params=dnn.devices())
-def device(request):
-    return request.param
 
 
 @pytest.fixture

@@ -92,6 +92,14 @@ class Entry(NamedTuple):
         return [sample for sample, reason in zip(samples, firsts, strict=True) if reason is None]
 
 
+def batched(op, rank, x, *args, **keywords):
+    """Call an op on `rank` spatial axes. PyTorch also takes one image without a batch."""
+    if x.ndim == rank + 2:
+        return op(x, *args, **keywords)
+    results = op(x[None], *args, **keywords)
+    return tuple(y[0] for y in results) if isinstance(results, tuple) else results[0]
+
+
 ENTRIES: dict[str, Entry] = {}
 
 

@@ -1,24 +1,19 @@
 """Convolutions, matrix products, attention and instance norm."""
 
 import anydnn as dnn
-from tests.conformance.op_db.entries import Skip, entry
+from tests.conformance.op_db.entries import Skip, batched, entry
 
 _WITH_COMPLEX = ("float32", "complex64", "complex128")
 
 
-def _batched(op, x, w, *args, **keywords):
-    """PyTorch also takes one image without a batch."""
-    return op(x, w, *args, **keywords) if x.ndim == w.ndim else op(x[None], w, *args, **keywords)[0]
-
-
 @entry(*(f"nn.functional.conv{n}d" for n in (1, 2, 3)), dtypes=_WITH_COMPLEX)
 def conv(x, w, bias=None, **keywords):
-    return _batched(dnn.conv, x, w, bias, **keywords)
+    return batched(dnn.conv, w.ndim - 2, x, w, bias, **keywords)
 
 
 @entry(*(f"nn.functional.conv_transpose{n}d" for n in (1, 2, 3)), dtypes=_WITH_COMPLEX)
 def conv_transpose(x, w, bias=None, **keywords):
-    return _batched(dnn.conv_transpose, x, w, bias, **keywords)
+    return batched(dnn.conv_transpose, w.ndim - 2, x, w, bias, **keywords)
 
 
 @entry("nn.functional.linear", dtypes=_WITH_COMPLEX)

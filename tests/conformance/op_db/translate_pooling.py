@@ -3,23 +3,15 @@
 import math
 
 import anydnn as dnn
-from tests.conformance.op_db.entries import entry
-
-
-def _pooled(op, rank, x, *args, **keywords):
-    """PyTorch also takes one image without a batch."""
-    if x.ndim == rank + 2:
-        return op(x, *args, **keywords)
-    results = op(x[None], *args, **keywords)
-    return tuple(y[0] for y in results) if isinstance(results, tuple) else results[0]
+from tests.conformance.op_db.entries import batched, entry
 
 
 def _register_pools(rank):
     def max_pool(x, kernel_size, **keywords):
-        return _pooled(dnn.max_pool, rank, x, kernel_size, **keywords)
+        return batched(dnn.max_pool, rank, x, kernel_size, **keywords)
 
     def adaptive_max_pool(x, size, return_indices):
-        return _pooled(dnn.adaptive_max_pool, rank, x, size, return_indices=return_indices)
+        return batched(dnn.adaptive_max_pool, rank, x, size, return_indices=return_indices)
 
     for translate, step in (max_pool, 53), (adaptive_max_pool, 1):
         translate.__name__ += f"{rank}d"

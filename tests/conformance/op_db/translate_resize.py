@@ -3,7 +3,7 @@
 from functools import partial
 
 import anydnn as dnn
-from tests.conformance.op_db.entries import entry
+from tests.conformance.op_db.entries import batched, entry
 
 _MODES = {
     "nearest-exact": "nearest_exact",
@@ -52,22 +52,16 @@ def interpolate_antialiased(
     return resize(output_size, scale=scale_factors)
 
 
-def _adaptive(rank, x, size):
-    if x.ndim == rank + 1:
-        return dnn.adaptive_avg_pool(x[None], size)[0]
-    return dnn.adaptive_avg_pool(x, size)
-
-
 @entry("nn.functional.adaptive_avg_pool1d")
 def adaptive_avg_pool1d(x, size):
-    return _adaptive(1, x, size)
+    return batched(dnn.adaptive_avg_pool, 1, x, size)
 
 
 @entry("nn.functional.adaptive_avg_pool2d")
 def adaptive_avg_pool2d(x, size):
-    return _adaptive(2, x, size)
+    return batched(dnn.adaptive_avg_pool, 2, x, size)
 
 
 @entry("nn.functional.adaptive_avg_pool3d")
 def adaptive_avg_pool3d(x, size):
-    return _adaptive(3, x, size)
+    return batched(dnn.adaptive_avg_pool, 3, x, size)
