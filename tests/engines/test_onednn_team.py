@@ -108,6 +108,7 @@ def _calls():
         (dnn.pad, [x], {"padding": 2, "mode": "reflect"}),
         (dnn.max_pool, [x], {"window": 3, "stride": 1}),
         (dnn.avg_pool, [x], {"window": 3, "stride": 1}),
+        (dnn.adaptive_max_pool, [x], {"size": (5, 9)}),
         (dnn.reduce, [x], {"kind": "sum", "axis": 1}),
         (dnn.resize, [x], {"size": (17, 9), "mode": "linear"}),
         (dnn.grid_sample, [x, random((6, 9, 11, 2))], {}),
