@@ -365,6 +365,20 @@ def test_scratch_stays_below_256_mb_with_larger_filters(case):
     assert scratch(*case, dtype=np.float64) < 256e6
 
 
+@pytest.mark.parametrize(("mode", "size"), [("linear", 7), ("cubic", 7), ("cubic", 1)])
+def test_an_extreme_shrink_holds_little_more_than_its_weights(mode, size):
+    x = np.linspace(1, 2, 2 * 10**6, dtype=np.float32)[None, None]
+    tracemalloc.start()
+    try:
+        with dnn.options(engine="numpy"):
+            y = dnn.resize(x, size, mode=mode, antialias=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(y[0, 0, size // 2], 1.5, rtol=1e-5)
+    assert peak < 6 * x.nbytes  # a cubic has four weights for each cell
+
+
 @pytest.mark.parametrize("spatial", [(1,), (3, 2)])
 def test_one_tap_filters_are_matrix_products(rng, spatial):
     n, c, k = rng.integers(1, 5, 3).tolist()
