@@ -71,6 +71,20 @@ def test_integers_are_exact_at_both_ends_of_their_range(case, kind, form, device
     assert_equal(indices, places.numpy())
 
 
+@pytest.mark.parametrize(
+    ("op", "size", "expected"),
+    [
+        (dnn.max_pool, 2, [4, 3]),
+        (dnn.adaptive_max_pool, 2, [4, 3]),
+        (dnn.adaptive_max_pool, 3, [4, 4, 3]),
+    ],
+)
+def test_vjp_of_integers_gives_the_result_and_no_gradients(op, size, expected, device):
+    y, backward = dnn.vjp(op, dnn.to_device(np.int32([[[1, 4, 2, 3]]]), device), size)
+    assert_equal(y, [[expected]])
+    assert backward(y) == {}
+
+
 def test_indices_count_spatial_cells_in_either_layout(device):
     x = random((2, 3, 4, 5, 6))
     _, expected = F.max_pool3d(torch.tensor(x), 2, 1, return_indices=True)

@@ -46,23 +46,21 @@ def _maxima(
 
 def _slid(
     t: Trace, x: Tensor, y: Tensor, indices: Tensor | None, window: Window, inner: Layout
-) -> Rule | None:
-    if not t.wants():
-        t.emit(MaxPool(inner(x), y, None, window, indices))
-        return None
-    taps = inner(t.saved(inner.outer(y.shape), pool.tap_dtype(window), x.order))
+) -> Rule:
+    taps = None
+    if t.wants():
+        taps = inner(t.saved(inner.outer(y.shape), pool.tap_dtype(window), x.order))
     t.emit(MaxPool(inner(x), y, taps, window, indices))
 
     def rule(t: Trace, dy: Tensor, *_: Tensor) -> None:
+        assert taps
         t.emit(MaxPoolBackward(inner(dy), taps, inner(t.gradient("x")), window))
 
     return rule
 
 
 @op()
-def _max_pool(
-    t: Trace, x: Tensor, *, return_indices: Any, layout: Any, **geometry: Any
-) -> Rule | None:
+def _max_pool(t: Trace, x: Tensor, *, return_indices: Any, layout: Any, **geometry: Any) -> Rule:
     inner = Layout.parse(layout)
     window, shape = pool.parse(inner.inner("x", x.shape), **geometry)
     return _slid(t, x, *_maxima(t, x, shape, inner, return_indices), window, inner)
@@ -150,9 +148,7 @@ def _is_faster_slid(t: Trace, sides: Shape, y: Tensor, indices: Tensor | None) -
 
 
 @op()
-def _adaptive_max_pool(
-    t: Trace, x: Tensor, *, size: Any, return_indices: Any, layout: Any
-) -> Rule | None:
+def _adaptive_max_pool(t: Trace, x: Tensor, *, size: Any, return_indices: Any, layout: Any) -> Rule:
     inner = Layout.parse(layout)
     shape = inner.inner("x", x.shape)
     spatial, counts = shape[2:], adaptive_size(size, shape[2:])
@@ -169,7 +165,7 @@ def _adaptive_max_pool(
         assert indices
         t.emit(AdaptiveMaxPoolBackward(inner(dy), indices, inner(t.gradient("x"))))
 
-    return rule if t.wants() else None
+    return rule
 
 
 @overload
