@@ -86,6 +86,12 @@ def test_another_value_needs_no_new_plan(device):
     assert dnn.cache.info().size == plans
 
 
+@pytest.mark.parametrize(("kind", "value"), [(np.int64, -(2**63)), (np.float64, -(2**63) - 1)])
+def test_int64_holds_its_least_value_and_floats_round_a_lower_one(kind, value, device):
+    y = dnn.pad(dnn.to_device(np.ones((1, 1, 1), kind), device), 1, value=value)
+    assert dnn.to_numpy(y).tolist() == [[[-(2**63), 1, -(2**63)]]]
+
+
 def test_a_plan_keeps_its_value_or_takes_another(device):
     x, out = on(device, [[[1]]], [[[0, 0, 0]]])
     assert_equal(dnn.plan(dnn.pad, x, 1, value=5)(x, out=out), [[[5, 1, 5]]])
@@ -112,6 +118,7 @@ def test_the_value_has_no_part_in_a_second_derivative(device):
         (np.uint8, {"value": -1}, "uint8 can hold; got -1"),
         (np.int32, {"value": -np.inf}, "int32 can hold; got -inf"),
         (np.int64, {"value": 2**63}, "int64 can hold"),
+        (np.int64, {"value": -(2**63) - 1}, "int64 can hold; got -9223372036854775809"),
         (np.bool_, {"value": 0.5}, "bool can hold"),
         (np.float32, {"value": 1j}, "value must be a real number"),
         (np.float32, {"value": 1, "mode": "reflect"}, "value is for mode='constant'"),

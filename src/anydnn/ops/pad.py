@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from anydnn.arrays import dtypes
+from anydnn.arrays import dtypes, tracers
 from anydnn.arrays.host import HostData
 from anydnn.arrays.operands import is_array
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import Arguments, op
 from anydnn.graph.trace import Rule, Trace
+from anydnn.graph.traced import described
 from anydnn.ops.arguments import A, Ints, LayoutName, PadMode
 from anydnn.ops.scalars import COMPLEX_NUMBERS, as_float, is_number, is_real
 from anydnn.problems import checks
@@ -35,8 +36,13 @@ def _number(arguments: Arguments) -> Arguments:
             return {}
         raise DTypeError(f"value must be a number; got {type(value).__name__}")
     real = as_float("value", value)
-    if isinstance(value, int | np.integer) and real != int(value) and -(2**63) <= value < 2**64:
-        return {"value": HostData(value, dtypes.INT64 if value < 2**63 else _UINT64)}
+    if isinstance(value, int | np.integer) and real != int(value):
+        if -(2**63) <= value < 2**64:
+            return {"value": HostData(value, dtypes.INT64 if value < 2**63 else _UINT64)}
+        # The definition would see it rounded, perhaps to the least int64.
+        x, _ = described("x", *tracers.outlined([arguments["x"]]))
+        if not dtypes.has_gradient(x.dtype):
+            raise ArgumentError(f"value must be one that {x.dtype} can hold; got {value}")
     return {"value": HostData(real, dtypes.FLOAT64)}
 
 
@@ -91,8 +97,7 @@ def _spread(t: Trace, value: Tensor, y: Tensor) -> None:
     """Where there is nothing but padding."""
     value = t.on_device(value)
     if dtypes.has_gradient(value.dtype) and not dtypes.has_gradient(y.dtype):
-        whole = _UINT64 if y.dtype == _UINT64 else dtypes.INT64
-        t.assist(Copy(value, value := value.like(dtype=whole)))
+        t.assist(Copy(value, value := value.like(dtype=dtypes.wide_integer(y.dtype))))
     t.emit(Copy(value.unsqueeze(0, y.ndim), y))
 
 
