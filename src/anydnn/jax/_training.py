@@ -40,11 +40,10 @@ def stepped(model: Layer, optimizer: Optimizer, gradients: Any) -> tuple[Any, An
     if tuple(own._places()) != own._names:
         raise ArgumentError(f"step: {own._stale()}")
     for name, array in parameters.items():
-        fresh = own._lacking(name, (np.empty(array.shape, array.dtype), ()))
-        fresh = {key: jnp.zeros_like(array, zeros.dtype) for key, zeros in fresh.items()}
-        if f"master/{name}" in fresh:
-            fresh[f"master/{name}"] = array.astype(np.float32)
-        own._state |= {key: scope.adopted(new) for key, new in fresh.items()}
+        wide = dtypes.accumulator(array.dtype)
+        for key, role in own._lacking_roles(name, (array, ())).items():
+            new = array.astype(wide) if role == "master" else jnp.zeros_like(array, wide)
+            own._state[key] = scope.adopted(new)
     _check_state("step", own, {k: parameters.get(k.partition("/")[2]) for k in own._state})
     own._held = _held(parameters)
     given = gradients.parameters() if isinstance(gradients, Layer) else gradients

@@ -191,10 +191,14 @@ class Optimizer(Follower):
             self._state |= self._lacking(name, place)
         return places
 
-    def _lacking(self, name: str, place: Place) -> dict[str, Any]:
-        """The arrays that a parameter does not have yet: its master, and zeros for the others."""
+    def _lacking_roles(self, name: str, place: Place) -> dict[str, str]:
+        """From the key of each array that a parameter does not have yet to its role."""
         roles = self._roles(place) + ("sum",) * ("summed" in self._state)
-        if not (keys := {k: role for role in roles if (k := f"{role}/{name}") not in self._state}):
+        return {key: role for role in roles if (key := f"{role}/{name}") not in self._state}
+
+    def _lacking(self, name: str, place: Place) -> dict[str, Any]:
+        """Those arrays: its master, and zeros for the others."""
+        if not (keys := self._lacking_roles(name, place)):
             return {}
         view, device = describe(parameter := array_at(place), name)
         wide, zeros = dtypes.accumulator(view.dtype), np.broadcast_to(np.float32(0), view.shape)
