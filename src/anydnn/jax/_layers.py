@@ -179,14 +179,19 @@ def check_assignment(layer: Layer, name: str, old: Any, value: Any) -> None:
 def applied(layer: Layer, run: Callable[[Any], Any]) -> tuple[Any, Any]:
     """``run(layer)``, and the layer after it."""
     result, new, changed = _ran(layer, run)
+    if changed and jax_private.is_staging():
+        _refuse_constants(layer, set(changed))
+    return result, new
+
+
+def _refuse_constants(layer: Layer, changed: set[str]) -> None:
     parts = _trees.Parts(layer)
     for name, leaf in zip(_trees.names(parts.form), parts.leaves, strict=True):
-        if name in changed and not is_tracer(leaf) and jax_private.is_staging():
+        if name in changed and not is_tracer(leaf):
             raise ArgumentError(
                 f"apply: {name} is a constant of the compiled function, so every call would start "
                 "from the same state. Pass the model as an argument, and return the new one"
             )
-    return result, new
 
 
 def _ran(layer: Layer, run: Callable[[Any], Any]) -> tuple[Any, Any, list[str]]:
