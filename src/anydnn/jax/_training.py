@@ -59,7 +59,7 @@ def stepped(model: Layer, optimizer: Optimizer, gradients: Any) -> tuple[Any, An
 def averaged(model: Layer, ema: EMA, optimizer: Optimizer | None) -> Any:
     _check_traced("average", "ema", ema)
     state = optimizer._state if optimizer else {}
-    places = {names[0]: place for place, names in model._aliases(Layer._floats)}
+    places = ema._places_in(model)
     if places.keys() != ema._state.keys():
         raise ArgumentError(f"average: {ema._stale()}")
     if (is_gated := ema._optimizer is not None) and not optimizer:

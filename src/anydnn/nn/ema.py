@@ -64,7 +64,7 @@ class EMA(Follower):
         self._optimizer: Any = optimizer
         self._decay = np.zeros(())
         self.decay = decay
-        for name, place in self._places().items():
+        for name, place in self._places_in(model).items():
             view, device = describe(value := array_at(place), name)
             wide = dtypes.accumulator(view.dtype)
             self._state[name] = placed(name, value, device, wide, view.order)
@@ -114,11 +114,12 @@ class EMA(Follower):
         table = update.Table(update.AVERAGED, rows)
         return {"table": table, "decay": as_operand(self._decay), "counts": counts}
 
-    def _places(self) -> dict[str, Place]:
-        return {names[0]: place for place, names in self._model._aliases(Layer._floats)}
+    @staticmethod
+    def _places_in(model: Layer) -> dict[str, Place]:
+        return {names[0]: place for place, names in model._aliases(Layer._floats)}
 
     def _prepare(self) -> dict[str, Place]:
-        places = self._places()
+        places = self._places_in(self._model)
         if places.keys() != self._state.keys():
             raise ArgumentError(self._stale())
         return {name: place for name, place in places.items() if math.prod(place[0].shape)}

@@ -175,13 +175,15 @@ class Optimizer(Follower):
         if names and (unknown := names - {own[0] for _, own in self._model._uses()}):
             raise ArgumentError(f"{kind}: the model has no parameter {sorted(map(str, unknown))}")
 
+    def _uses(self) -> list[tuple[Place, list[str]]]:
+        """Every parameter that it could train, frozen or not, with all its names."""
+        return [(place, names) for place, names in self._model._uses() if math.prod(place[0].shape)]
+
     def _places(self) -> dict[str, Place]:
-        """Every parameter that it could train, frozen or not."""
-        return {names[0]: p for p, names in self._model._uses() if math.prod(p[0].shape)}
+        return {names[0]: place for place, names in self._uses()}
 
     def _resolved(self, kind: str, chosen: groups.Groups) -> tuple[Setting, ...]:
-        names = (own for (array, _), own in self._model._uses() if math.prod(array.shape))
-        return groups.settings(kind, chosen, self._default, names)
+        return groups.settings(kind, chosen, self._default, (names for _, names in self._uses()))
 
     def _prepare(self) -> dict[str, Place]:
         """A parameter gets its state when it is first found unfrozen, and then keeps it."""
