@@ -21,12 +21,12 @@ def _to_integers(t: Trace, x: Tensor, *, dtype: dtypes.DType) -> None:
     y = t.result(x.shape, dtype, x.order)
     if x.dtype in dtypes.FLOATS:
         # From int64 a narrower integer wraps around, on every device. From a float it need not.
-        for wide in dtypes.FLOAT64, dtypes.INT64:
-            if wide == dtypes.INT64 and dtype == np.uint64:  # its upper half, by wrapping around
-                signed = where(X >= 2.0**63, X - 2.0**64, X)
-                t.assist(Apply.of(signed, (x,), x := x.like()))
-            if wide not in (x.dtype, dtype):
-                t.assist(Copy(x, x := x.like(dtype=wide)))
+        if x.dtype != dtypes.FLOAT64:
+            t.assist(Copy(x, x := x.like(dtype=dtypes.FLOAT64)))
+        if dtype == np.uint64:  # its upper half, by wrapping around
+            t.assist(Apply.of(where(X >= 2.0**63, X - 2.0**64, X), (x,), x := x.like()))
+        if dtype != dtypes.INT64:
+            t.assist(Copy(x, x := x.like(dtype=dtypes.INT64)))
     t.assist(Copy(x, y))
 
 
