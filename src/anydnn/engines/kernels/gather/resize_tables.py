@@ -1,10 +1,7 @@
 """Resizing by short sums, on resize_tables.cu."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
-
-import numpy as np
 
 from anydnn.arrays import dtypes
 from anydnn.cuda.device import Device
@@ -12,6 +9,7 @@ from anydnn.engines.kernels.gather.resize_teams import SHORT
 from anydnn.engines.kernels.gather.stretch import Pass
 from anydnn.engines.kernels.indexing import Walk, divisor, index_type, pack_width
 from anydnn.engines.kernels.launches import BLOCK, Launch, blocks
+from anydnn.engines.kernels.pointwise.elementwise import as_bits
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.resize import Weighting
 
@@ -53,8 +51,7 @@ def by_tables(p: Pass, device: Device) -> Launch | None:
     """None if the sums are too long for it."""
     source, result = p.source, p.result
     if source.dtype not in dtypes.FLOATS:  # these are only moved
-        bits = np.dtype(f"u{source.dtype.itemsize}")
-        source, result = replace(source, dtype=bits), replace(result, dtype=bits)
+        source, result = as_bits(source), as_bits(result)
     order = [a for a in result.order if max(source.shape[a], result.shape[a]) > 1]
     resized = p.resized or [result.ndim - 1]
     counts = [p.terms[a - 2] for a in resized]

@@ -81,7 +81,7 @@ def _unroll(width: int, itemsize: int, inputs: Sequence[Tensor]) -> int:
 
 def copying(x: Tensor, y: Tensor) -> Launch:
     if x.dtype == y.dtype and x.dtype not in dtypes.FLOATS:
-        x, y = _as_bits(x), _as_bits(y)
+        x, y = as_bits(x), as_bits(y)
     x = x.broadcast(y.shape)
     axes = list(Walk.of([x, y], y.order).axes)
     fastest = min(axes, key=lambda axis: abs(axis[1][0]) or float("inf"))
@@ -112,7 +112,7 @@ def filling(y: Tensor, value: float) -> Launch:
     )
 
 
-def _as_bits(tensor: Tensor) -> Tensor:
+def as_bits(tensor: Tensor) -> Tensor:
     """As unsigned integers, which a copy leaves as they are."""
     return replace(tensor, dtype=np.dtype(f"u{tensor.dtype.itemsize}"))
 
@@ -133,7 +133,7 @@ def _fill(problem: Fill, target: Target) -> Kernel:
     y, value = problem.y, problem.value
     if not isinstance(value, Tensor):
         return assemble(problem, target, filling(y, value))
-    launch = _converting(value, y if y.dtype in dtypes.FLOATS else _as_bits(y))
+    launch = _converting(value, y if y.dtype in dtypes.FLOATS else as_bits(y))
     return with_immediates(problem, assemble(problem, target, launch))
 
 
