@@ -30,8 +30,7 @@ class LiveData(HostData):
     """
 
     def __init__(self, draw: Callable[[], object], size: int, dtype: DType) -> None:
-        super().__init__(np.zeros(size), dtype)
-        self.draw = draw
+        self.values, self.draw = np.zeros(size, dtype), draw
         self._is_drawn = False
 
     def settle(self) -> None:

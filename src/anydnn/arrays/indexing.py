@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from anydnn.arrays.dtypes import UINT8
 from anydnn.arrays.view import Shape, View
 from anydnn.errors import ArgumentError, DTypeError
 
@@ -26,10 +27,11 @@ def follow(view: V, steps: Sequence[Step]) -> V | None:
 
 
 def shape_after(shape: Shape, steps: Steps) -> Shape:
-    for step in steps:
-        view = follow(View(shape, (0,) * len(shape), np.dtype(bool)), [step])
-        assert view  # strides of 0 allow any reshape
-        shape = view.shape
+    for method, *arguments in steps:
+        if method == "reshape":
+            (shape,) = arguments
+        else:
+            shape = getattr(View(shape, (0,) * len(shape), UINT8), method)(*arguments).shape
     return shape
 
 
@@ -41,7 +43,7 @@ def inverse(shape: Shape, steps: Steps) -> Steps | None:
         if math.prod(after) != math.prod(shape) or (step[0] == "slice" and step[-1] < 0):
             return None
         if step[0] == "permute":
-            back.append(("permute", tuple(np.argsort(step[1]).tolist())))
+            back.append(("permute", tuple(sorted(range(len(shape)), key=step[1].__getitem__))))
         elif after != shape:
             back.append(("reshape", shape))
         shape = after

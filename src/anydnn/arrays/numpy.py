@@ -34,7 +34,7 @@ class NumPy(Library):
     def describe(self, holder: Any) -> tuple[View, Device]:
         if holder.dtype.kind in "OSUMmT" or not holder.itemsize:
             raise DTypeError(f"has dtype {holder.dtype}, which is not a number type")
-        strides = tuple(stride // holder.itemsize for stride in holder.strides)
+        strides = tuple([stride // holder.itemsize for stride in holder.strides])
         return View(holder.shape, strides, holder.dtype), CPU
 
     def allocator(self, view: View, device: Device) -> Allocator:

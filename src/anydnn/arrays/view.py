@@ -1,7 +1,7 @@
 """How elements lie in memory, and the views that can be taken without moving them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -59,7 +59,7 @@ class View:
 
     @property
     def byte_strides(self) -> Shape:
-        return tuple(stride * self.dtype.itemsize for stride in self.strides)
+        return tuple([stride * self.dtype.itemsize for stride in self.strides])
 
     @property
     def broadcast_strides(self) -> Shape:
@@ -117,8 +117,7 @@ class View:
         return False
 
     def permute(self, axes: Sequence[int]) -> Self:
-        shape, strides = (tuple(part[a] for a in axes) for part in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        return self._with([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
     def moveaxis(self, source: int, destination: int) -> Self:
         axes = list(range(self.ndim))
@@ -131,23 +130,23 @@ class View:
             return self
         shape = (*self.shape[:axis], *[1] * count, *self.shape[axis:])
         strides = (*self.strides[:axis], *[0] * count, *self.strides[axis:])
-        return replace(self, shape=shape, strides=strides)
+        return self._with(shape, strides)
 
     def at_least_1d(self) -> Self:
         return self if self.ndim else self.unsqueeze(0)
 
     def select(self, axis: int, index: int) -> Self:
         """The elements at `index` along `axis`, without that axis."""
-        kept = [other for other in range(self.ndim) if other != axis]
-        return self.slice(axis, index, index + 1).permute(kept)
+        shape, strides = list(self.shape), list(self.strides)
+        indices, stride = range(shape.pop(axis))[index : index + 1], strides.pop(axis)
+        return self._with(shape, strides, indices.start * stride if indices else 0)
 
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> Self:
         """As ``start:stop:step`` along `axis`."""
         indices = range(self.shape[axis])[start:stop:step]
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = len(indices), self.strides[axis] * step
-        offset = self.offset + (indices.start * self.byte_strides[axis] if indices else 0)
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+        return self._with(shape, strides, indices.start * self.strides[axis] if indices else 0)
 
     def flip(self, axes: Sequence[int]) -> Self:
         view = self
@@ -160,12 +159,12 @@ class View:
         strides = (
             s if n == m else 0 for n, m, s in zip(view.shape, shape, view.strides, strict=True)
         )
-        return replace(view, shape=shape, strides=tuple(strides))
+        return view._with(shape, strides)
 
     def reshape(self, shape: Shape) -> Self | None:
         """The same elements, in row-major order, as `shape`; None if that takes a copy."""
         if not self.size:
-            return replace(self, shape=shape, strides=packed_strides(shape))
+            return self._with(shape, packed_strides(shape))
         runs = [(n, stride) for n, (stride,) in merge_axes(self.shape, [self.strides])]
         strides, left, stride = [], 1, 1
         for n in reversed(shape):
@@ -175,7 +174,14 @@ class View:
                 return None
             strides.append(stride)
             left, stride = left // n, stride * n
-        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+        return self._with(shape, reversed(strides))
+
+    def _with(self, shape: Iterable[int], strides: Iterable[int], start: int = 0) -> Self:
+        """Another view of its memory, which begins `start` elements further on."""
+        offset = self.offset + start * self.dtype.itemsize
+        if type(self) is View:  # `replace` takes twice as long
+            return type(self)(tuple(shape), tuple(strides), self.dtype, offset)
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     def at(self, pointer: int, owner: object = None, writable: bool = True) -> np.ndarray:
         """The NumPy array whose first element is at `pointer`. It keeps `owner` alive."""
@@ -206,7 +212,7 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]
     for n, steps in zip(shape, zip(*strides, strict=True), strict=True):
         if n == 1:
             continue
-        if merged and merged[-1][1] == tuple(step * n for step in steps):
+        if merged and merged[-1][1] == tuple([step * n for step in steps]):
             n *= merged.pop()[0]
         merged.append((n, steps))
     return merged

@@ -16,7 +16,7 @@ from anydnn.graph import adjoint, backups, tangents, writes
 from anydnn.graph.lines import users_line
 from anydnn.graph.nodes import NO_TAPES, Call, Graph, Operand, Tapes, Value
 from anydnn.graph.op import NAMED_ERRORS, Arguments, Op, Planned, plain
-from anydnn.graph.traced import Traced
+from anydnn.graph.traced import Cell, Traced
 from anydnn.problems.problem import Blend
 from anydnn.runtime import undo
 from anydnn.runtime.loans import Loan, Terms
@@ -99,10 +99,14 @@ class _Site:
         self.arrays, self.description, self.traced = arrays, description, traced
         self.scalars = op.blend(arguments)
         self._extents: Extents | None = None
-        self.active = [n for n, value in traced.items() if scope.tapes and value._is_active]
-        constants = op.traits.get("constants", ())
-        self.flowing = [name for name in self.active if name not in constants]
+        self.flowing: list[str] = []
         """The active operands for which the op has a gradient."""
+        self.stopped: list[str] = []
+        """The other active ones."""
+        constants = op.traits.get("constants", ())
+        for name, value in traced.items() if scope.tapes else ():
+            if value._is_active:
+                (self.stopped if name in constants else self.flowing).append(name)
 
     def replaces_out(self, is_forced: bool) -> bool:
         """Whether `out` gets new contents, rather than being written in place."""
@@ -130,8 +134,8 @@ class _Site:
         wrt: Wrt = None if forced is None else tuple(dict.fromkeys((*(forced or ()), *flowing)))
         operands = self._operands()
         planned, reading = self._plan(operands, wrt, is_plain=forced is False and not wrt)
-        for name in set(self.active).difference(self.flowing, planned.written):
-            if planned.rule:
+        for name in self.stopped:
+            if planned.rule and name not in planned.written:
                 raise UnsupportedError(
                     f"has no gradient for {name} ({users_line()}); pass it through stop_gradient, "
                     "or leave it out of what is differentiated"
@@ -139,7 +143,7 @@ class _Site:
         if planned.written and self._prepare_writes(planned):
             operands = self._operands()
             planned, reading = self._plan(operands, wrt)
-        tapes = tapes_of([operands[name] for name in self.flowing], self.scope)
+        tapes = tapes_of([operands[n] for n in self.flowing], self.scope) if flowing else NO_TAPES
         inputs = {name: value for name, (_, value) in operands.items() if value}
         node = Call(inputs, {}, self.op, planned, self.scalars, is_final=forced is not False)
         is_kept = node.is_final or bool(tapes)
@@ -148,7 +152,8 @@ class _Site:
         if self.graph.is_symbolic:
             self._admit(planned, reading)
         else:
-            self._back_up(planned, reading)
+            if planned.written and undo.is_open():
+                self._back_up(planned, reading)
             _launch(node, reading, is_kept, self._extents)
         for value in self.traced.values() if is_kept else ():
             value._cell.is_shared = True
@@ -164,9 +169,12 @@ class _Site:
     ) -> tuple[Planned, Reading]:
         """A call that `is_plain` has no backward pass."""
         op, blend, self._extents = self.op, self.scalars[0], None
-        arrays = self.arrays | {name: array for name, (array, _) in operands.items()}
+        arrays = self.arrays.copy()
+        for name, operand in operands.items():
+            arrays[name] = operand.array
         if not self.graph.is_symbolic:
-            arrays |= {name: integers(name, arrays[name]) for name in op.from_host}
+            for name in op.from_host:
+                arrays[name] = integers(name, arrays[name])
             reading = op.reading(arrays, self.description)
             if not (is_plain and op.growing):
                 return op.planned(self.arguments, reading, blend, wrt), reading
@@ -223,7 +231,7 @@ class _Site:
         Where no gradient is taken, that is not worth a copy of anything but running statistics.
         """
         constants = self.op.traits.get("constants", ())
-        for name in planned.written if undo.is_open() else ():
+        for name in planned.written:
             is_own = name in self.traced and self.traced[name]._cell.is_own
             if not is_own and (self.scope.tapes or name in constants):
                 array = reading.arrays[reading.names.index(name)]
@@ -246,7 +254,8 @@ class _Site:
             operand = output(self.graph, array, tensor, planned, tapes)
             if operand.value:
                 node.outputs[name] = operand.value
-            results.append(self.scope.own(operand, is_shared))
+            cell = Cell(operand, self.scope, is_shared=is_shared, device=planned.operands.device)
+            results.append(Traced(cell, (), View(tensor.shape, tensor.strides, tensor.dtype)))
         return planned.trace.packed(results)
 
 

@@ -240,14 +240,20 @@ class Op:
         """
         if "prepare" in self.traits:
             arguments = arguments | self.traits["prepare"](arguments)
-        bundles = {name: unpack(name, arguments[name]) for name in self.traits.get("bundles", ())}
+        bundles = self.traits.get("bundles", ())
         arrays: dict[str, Any] = {}
+        description: tuple[Hashable, ...] = ()
         for name in self.array_names:
-            arrays |= bundles[name].arrays if name in bundles else {name: arguments[name]}
+            if name in bundles:
+                bundle = unpack(name, arguments[name])
+                arrays |= bundle.arrays
+                description += (bundle.description,)
+            else:
+                arrays[name] = arguments[name]
         for name in self.from_host:
             if not (keeps_arrays and is_array(arrays[name])):
                 arrays[name] = integers(name, arrays[name])
-        return arrays, tuple([bundle.description for bundle in bundles.values()])
+        return arrays, description
 
     def reading(self, arrays: dict[str, Any], description: tuple[Hashable, ...]) -> Reading:
         reading = Reading(list(arrays.values()), list(arrays))

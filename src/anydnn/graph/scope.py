@@ -107,14 +107,14 @@ def call_with(
     """Call it with ``enter(name, leaf)`` in the place of each leaf of its arguments."""
     args, kwargs = trees.mapped(enter, args, "args"), trees.mapped(enter, kwargs, "kwargs")
     copies = [tree for tree in (*args, *kwargs.values()) if trees.children(tree)]
-    before = [list(trees.leaves(tree).values()) for tree in copies]
+    before = [trees.flat(tree) for tree in copies]
     try:
         result = function(*args, **kwargs)
     except TypeError as error:
         explain(error)
         raise
     for tree, old in zip(copies, before, strict=True):
-        new = list(trees.leaves(tree).values())
+        new = trees.flat(tree)
         is_same = len(new) == len(old) and all(map(is_, new, old))
         if not is_same and any(isinstance(leaf, Traced) for leaf in old):
             raise ArgumentError(

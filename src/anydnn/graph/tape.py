@@ -69,7 +69,7 @@ class Tape:
         if outer is not None:
             outer._cell.is_shared = True
         operand = Operand(value if graph.is_symbolic else array, value)
-        cell = Cell(operand, scope, is_own=False, is_argument=True, origin=outer)
+        cell = Cell(operand, scope, is_own=False, is_argument=True, origin=outer, device=device)
         return Traced(cell, (), view), value
 
     def close(self, result: Any) -> tuple[Any, dict[str, Value | None]]:
@@ -102,12 +102,12 @@ class Tape:
 
     def _pass(self, node: Node, sums: Sums) -> None:
         terms = {name: term for name, y in node.outputs.items() if (term := sums.pop(y))}
-        names = [name for name, value in node.inputs.items() if self.number in value.tapes]
         if not terms:
             return
         if isinstance(node, Viewing):
             sums.add(node.inputs["x"], terms["y"], node.steps, node.outputs["y"].view.size)
             return
+        names = [name for name, value in node.inputs.items() if self.number in value.tapes]
         dys = {name: term.array for name, term in terms.items()}
         if isinstance(node, Call):
             found = _through_call(node, dys, [n for n in names if n in node.planned.parts])

@@ -69,6 +69,8 @@ class Cell:
     is_argument: bool = False
     origin: "Traced | None" = None
     """What it stands for. A write that replaces its contents is repeated there."""
+    device: Device | None = None
+    """None until it is asked for. No write changes it."""
 
 
 class Traced(Operators):
@@ -85,7 +87,8 @@ class Traced(Operators):
 
     @property
     def _view(self) -> View:  # type: ignore[override]
-        self._like = self._like or Opened.of("a value", self._cell.operand.array).view
+        if self._like is None:
+            self._like, self._cell.device = Opened.of("a value", self._cell.operand.array)[3:]
         return self._like
 
     @property
@@ -262,18 +265,19 @@ def viewed(
     graph: Graph, source: Operand, steps: Steps, tapes: Tapes, must_copy: bool = False
 ) -> tuple[Operand, bool]:
     """A view, or else a copy; and which. Of `tapes`, those that `source` is on follow it."""
-    library, _, address, like, device = Opened.of("a value", source.array)
+    library, _, address, like, device = opened = Opened.of("a value", source.array)
     tapes = tapes & source.value.tapes if source.value else NO_TAPES
     view = None if must_copy else follow(like, steps)
     is_view = view is not None
     if view is None:
         shape = shape_after(like.shape, steps)
-        view = View(shape, packed_strides(shape), like.dtype)
-    bare = View(view.shape, view.strides, view.dtype)
+        bare = View(shape, packed_strides(shape), like.dtype)
+    else:
+        bare = View(view.shape, view.strides, view.dtype)
     if not graph.is_symbolic:
-        array, is_view = real_view(source.array, steps, must_copy)
+        array, is_view = _view_or_copy(source.array, opened, steps, view)
         result = Operand(array, Value(bare, device, library, tapes) if tapes else None)
-    elif is_view and source.value:
+    elif view and source.value:
         value = Value(bare, device, library, tapes, address + view.offset, source.value.root)
         result = Operand(value, value)
     else:
@@ -283,13 +287,19 @@ def viewed(
     return result, is_view
 
 
-def real_view(array: Any, steps: Steps, must_copy: bool = False) -> tuple[Any, bool]:
+def real_view(array: Any, steps: Steps) -> tuple[Any, bool]:
     """As `viewed`, for an array that is not traced."""
-    if not steps and not must_copy:
+    if not steps:
         return array, True
-    library, holder, _, like, _ = Opened.of("x", array)
-    view = None if must_copy else follow(like, steps)
-    found = None if view is None else library.viewed(holder, view)
+    opened = Opened.of("x", array)
+    return _view_or_copy(array, opened, steps, follow(opened.view, steps))
+
+
+def _view_or_copy(array: Any, opened: Opened, steps: Steps, view: View | None) -> tuple[Any, bool]:
+    """`view` is where the steps lead, or None for a copy."""
+    if view and not steps:
+        return array, True
+    found = None if view is None else opened.library.viewed(opened.holder, view)
     if found is None:
         return BY_FUNCTION[primitives.gather].run({"x": array, "steps": steps}), False
     return found, True
@@ -312,7 +322,9 @@ def view_of(array: Any, steps: Steps) -> Any:
 def described(name: str, array: Any) -> tuple[View, Device]:
     """Of any array, traced or not."""
     if isinstance(array, Traced):
-        return array._view, Opened.of(name, array._cell.operand.array).device
+        view, cell = array._view, array._cell
+        cell.device = cell.device or Opened.of(name, cell.operand.array).device
+        return view, cell.device
     return Opened.of(name, array)[3:]
 
 

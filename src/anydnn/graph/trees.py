@@ -3,7 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable
+from operator import is_
 from typing import Any
+
+_ROWS = (tuple, list)
 
 
 class Leaf:
@@ -14,7 +17,7 @@ class Leaf:
 
 def children(tree: Any) -> dict[Any, Any] | None:
     """What a branch holds, by index or key. None for a leaf."""
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _ROWS):
         return dict(enumerate(tree))
     if isinstance(tree, dict):
         return tree
@@ -45,9 +48,7 @@ def mapped(
     if old is None:
         return function(name, tree)
     new = {key: mapped(function, item, f"{name}[{key!r}]", keeps) for key, item in old.items()}
-    return (
-        tree if keeps and all(new[key] is item for key, item in old.items()) else _like(tree, new)
-    )
+    return tree if keeps and all(map(is_, new.values(), old.values())) else _like(tree, new)
 
 
 def leaves(tree: Any, name: str = "") -> dict[str, Any]:
@@ -56,9 +57,15 @@ def leaves(tree: Any, name: str = "") -> dict[str, Any]:
     return found
 
 
+def flat(tree: Any) -> list[Any]:
+    """The `leaves` without their names."""
+    branch = children(tree)
+    return [tree] if branch is None else [leaf for item in branch.values() for leaf in flat(item)]
+
+
 def _like(tree: Any, items: dict[Any, Any]) -> Any:
     """A branch of the same kind, with other children."""
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _ROWS):
         return getattr(type(tree), "_make", type(tree))(items.values())
     if hasattr(type(tree), "with_flat"):
         return tree._unpacked("").pack(list(items.values()))

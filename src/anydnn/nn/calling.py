@@ -118,9 +118,10 @@ class Caller:
                 if name in changes:
                     raise DTypeError(f"{kind}: {name} is given twice, by position and by name")
                 changes[name] = args[position]
-        if "training" in changes:
-            changes["training"] = checks.flag(f"{kind}: training", changes["training"])
-        return now._replace(**changes) if changes else now
+        if not changes:
+            return now
+        training = checks.flag(f"{kind}: training", changes.get("training", now.training))
+        return Mode(training, changes.get("lengths", now.lengths))
 
     def _run(
         self,

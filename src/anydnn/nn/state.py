@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 Form = tuple[Device, dtypes.DType, Order]
 
 _GROUPS = (list, tuple, dict)
-_NEVER_TRACED = frozenset([MethodType, dict, bool, type(None)])
+_PLAIN = frozenset([type(None), bool, int, float, str])
+_NEVER_TRACED = _PLAIN | {MethodType, dict, tuple}
 _attribute, _scope = object.__getattribute__, current.get
 """Looked up once, as every attribute of every layer goes through them."""
 
@@ -256,7 +257,9 @@ class Stateful(trees.Leaf):
         """Its own arrays, as they are allocated."""
         found, attributes = {}, vars(self)
         for name, value in _members(attributes).items():
-            is_own = not isinstance(value, Stateful) and is_array(value)
+            if isinstance(value, Stateful):
+                continue
+            is_own = is_array(value)
             if isinstance(value, RNNWeights) or (is_own and name not in attributes):
                 raise ArgumentError(
                     f"{type(self).__name__}: {name.partition('.')[0]} would not be trained or "
@@ -294,11 +297,7 @@ class Stateful(trees.Leaf):
         self, own: Callable[["Layer"], dict[str, Place]]
     ) -> Iterable[tuple[Place, list[str]]]:
         """Each array that `own` finds in it or below it, with every name that the array has."""
-        found: dict[tuple[int, Steps], tuple[Place, list[str]]] = {}
-        for prefix, layer in self._layers():
-            for name, (array, steps) in own(layer).items():
-                found.setdefault((id(array), steps), ((array, steps), []))[1].append(prefix + name)
-        return found.values()
+        return _aliases(self._layers(), own)
 
     def _uses(self) -> Iterable[tuple[Place, list[str]]]:
         """Each parameter, frozen or not, with every name that it has."""
@@ -306,13 +305,10 @@ class Stateful(trees.Leaf):
 
     def _variables(self) -> dict[str, Place]:
         """Each parameter that is not frozen, under its first name."""
-        frozen = {
-            id(array)
-            for _, layer in self._layers()
-            if layer._is_frozen
-            for array in layer._stored().values()
-        }
-        return {names[0]: place for place, names in self._uses() if id(place[0]) not in frozen}
+        layers = self._layers()
+        frozen = {id(a) for _, own in layers if own._is_frozen for a in own._stored().values()}
+        uses = _aliases(layers, Stateful._own_parameters)
+        return {names[0]: place for place, names in uses if id(place[0]) not in frozen}
 
     def _freeze_all(self, is_frozen: bool) -> Self:
         refuse_in_capture(f"whether {type(self).__name__} is frozen")
@@ -343,10 +339,25 @@ class Stateful(trees.Leaf):
         }
 
 
+def _aliases(
+    layers: list[tuple[str, "Layer"]], own: Callable[["Layer"], dict[str, Place]]
+) -> Iterable[tuple[Place, list[str]]]:
+    found: dict[tuple[int, Steps], tuple[Place, list[str]]] = {}
+    for prefix, layer in layers:
+        for name, (array, steps) in own(layer).items():
+            found.setdefault((id(array), steps), ((array, steps), []))[1].append(prefix + name)
+    return found.values()
+
+
 def _members(group: Any, prefix: str = "") -> dict[str, Any]:
-    """A layer's attributes, with lists, tuples, dicts and records opened to any depth."""
+    """A layer's attributes, with lists, tuples, dicts and records opened to any depth.
+
+    Numbers, strings and None are left out.
+    """
     found: dict[Any, Any] = {}
     for key, value in group.items() if isinstance(group, dict) else enumerate(group):
+        if type(value) in _PLAIN:
+            continue
         if is_record(value):  # its arrays are not the layer's: they may be a config's
             inner = _members(fields_of(value), f"{prefix}{key}.").items()
             found |= {name: item for name, item in inner if isinstance(item, Stateful)}

@@ -146,9 +146,9 @@ class OfFunction(Backward):
         self._recorded, self._wanted = recorded, wanted
 
         def like(name: str, leaf: Any) -> _Like | None:
-            return (
-                _Like(*described(name, leaf), recorded.values.get(name)) if is_array(leaf) else None
-            )
+            if value := recorded.values.get(name):
+                return _Like(value.view, value.device, value)
+            return _Like(*described(name, leaf), None) if is_array(leaf) else None
 
         self._results = trees.mapped(like, recorded.result, keeps=False)
         del recorded.result

@@ -137,7 +137,7 @@ def _checked_place(name: str, position: int, args: tuple[Any, ...]) -> int:
             f"grad: argnums is {position}, but {name} got {len(args)} arguments by position"
         )
     argument = args[position]
-    if not (has_number(argument) or any(map(has_gradient, trees.leaves(argument).values()))):
+    if not (has_number(argument) or any(map(has_gradient, trees.flat(argument)))):
         raise DTypeError(
             f"grad: argument {position} of {name} must hold a layer or a floating-point array; got "
             f"{_kind(argument)}"

@@ -43,7 +43,7 @@ def is_layer(item: object) -> bool:
 
 def has_number(argument: object) -> bool:
     """Whether it is or holds a number that becomes an array when its gradient is asked for."""
-    leaves = trees.leaves(argument).values()
+    leaves = trees.flat(argument)
     return isinstance(argument, float) or any(isinstance(leaf, np.floating) for leaf in leaves)
 
 
@@ -77,10 +77,10 @@ class Recorded:
     ) -> None:
         self._tape = tape = Tape(name_of(f))
         self._bound: dict[int, Value] = {}
-        first = next(filter(is_array, trees.leaves((args, kwargs)).values()), None)
+        given = by_place(args, kwargs)
+        first = next(filter(is_array, trees.flat(given)), None)
         if first is not None and tape.scope.parent is None:
             tape.scope.library = Opened.of("the first array", first).library
-        given = by_place(args, kwargs)
         with tape.recording() as scope:
             self.wanted: list[Any] = []
             variables: dict[str, Any] = {}

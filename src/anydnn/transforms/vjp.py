@@ -60,12 +60,12 @@ def vjp(
     name, given = name_of(f), by_place(args, kwargs)
     places = _places(f, args, kwargs)
     values = {n: args[p] if isinstance(p, slice) else given[p] for n, p in places.items()}
-    offered = [n for n in places if any(map(has_gradient, trees.leaves(values[n]).values()))]
+    offered = [n for n in places if any(map(has_gradient, trees.flat(values[n])))]
     own = f._variables() if is_layer(f) else {}  # type: ignore[attr-defined]
     for clash in own.keys() & offered:
         raise ArgumentError(f"{name}: {clash!r} is an input's name, so no parameter may have it")
     names = _names(f"{name}: ", wrt)
-    numbers = [n for n in places if has_number(values[n])]
+    numbers = [n for n in places if has_number(values[n])] if names else []
     if unknown := [n for n in names or () if n not in own and n not in offered + numbers]:
         raise ArgumentError(f"{name}: wrt must be out of {[*offered, *own]}; got {unknown}")
     names = tuple(dict.fromkeys((*offered, *own) if names is None else names))
