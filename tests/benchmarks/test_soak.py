@@ -160,5 +160,10 @@ def test_the_reference_agrees_with_pytorch_far_from_the_usual(name):
         draw = Draw(seed, 0, empty=0, far=1, dtypes=[np.dtype(np.float64)])
         trial = Trial(name, draw, "call", views=0, nans=name == "conv")
         given = {key: value for key, value in trial.arguments.items() if value is not None}
+        given.pop("return_indices", None)  # the values come first
         y = getattr(formulas, name)(**mapped(lambda _, a: torch.tensor(a), given))
-        assert_close(trial._expected["y"], y[0] if isinstance(y, Kinked) else y, name=str(trial))
+        assert_close(
+            next(iter(trial._expected.values())),
+            y[0] if isinstance(y, Kinked) else y,
+            name=str(trial),
+        )

@@ -75,11 +75,12 @@ def test_it_learns_and_after_ctrl_c_ends_with_the_same_bits(run, during, device)
         assert np.asarray(picture.convert("L")).std() > 10
     drawn = Path("finetune.png").read_bytes()
 
+    handler = signal.getsignal(signal.SIGINT)
     during(6, lambda: signal.raise_signal(signal.SIGINT))  # between two steps of the optimizer
     status, _, err = run("--device", device)
     assert status == 130
     assert f"the same command goes on from {CHECKPOINT}" in err
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     status, out, _ = run("--device", device, folder=shutil.move("photos", "moved"))
     assert status == 0
     assert "after 6 batches" in out

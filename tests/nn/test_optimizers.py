@@ -212,8 +212,8 @@ def test_a_repeated_step_still_spoils_a_backward_pass_that_needs_the_old_weights
             backward(y)
 
 
-def test_repeated_steps_take_the_gradients_of_any_library(any_library, device):
-    model, total = Bag(device, a=np.zeros(5000, np.float32)), 0
+def test_repeated_steps_take_the_gradients_of_any_library(any_library):
+    model, total = Bag(any_library.device, a=np.zeros(5000, np.float32)), 0
     optimizer = nn.SGD(model, 1)
     for gradient in random((4, 5000)):
         optimizer.step({"a": any_library.put(gradient)})
