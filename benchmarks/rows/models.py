@@ -21,6 +21,7 @@ from torch.nn import functional
 
 import anydnn as dnn
 from anydnn import nn
+from anydnn.nn.storage import overwrite
 from benchmarks.accuracy import SAME_FUNCTION, TOLERANCE, WrongResultError, check, plain_float32
 from benchmarks.models import resnet
 from benchmarks.models.convnext import convnext
@@ -239,6 +240,9 @@ class Training:
         gradients = captured_gradients(model, *batch)
         gc.collect()
         optimizer = getattr(nn, self.optimizer)(model, **_OPTIMIZERS[self.optimizer])
+        # As the peers' do, the masters start unrounded. From rounded ones, small steps are late.
+        weights = {f"master/{n}": t.cpu().numpy() for n, t in module.state_dict().items()}
+        overwrite(optimizer._state, weights)
         step = dnn.capture(training_step(model, optimizer), *batch)
         held = _bytes_held(step, model, optimizer, *batch) if labels.is_cuda else 0
         return gradients, partial(step, *batch), held
