@@ -90,8 +90,14 @@ def test_training_gives_eagers_outputs_gradients_and_buffers(place, graphs, log)
 
 @pytest.mark.parametrize("needs_gradients", [False, True])
 def test_a_batch_norm_with_fixed_statistics_is_folded(place, graphs, log, needs_gradients):
+    # On a GPU, PyTorch's hardswish has its factor in float32, so the reference runs on the CPU.
+    model = models.MobileNet().double().eval()
+    twin = copy.deepcopy(model).to(place)
+    run = compiled(twin)
     with torch.set_grad_enabled(needs_gradients):
-        check_model(models.MobileNet().to(place, torch.float64).eval(), images(place))
+        for x in images(place):
+            found, expected = step(run, twin, x), step(model, model, x.cpu())
+            torch.testing.assert_close(found, expected, check_device=False)
     steps = ["batch_norm + clipped_relu", "batch_norm + swish", "batch_norm + hardswish"]
     assert log() == [f"conv + {s}" for s in [*steps, "batch_norm + residual"]] + ["conv"]
 

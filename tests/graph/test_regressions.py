@@ -243,7 +243,12 @@ def test_mse_loss_has_a_second_derivative(device, run, reduction, argnums):
 
     def second(loss):
         first = dnn.grad(lambda x, y: (loss(x, y, reduction=reduction) ** 2).sum(), argnums)
-        return dnn.grad(lambda x, y: sum((g * x).sum() for g in first(x, y)), (0, 1))
+
+        def weighted(x, y):
+            """The two gradients are opposite, so with one weight for both they would cancel."""
+            return sum((n * g * x).sum() for n, g in enumerate(first(x, y), 1))
+
+        return dnn.grad(weighted, (0, 1))
 
     arrays = on(device, *random((2, 3, 4), np.float64))
     found, expected = run(second(dnn.mse_loss))(*arrays), second(by_hand)(*arrays)
