@@ -406,6 +406,15 @@ def test_over_65535_along_an_axis(shape):
     check(dnn.batch_norm, batch_norm, {"x": x}, training=True)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_long_row_of_equal_values_does_not_drift(dtype, step):
+    x = np.repeat(1 + abs(random((100, 1), dtype)), 8000 * step, axis=1)[:, ::step]
+    with dnn.options(engine="numpy"):
+        assert_close(dnn.rms_norm(x, eps=0), np.ones(x.shape))
+
+
 @pytest.mark.parametrize(
     ("op", "keywords", "message"),
     [

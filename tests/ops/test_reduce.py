@@ -144,3 +144,9 @@ def test_plan_and_capture(device):
 def test_bad_arguments(keywords, message):
     with pytest.raises(dnn.ArgumentError, match=message):
         dnn.reduce(random((2, 3)), **{"kind": "sum"} | keywords)
+
+
+@pytest.mark.cpu
+def test_a_long_column_of_equal_float64_values_does_not_drift():
+    row = 1 + abs(random((1, 6), np.float64))
+    assert_close(dnn.reduce(np.repeat(row, 20_000, axis=0), "mean", axis=0), row[0])

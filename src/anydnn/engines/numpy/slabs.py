@@ -17,7 +17,8 @@ _RUN, _LONG_RUN = 256, 8192
 """Elements in an inner loop: enough to pay for starting it, and to bypass NumPy's buffers."""
 _FAR_RUN = 2048
 """Neighbours in memory that are worth a jump to read."""
-_MOST_TERMS = 8192
+_MOST_TERMS = 1024
+"""In one `einsum`. The roundings of equal terms all lean one way, so more would drift too far."""
 _REUSE = 6
 """How often a repeated coefficient must be used, to be worth repeating."""
 

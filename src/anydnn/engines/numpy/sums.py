@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-_SHORT = 128
-"""The most terms that are added one after another in float32."""
+_SHORT, _SHORT_FLOAT64 = 128, 1024
+"""The most terms that are added one after another in float32, and in float64 for such data."""
 
 
 def sum_over(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
@@ -14,7 +14,11 @@ def sum_over(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     long = [axis for axis in axes if values.shape[axis] > 1]
     # NumPy adds pairwise only along the axis on which memory runs.
     pairwise = len(long) == 1 and values.strides[long[0]] == values.itemsize
-    is_short = math.prod(values.shape[a] for a in long) <= _SHORT
+    count = math.prod(values.shape[a] for a in long)
+    if values.dtype == np.float64 and not pairwise and count > _SHORT_FLOAT64:
+        outermost = max(long, key=lambda axis: abs(values.strides[axis]))
+        return total(sum_over(half, axes) for half in np.array_split(values, 2, outermost))
+    is_short = count <= _SHORT
     dtype = None if pairwise or is_short or values.dtype.kind in "iu" else np.float64
     sums: np.ndarray = np.add.reduce(values, axes, dtype, keepdims=True)
     return sums.astype(values.dtype, copy=False)
