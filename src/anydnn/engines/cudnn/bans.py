@@ -32,7 +32,9 @@ def _faulty(problem: ConvPass) -> set[int]:
     """As they behave in 9.19."""
     if isinstance(problem, ConvBackwardFilter):
         if problem.dy.dtype.itemsize == 2:
-            return {17, 61}  # both are too coarse: 61 by a part in 300 in long depthwise sums
+            # All are too coarse: 61 by a part in 300 in long depthwise sums, and 47 because it adds
+            # up to dozens of partial sums in the 16-bit result itself.
+            return {17, 47, 61}
         # Winograd's method, though no note says so. It is within float32's tolerance only for short
         # sums and 3x3 filters; for 5x5 it is off by a part in 500.
         dy, size = problem.dy, problem.geometry.window.size
