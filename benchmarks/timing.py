@@ -115,8 +115,10 @@ class Replayed:
         torch.cuda.synchronize()
 
         # Work launched on some other stream would be missing from the graph, and look very fast.
-        for result in self.results:
-            result.fill_(torch.nan if result.is_floating_point() else -1)
+        for result, earlier in zip(self.results, direct, strict=True):
+            # A peer may hand back an operand, as PyTorch does `dy` for a residual's gradient.
+            if repeats or result.data_ptr() != earlier.data_ptr():
+                result.fill_(torch.nan if result.is_floating_point() else -1)
         self()
         for result, expected in zip(self.results, direct, strict=True):
             if repeats:

@@ -19,6 +19,7 @@ from tests.catalogue.record import Peer, call, record, same
     odd=lambda a: [
         call(a.x, (2, 3), mode="nearest"),
         call(a.x, (23, 41), mode="nearest"),
+        call(a.floats(3, a.c, 401, 301), (9, 7), mode="nearest"),
         call(a.x, (23, 41), mode="linear"),
         call(a.x, (201, 183), mode="linear"),
         call(a.x, scale=(1.7, 0.6), mode="cubic"),
