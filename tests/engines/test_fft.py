@@ -200,6 +200,13 @@ def test_the_gradient_of_a_filter_with_missing_data(missing, stride, dilation, t
     assert np.isfinite(dw[..., 3:]).all()
 
 
+def test_direct_sums_of_equal_terms_do_not_drift(transformed):
+    x, dy = np.ones((32, 2, 600), FLOAT32), np.full((32, 1, 472), 0.1, FLOAT32)
+    x[:, 1] = np.nan
+    dw, _ = compare(transformed, dnn.conv_backward_filter, dy, x, (1, 2, 129))
+    assert np.isfinite(dw[0, 0]).all()
+
+
 def test_large_values_that_meet_only_small_taps(transformed):
     """Most of the energy goes to results that are dropped."""
     x, w = random((1, 1, 400)), random((1, 1, 300))

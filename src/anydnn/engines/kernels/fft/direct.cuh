@@ -164,7 +164,6 @@ class Direct {
         int number = start + team % across;
         int64 skipped = number / phases * kTapWords * lanes * g.phases.taps.value;
         const Chunk chunk = chunk_at(first, first_phase + number % phases + skipped);
-        A partial[kWords] = {};
         for (unsigned rest = present; rest;) {
           int holder = -1;
 #pragma unroll 1
@@ -175,10 +174,11 @@ class Direct {
             return holder < 0 ? nullptr : reinterpret_cast<const T*>(start);
           };
           stage({theirs(mine.kernel), theirs(mine.signal)}, chunk);
+          A partial[kWords] = {};
           add_staged(partial, chunk.taps);
-        }
 #pragma unroll
-        for (int i = 0; i < kWords; ++i) sums[i].add(partial[i]);
+          for (int i = 0; i < kWords; ++i) sums[i].add(partial[i]);
+        }
       }
     }
   }
