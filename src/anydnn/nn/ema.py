@@ -78,7 +78,9 @@ class EMA(Follower):
 
     @decay.setter
     def decay(self, value: float) -> None:
-        self._decay = self._number("EMA: decay", self._decay, value, _fraction)
+        self._decay = self._number(
+            "EMA: decay", self._decay, value, partial(checks.fraction, "EMA: decay")
+        )
 
     def update(self) -> None:
         """Move the averages toward the model's values. It may be part of a captured function."""
@@ -129,9 +131,3 @@ class EMA(Follower):
             "EMA: the model has other arrays than when this average was made. Make it after "
             "model.to(), and after replacing a layer or a parameter"
         )
-
-
-def _fraction(decay: object) -> float:
-    if not 0 <= (number := checks.number("EMA: decay", decay)) <= 1:
-        raise ArgumentError(f"EMA: decay must lie in [0, 1]; got {decay!r}")
-    return number

@@ -81,9 +81,7 @@ def _cross_entropy(
     checks.floats(logits=logits)
     (axis,) = checks.axes("axis", checks.integer("axis", axis), logits.ndim)
     ignored = None if ignore_index is None else checks.integer("ignore_index", ignore_index)
-    smoothing = checks.number("label_smoothing", label_smoothing)
-    if not 0 <= smoothing <= 1:
-        raise ArgumentError(f"label_smoothing must lie in [0, 1]; got {label_smoothing!r}")
+    smoothing = checks.fraction("label_smoothing", label_smoothing)
     reduction = parse_reduction(reduction)
     classes = logits.shape[axis]
     if not classes:

@@ -35,8 +35,7 @@ def _prepare(arguments: Arguments) -> Arguments:
     """Keeps the momentum out of the cache key. Layers may also give an array or `LiveData`."""
     value = arguments["momentum"]
     if isinstance(value, Real | np.generic) or not (isinstance(value, HostData) or is_array(value)):
-        if not 0 <= checks.number("momentum", value) <= 1:
-            raise ArgumentError(f"momentum must lie in [0, 1]; got {value!r}")
+        checks.fraction("momentum", value)
         value = HostData(value, dtypes.FLOAT64)
     # Where it is not used, `LiveData` must not be drawn.
     return {"momentum": value if checks.flag("training", arguments["training"]) else None}

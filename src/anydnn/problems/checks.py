@@ -100,6 +100,13 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def fraction(name: str, value: Any) -> float:
+    """A number from 0 to 1, both included."""
+    if not 0 <= (found := number(name, value)) <= 1:
+        raise ArgumentError(f"{name} must lie in [0, 1]; got {value!r}")
+    return found
+
+
 def _is_finite(value: Any) -> bool:
     return abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)
 

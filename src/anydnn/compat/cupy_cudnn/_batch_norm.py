@@ -57,8 +57,7 @@ def batch_normalization_forward_training(
     """
     if (mean is None) != (inv_std is None):
         raise ArgumentError("mean and inv_std go together; got None for only one of them")
-    if not 0 <= checks.number("decay", decay) <= 1:
-        raise ArgumentError(f"decay must lie in [0, 1]; got {decay!r}")
+    checks.fraction("decay", decay)
     if checks.number("eps", eps) < 0:
         raise ArgumentError(f"eps must not be negative; got {eps!r}")
     data = _folded(x, is_for_conv2d, cudnn_mode, d_layout)
