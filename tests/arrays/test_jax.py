@@ -39,6 +39,14 @@ def test_bfloat16_stays_on_its_device(put):
     assert_close(np.asarray(y), dnn.softmax(host))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "complex128"])
+def test_results_keep_their_precision_outside_enable_x64(put, jax, dtype):
+    host = np.array([1 + 2**-40, 3], dtype)
+    with jax.enable_x64(True):
+        x = put(host)
+    np.testing.assert_array_equal(np.asarray(dnn.negative(x)), -host, strict=True)
+
+
 def test_results_are_row_major_whatever_the_layout(put):
     x, w = random((2, 6, 5, 8)), random((4, 3, 3, 8))
     y = dnn.conv(put(x), put(w), layout="channels_last")

@@ -34,8 +34,8 @@ class Jax(Protocols):
         return holder, pointer, key
 
     def deliver(self, holder: Any) -> Any:
-        # Outside its enable_x64 block, JAX would round a float64 result without a word.
-        with jax.enable_x64(True) if holder.dtype.itemsize == 8 else nullcontext():
+        # Outside its enable_x64 block, JAX would round a result of 64-bit parts without a word.
+        with jax.enable_x64(True) if holder.dtype.itemsize >= 8 else nullcontext():
             if isinstance(holder, np.ndarray):
                 return jax.device_put(holder, jax.devices("cpu")[0])
             return jax.dlpack.from_dlpack(holder)
