@@ -26,6 +26,14 @@ def test_arithmetic_is_numpys(name, device):
     assert_close(x, function(a, b))
 
 
+def test_one_element_is_read_and_formatted_as_numpys(device):
+    loss, count = (dnn.to_device(np.array(a), device) for a in (np.float32(0.25), 2**60 + 1))
+    assert (_call("item", loss), _call("item", count)) == (0.25, 2**60 + 1)
+    assert (_call("__format__", loss, ".3f"), f"{count:d}") == ("0.250", str(2**60 + 1))
+    with pytest.raises(dnn.ArgumentError, match=r"item\(\) takes an array of one element"):
+        _call("item", on(device, [1, 2]))
+
+
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32, FLOAT64], ids=str)
 @pytest.mark.parametrize("name", ["lt", "le", "gt", "ge", "eq", "ne"])
 def test_comparisons_are_numpys(name, dtype, device):

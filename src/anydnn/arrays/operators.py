@@ -125,6 +125,13 @@ class Operators:
     def __int__(self) -> int:
         return int(operator_ops().item(self, "int"))
 
+    def __format__(self, spec: str) -> str:
+        return format(operator_ops().item(self, "format"), spec) if spec else repr(self)
+
+    def item(self) -> Any:
+        """The one element, as a Python number. It waits for the GPU, and has no gradient."""
+        return operator_ops().item(self, "item")
+
     def astype(self, dtype: Any) -> Self:
         """A copy in another dtype. Integers are rounded towards zero, and have no gradient."""
         converted: Self = operator_ops().astype(self, dtype)

@@ -39,7 +39,6 @@ _FOR_METHOD = {
         "permute swapaxes mT": "transpose, with every axis",
         "copy clone contiguous": "anydnn.transform(x)",
         "detach": "anydnn.stop_gradient(x)",
-        "item": "float(x)",
         "var": "((x - x.mean()) ** 2).mean()",
         "std": "((x - x.mean()) ** 2).mean() ** 0.5",
         "chunk split unbind": "slices",
@@ -99,9 +98,6 @@ class Traced(Operators):
         if self._cell.scope.graph.is_symbolic or not self._is_valid:
             return f"Traced(shape={self.shape}, dtype={self.dtype})"
         return f"Traced({np.array2string(to_numpy(self._operand().array), prefix='Traced(')})"
-
-    def __format__(self, spec: str) -> str:
-        return format(float(self), spec) if spec else repr(self)
 
     def __getattr__(self, name: str) -> NoReturn:
         hint = f"Use {_FOR_METHOD[name]}. " if name in _FOR_METHOD else ""
