@@ -89,6 +89,7 @@ def test_ml_dtypes_waits_for_the_first_bfloat16(python):
     ("module", "name", "advice"),
     [
         ("anydnn", "gelu", r"Use activation\(x, 'gelu'\)"),
+        ("anydnn", "one_hot", "Use embedding"),
         ("anydnn.nn", "Linear", "Use Dense"),
         ("anydnn.ndimage", "median_filter", "call SciPy for the rest"),
         ("anydnn.signal", "fftconvolve", "Use convolve"),

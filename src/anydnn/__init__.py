@@ -134,6 +134,7 @@ else:
         "interpolate": "Use resize",
         "cat concatenate": "Use concat",
         "stack": "Use concat([a[None], b[None]], axis=0)",
+        "one_hot": "Use embedding(labels, an identity matrix)",
         "sum mean max min reshape transpose": "Use the array's own {}()",
         "array asarray tensor zeros ones full arange": "Make it with NumPy, and call to_device",
         "nn ndimage signal": "Import it first: from anydnn import {}",

@@ -58,6 +58,7 @@ _FOREIGN = [
     (lambda x: np.concatenate([x, x]), r"Use anydnn\.concat"),
     (lambda x: np.linalg.norm(x), "a layer that defines vjp"),
     (lambda x: np.asarray(x), "Use anydnn's functions"),
+    (lambda x: np.eye(2)[x.astype(int)], r"anydnn\.take, to index by it"),
     (lambda x: np.from_dlpack(x), "Use anydnn's functions"),
     (lambda x: dnn.to_numpy(x), "stop_gradient|move it before or after"),
 ]

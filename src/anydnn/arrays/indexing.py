@@ -103,7 +103,10 @@ def transposed(shape: Shape, axes: tuple[Any, ...]) -> Steps:
     order = _integers("transpose: axes", axes) or tuple(reversed(range(ndim)))
     order = tuple(axis + ndim if axis < 0 else axis for axis in order)
     if sorted(order) != list(range(ndim)):
-        raise ArgumentError(f"transpose: axes must name each of {ndim} once; got {axes}")
+        raise ArgumentError(
+            f"transpose: axes must be a new order of all {ndim} axes, as for PyTorch's permute; "
+            f"got {axes}"
+        )
     return (("permute", order),)
 
 

@@ -32,6 +32,7 @@ _OUR_NAMES = {"power": "pow", "absolute": "abs", "dot": "matmul", "clamp": "clip
 _OUR_NAMES |= dict.fromkeys(("concatenate", "cat", "stack"), "concat")
 _TORCH_IN_PLACE = {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/"}
 _TORCH_IN_PLACE |= {"__iand__": "&", "__ior__": "|", "__ixor__": "^"}
+_TO_NUMPY = "a conversion to a NumPy array"
 _FOR_METHOD = {
     name: instead
     for names, instead in {
@@ -112,7 +113,7 @@ class Traced(Operators):
         raise DTypeError("a traced value cannot be pickled or copied; anydnn.transform copies it")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self._foreign("a conversion to a NumPy array"), dtype, copy=copy)
+        return np.array(self._foreign(_TO_NUMPY), dtype, copy=copy)
 
     def __dlpack__(self, **keywords: Any) -> Any:
         return self._foreign("a conversion through DLPack").__dlpack__(**keywords)
@@ -234,6 +235,8 @@ class Traced(Operators):
             instead = f"the value's own {name}()"
         elif name in ("tanh", "sigmoid", "relu", "gelu"):
             instead = f"anydnn.activation(x, {name!r})"
+        elif use == _TO_NUMPY:  # as in ``table[indices]``
+            instead += " (anydnn.take, to index by it)"
         loss = "a replay would leave it out" if scope.graph.is_symbolic else "it has no gradient"
         raise DTypeError(
             f"{use} cannot take a traced value, as {loss} ({users_line()}). Use {instead}, or put "

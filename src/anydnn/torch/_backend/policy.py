@@ -85,10 +85,10 @@ def _other(chain: Chain, is_stored: bool, taken: Collection[fx.Node]) -> str | N
     if chain.op == "max_pool":
         if chain.y.requires_grad and not _is_tiling(chain, chain.arguments["window"]):
             return None
-        return "Inductor is level, but for the gradient of overlapping windows"
+        return "Inductor is as fast, except in training with overlapping windows"
     is_layer_norm = chain.op == "layer_norm" or chain.arguments.get("groups") == 1
     if is_layer_norm or chain.op == "avg_pool" or chain.arguments.get("training") is False:
-        return "Inductor is level, and fuses it with its neighbours"
+        return "Inductor is as fast, and fuses it with its neighbours"
     source = chain.arguments["x"]
     has_bias = any(source.args[2:3]) or source.kwargs.get("bias")
     is_bare = name_of(source).startswith("conv") and not has_bias
