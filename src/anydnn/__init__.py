@@ -1,7 +1,8 @@
 """cuDNN for any array: deep-learning primitives on NumPy, CuPy, PyTorch and JAX arrays.
 
-The names in ``__all__`` are public, as are `anydnn.nn`, `anydnn.ndimage`, `anydnn.torch`,
-`anydnn.jax`, `anydnn.dask`, `anydnn.cudnn` and `anydnn.compat`. The other modules are not.
+The names in ``__all__`` are public, as are `anydnn.nn`, `anydnn.ndimage`, `anydnn.signal`,
+`anydnn.torch`, `anydnn.jax`, `anydnn.dask`, `anydnn.cudnn` and `anydnn.compat`. The other modules
+are not.
 
 Each name is imported when it is first used, so that a program waits only for what it calls.
 """

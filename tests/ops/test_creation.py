@@ -45,8 +45,8 @@ def test_new_arrays_are_like_numpy_s(device, name, dtype):
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda x: dnn.broadcast_to(x, (2, 4)), dnn.ArgumentError, r"x has shape \(2, 3\)"),
-        (lambda x: dnn.broadcast_to(x, (3,)), dnn.ArgumentError, r"x has shape \(2, 3\)"),
+        (lambda x: dnn.broadcast_to(x, (2, 4)), dnn.ArgumentError, r"x must .*got \(2, 3\)"),
+        (lambda x: dnn.broadcast_to(x, (3,)), dnn.ArgumentError, r"x must .*got \(2, 3\)"),
         (lambda x: dnn.broadcast_to(x, (-1, 3)), dnn.ArgumentError, "shape must be at least 0"),
         (lambda x: dnn.zeros_like(x, dtype="real"), dnn.DTypeError, "dtype must"),
         (lambda x: dnn.ones_like(x.view("V4")), dnn.DTypeError, "x must"),

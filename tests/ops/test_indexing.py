@@ -192,7 +192,7 @@ X = random((2, 3))
         (lambda: dnn.take(X[0], [(1 << 64) - 1]), dnn.ArgumentError, "take: indices must be below"),
         (lambda: dnn.take(X > 0, [0], axis=0), dnn.DTypeError, "take: x must hold"),
         (lambda: dnn.take(X[:0], [0], axis=0), dnn.ArgumentError, "take: x has shape"),
-        (lambda: dnn.put(X, [0], random(2)), dnn.ArgumentError, r"put: values has shape \(2,\)"),
+        (lambda: dnn.put(X, [0], random(2)), dnn.ArgumentError, r"put: values .*got \(2,\)"),
         (lambda: dnn.put(X, [0], np.ones(3)), dnn.DTypeError, "put: values must have dtype"),
         (lambda: dnn.put(X, [0], 1.0), dnn.DTypeError, "put: values "),
         (lambda: dnn.put(X, [1, 0], X), dnn.ArgumentError, "put: out overlaps values"),

@@ -95,7 +95,7 @@ def _state(scope: Scope, node: Pullback, targets: dict[str, Value | None]) -> No
         ]
         graph.guards[node] = lambda: all(map(is_, adjoint.reclaim(kept), holders))
         graph.device = graph.device or planned.operands.device
-    known = [*[call.arrays.get(name) for name in planned.operands.tensors]]
+    known = [call.arrays.get(name) for name in planned.operands.tensors]
     present = node.kept or [known[b.slot] if b.slot < len(known) else None for b in borrowed]
     reading = adjoint.read(planned, present, node.dys, targets)
     operands = Operands.describe(reading)

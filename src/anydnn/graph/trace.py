@@ -32,7 +32,7 @@ class Trace(Work):
     """One pass of one call.
 
     `operands` has the caller's arrays by name, those to be written too. `wrt` names the inputs
-    whose gradients are wanted, and is None outside `vjp`.
+    whose gradients are wanted.
     """
 
     def __init__(

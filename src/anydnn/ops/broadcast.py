@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from anydnn.arrays.view import Shape
-from anydnn.errors import ArgumentError
 from anydnn.graph.op import op
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.arguments import A, Sizes
@@ -13,20 +11,11 @@ from anydnn.problems.problem import Tensor
 from anydnn.problems.reduce import Reduce
 
 
-def stretched(name: str, x: Tensor, shape: Shape, meaning: str) -> Tensor:
-    """The view of `x` that has `shape`. `meaning` says where that comes from."""
-    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    if x.ndim > len(shape) or any(n not in (1, m) for n, m in pairs):
-        raise ArgumentError(
-            f"{name} has shape {x.shape}, which does not broadcast to {shape}, {meaning}; "
-            f"counting from the last axis, each size of {name} must be the same or 1"
-        )
-    return x.broadcast(shape)
-
-
 @op(linear=("x",))
 def _broadcast_to(t: Trace, x: Tensor, *, shape: Any) -> Rule:
-    view = stretched("x", x, checks.sizes("shape", shape), "the given shape")
+    shape = checks.sizes("shape", shape)
+    checks.broadcasts("x", x, shape, "the given shape")
+    view = x.broadcast(shape)
     t.emit(Copy(view, t.result(view.shape, x.dtype, view.order)))
 
     def rule(t: Trace, dy: Tensor) -> None:

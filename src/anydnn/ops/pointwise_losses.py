@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from anydnn.arrays import dtypes
 from anydnn.arrays.host import HostData
-from anydnn.errors import ArgumentError
 from anydnn.graph.op import Arguments, op
 from anydnn.graph.pointwise import evaluate
 from anydnn.graph.trace import Rule, Trace
@@ -79,11 +78,7 @@ def _define(t: Trace, formula: Formula, reduction: Any, **operands: Tensor | Non
     checks.floats(**{first: x})
     checks.shaped("target", target, x.shape, f"that of {first}")
     for name, weight in weights:
-        sizes = zip(reversed(weight.shape), reversed(x.shape), strict=False)
-        if weight.ndim > x.ndim or any(n not in (1, whole) for n, whole in sizes):
-            raise ArgumentError(
-                f"{name} must broadcast to {x.shape}, the shape of {first}; got {weight.shape}"
-            )
+        checks.broadcasts(name, weight, x.shape, f"the shape of {first}")
     reduction, dtype = parse_reduction(reduction), result_dtype(x.dtype, target.dtype)
     converted = (as_floats(t, name, tensor, dtype) for name, tensor in given.items())
     tensors = tuple(tensor.unsqueeze(0, x.ndim - tensor.ndim) for tensor in converted)

@@ -169,7 +169,7 @@ class RNNWeights:
             tensors = {name: array for name, array in tensors.items() if array is not None}
             described = _described(tensors) if tensors else {}
             network = _inferred(checks.choice("cell", cell, GATES), described)
-            shapes = {_name(network, *place): b.shape for place, b in network.blocks.items()}
+            shapes = {network.name(*place): b.shape for place, b in network.blocks.items()}
             if shapes.keys() != tensors.keys():
                 raise ArgumentError(
                     f"tensors lacks {[name for name in shapes if name not in tensors]}, and should "
@@ -223,7 +223,7 @@ class RNNWeights:
 
     def _blocks(self) -> dict[str, Block]:
         blocks = sorted(self._network.blocks.items(), key=lambda item: _rank(*item[0]))
-        return {_name(self._network, *place): block for place, block in blocks}
+        return {self._network.name(*place): block for place, block in blocks}
 
     def _gate(self, method: str, kind: str, layer: int, index: int) -> Any:
         network = self._network
@@ -263,11 +263,6 @@ def _floating(dtype: object) -> dtypes.DType:
 def _described(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
     real = [a._operand().array if isinstance(a, Traced) else a for a in arrays.values()]
     return Operands.describe(Reading(tracers.outlined(real), list(arrays))).tensors
-
-
-def _name(network: Network, name: str, sweep: int) -> str:
-    layer, direction = divmod(sweep, network.directions)
-    return f"{name}_l{layer}{'_reverse' * direction}"
 
 
 def _rank(name: str, sweep: int) -> tuple[int, bool]:

@@ -13,7 +13,6 @@ from anydnn.graph.bundles import Bundle
 from anydnn.graph.op import Arguments, op
 from anydnn.graph.trace import Rule, Trace
 from anydnn.ops.arguments import A
-from anydnn.ops.broadcast import stretched
 from anydnn.problems import checks
 from anydnn.problems.elementwise import Apply, Copy, Fill
 from anydnn.problems.embedding import EmbedBackward
@@ -110,8 +109,8 @@ def _write(t: Trace, out: Tensor, indices: Tensor, values: Tensor, axis: Any) ->
     if values.dtype != out.dtype:
         raise DTypeError(f"values must have dtype {out.dtype}, as out has; got {values.dtype}")
     shape = _shape(out, along, *indices.shape)
-    slices = stretched("values", values, shape, "the shape of the slices that indices picks")
-    slices = t.reading(slices, _shape(out, along, indices.size))
+    checks.broadcasts("values", values, shape, "the shape of the slices that indices picks")
+    slices = t.reading(values.broadcast(shape), _shape(out, along, indices.size))
     t.emit(Put(slices, _flat(t, indices), out, along))
     return along
 

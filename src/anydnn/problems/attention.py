@@ -179,11 +179,7 @@ def parse_mask(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
             f"or to {q.dtype} to have it added to the scores"
         )
     scores = (*q.shape[:3], k.shape[2])
-    sizes = zip(mask.shape[::-1], scores[::-1], strict=False)
-    if mask.ndim > 4 or any(n not in (1, full) for n, full in sizes):
-        raise ArgumentError(
-            f"mask must broadcast to {scores}, the batch, heads, queries and keys; got {mask.shape}"
-        )
+    checks.broadcasts("mask", mask, scores, "the batch, heads, queries and keys")
     mask = mask.unsqueeze(0, 4 - mask.ndim)
     for axis, stride in enumerate(mask.strides):
         mask = mask if stride else mask.slice(axis, 0, 1)

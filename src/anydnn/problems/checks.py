@@ -59,6 +59,12 @@ def shaped(name: str, tensor: Tensor | None, shape: Shape, meaning: str) -> None
         raise ArgumentError(f"{name} must have shape {shape}, {meaning}; got {tensor.shape}")
 
 
+def broadcasts(name: str, tensor: Tensor, shape: Shape, meaning: str) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or any(n not in (1, whole) for n, whole in sizes):
+        raise ArgumentError(f"{name} must broadcast to {shape}, {meaning}; got {tensor.shape}")
+
+
 def integer(name: str, value: Any, least: int = -_LARGEST) -> int:
     try:
         number = None if isinstance(value, bool) else operator.index(value)

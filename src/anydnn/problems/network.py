@@ -118,6 +118,11 @@ class Network:
             return max(block.stop for block in self.blocks.values())
         return self.layer(0).size + (self.layers - 1) * self.layer(1).size
 
+    def name(self, kind: str, sweep: int) -> str:
+        """What PyTorch's modules call one of the `blocks`."""
+        layer, direction = divmod(sweep, self.directions)
+        return f"{kind}_l{layer}{'_reverse' * direction}"
+
     def gate(self, kind: str, sweep: int, index: int) -> Block | None:
         """One gate's "weight" or "bias": those on the input, those on the state, the projection."""
         side, gate = divmod(index, self.gates)

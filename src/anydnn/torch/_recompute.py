@@ -85,7 +85,7 @@ def repeatable(op: Op, keywords: Arguments) -> Iterator[Arguments]:
     if record.options == now:
         yield keywords
     else:
-        with settings.options(**record.options._asdict()):
+        with settings.under(record.options):
             yield keywords
 
 

@@ -26,8 +26,7 @@ _CELLS = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
 def _network(*sizes: Any) -> tuple[Network, list[str]]:
     """With the names of its parameters, in the order of the flat array."""
     network = Network.parse(*sizes)
-    places = [(name, *divmod(sweep, network.directions)) for name, sweep in network.blocks]
-    return network, [f"{name}_l{layer}{'_reverse' * back}" for name, layer, back in places]
+    return network, [network.name(*place) for place in network.blocks]
 
 
 class _OnAnydnn(nn.RNNBase):  # type: ignore[misc]
