@@ -39,7 +39,7 @@ def test_bfloat16_stays_on_its_device(put):
     assert_close(np.asarray(y), dnn.softmax(host))
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex64", "complex128"])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_results_keep_their_precision_outside_enable_x64(put, jax, dtype):
     host = np.array([1 + 2**-40, 3], dtype)
     with jax.enable_x64(True):

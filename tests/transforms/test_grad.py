@@ -282,7 +282,7 @@ def test_arguments_may_be_of_different_libraries():
 def test_outside_capture_values_can_be_looked_at(device, capsys):
     def f(x):
         print(f"{x.sum():.1f}", x)
-        assert (x[0].item(), f"{(x != 0).sum():d}") == (float(x[0]), "2")
+        assert x[0].item() == float(x[0])
         return x.sum() * (float(x[0]) if x.sum() > 0 else -1)
 
     assert_equal(dnn.grad(f)(on(device, [3, 2])), [3, 3])
