@@ -68,14 +68,14 @@ import numpy as np
 
 import anydnn as dnn
 from anydnn.arrays import tracers
-from anydnn.arrays.operands import Opened, prefixed
+from anydnn.arrays.operands import prefixed
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.nn import files, resuming
 from anydnn.nn.ema import EMA
 from anydnn.nn.files import Metadata, Tensors
 from anydnn.nn.layer import Layer
 from anydnn.nn.optimizers import Optimizer
-from anydnn.nn.storage import Place, array_at, conflicts, mismatches, overwrite, refuse
+from anydnn.nn.storage import conflicts, mismatches, overwrite, refuse
 
 _GENERATOR, _EMA = "generator/", "ema/"
 _FORMAT_2 = ("anydnn.frozen", "anydnn.groups", "anydnn.extra", "optimizer/accumulate", "ema/decay")
@@ -335,18 +335,11 @@ def _trained(model: Layer, optimizer: Optimizer | None) -> dict[str, str]:
     """From the optimizer's name for each of its parameters to the model's."""
     if optimizer is None:
         return {}
-
-    def address(name: str, place: Place) -> object:
-        # A recurrent layer's parameters are new views each time, so identity would not do.
-        opened = Opened.of(name, array_at(place))
-        return opened.device, opened.pointer, opened.view
-
     optimizer._refresh()
-    names = {address(own[0], place): own[0] for place, own in reversed(list(model._uses()))}
-    places = {name: address(name, place) for name, place in optimizer._places().items()}
-    if foreign := [name for name in places if places[name] not in names]:
+    names = optimizer._names_in(model)
+    if foreign := [name for name in optimizer._names if name not in names]:
         raise ArgumentError(
             f"the optimizer was made for another model: its {foreign[0]} is not a parameter of "
             "this one. Pass the model that it trains, or leave the optimizer out"
         )
-    return {name: names[places[name]] for name in places}
+    return names
