@@ -3,6 +3,7 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
@@ -50,6 +51,7 @@ class Photos(NamedTuple):
 def read_folder(folder: Path, side: int, white: float | None, scratch: Path) -> Photos:
     """Scale and crop each photo to a square. One that cannot be read is named and left out.
 
+    So is a copy of another in its class, or one might be held out and the other trained on.
     The squares go into a temporary file in the folder `scratch`.
     """
     found = {}
@@ -86,10 +88,14 @@ def read_folder(folder: Path, side: int, white: float | None, scratch: Path) -> 
         tqdm(total=total, desc="reading", unit="photo") as bar,
     ):
         for path, photos in found.items():
-            counts.append(0)
-            for content in pool.map(square, photos):
-                counts[-1] += bool(file.write(content))
+            kept: dict[bytes, Path] = {}
+            for photo, content in zip(photos, pool.map(square, photos), strict=True):
+                if (digest := sha256(content).digest()) in kept:
+                    _warn(f"{photo}: it is a copy of {kept[digest]}")
+                elif file.write(content):
+                    kept[digest] = photo
                 bar.update()
+            counts.append(len(kept))
             _refuse_few(path, counts[-1])
         pixels = np.memmap(file, np.uint8, "r", shape=(sum(counts), side, side, 3))
     classes = [os.fsencode(path.name).decode(errors="replace") for path in found]
@@ -107,15 +113,22 @@ def write_samples(folder: Path, across: int = 8, tile: int = 48) -> Path:
     return folder
 
 
-def _photos_in(folder: Path) -> list[Path]:
-    """At any depth, in an order that does not depend on the file system."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix[1:].lower() in SUFFIXES.split()
-        and all(map(_is_shown, path.relative_to(folder).parts))
-        and not path.is_dir()
-    )
+def _photos_in(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """At any depth and through links, in an order that does not depend on the file system."""
+    if any(path.is_relative_to(folder.resolve()) for path in above):
+        _warn(f"{folder}: it is a link to a folder above it")
+        return []
+    found = []
+    try:
+        for path in sorted(path for path in folder.iterdir() if _is_shown(path.name)):
+            if path.is_dir():
+                found += _photos_in(path, (*above, folder.resolve()))
+            elif path.suffix[1:].lower() in SUFFIXES.split():
+                found.append(path)
+    except OSError as error:
+        _warn(f"{folder}: {error.strerror}")
+        return []
+    return found
 
 
 def _is_shown(name: str) -> bool:

@@ -34,22 +34,23 @@ def read_photo(path: Path | str, white: float | None = None, least: int = 0) -> 
     With `least`, a JPEG is decoded faster at a smaller size, whose sides are still that long.
     """
     try:
-        with Image.open(path) as file:
+        # Given a path, Pillow maps an uncompressed TIFF, and scrambles one that lies on its side.
+        with open(path, "rb") as stream, Image.open(stream) as file:
             if least:
                 file.draft(None, (least, least))
-            image = _in_8_bits(file, white)
+            image = _in_8_bits(file, path, white)
     except UnidentifiedImageError as error:
         is_tiff = Path(path).suffix.lower() in (".tif", ".tiff")
         hint = " (it reads no TIFF of 64 bits, or of colours in floats)" if is_tiff else ""
         raise PhotoError(f"{path}: not an image in a format that Pillow reads{hint}") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Exception as error:  # each of Pillow's decoders has its own types for a damaged file
         raise PhotoError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _in_8_bits(file: Image.Image, white: float | None) -> Image.Image:
+def _in_8_bits(file: Image.Image, path: Path | str, white: float | None) -> Image.Image:
     tags = getattr(file, "tag_v2", {})
     bits = np.max(tags.get(TiffImagePlugin.BITSPERSAMPLE, 8))
     layout = file.tile[0].args if file.format in ("PNG", "PPM") and file.tile else None
@@ -58,7 +59,7 @@ def _in_8_bits(file: Image.Image, white: float | None) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
         levels = np.asarray(image)[..., None]
     elif layout in _LOW_BYTES:
-        levels = np.asarray(image).astype(np.uint16) << 8 | _low_bytes(file.filename, layout)
+        levels = np.asarray(image).astype(np.uint16) << 8 | _low_bytes(path, layout)
     elif is_cut and (white or np.asarray(image.convert("RGB")).max() < 64):
         raise ValueError(
             f"its colours may use only a part of their 16 bits, and in a {file.format} file Pillow "
@@ -82,7 +83,7 @@ def _in_8_bits(file: Image.Image, white: float | None) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
-def _low_bytes(path: str, layout: str) -> NDArray[np.uint8]:
+def _low_bytes(path: Path | str, layout: str) -> NDArray[np.uint8]:
     other, channels = _LOW_BYTES[layout]
     with Image.open(path) as file:
         file.tile = [tile._replace(args=other) for tile in file.tile]

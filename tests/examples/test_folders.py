@@ -15,11 +15,11 @@ CAT = Image.fromarray(data.chelsea()[:296, :448])
 
 
 def fill(folder, *names):
-    """A photo for each name that ends as one, and text for any other."""
-    for name in names:
+    """Another photo for each name that ends as one, and text for any other."""
+    for index, name in enumerate(names):
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
         if path.suffix == ".png":
-            CAT.resize((12, 9)).save(path)
+            CAT.rotate(10 * index).resize((12, 9)).save(path)
         else:
             path.write_text("no photo")
     return folder
@@ -55,6 +55,25 @@ def test_each_unreadable_photo_is_named_and_left_out(tmp_path, capsys):
     errors = capsys.readouterr().err
     for name in "a/2.jpg", "a/4.HEIC", "b/1.png", "b/4.png":
         assert f"left out {tmp_path / name}: " in errors
+
+
+def test_linked_folders_are_followed_unless_they_lead_back(tmp_path, capsys):
+    fill(tmp_path, "set/a/1.png", "set/a/2.png", "set/b/1.png", "more/1.png", "more/2.png")
+    for link, target in ("set/b/more", "more"), ("more/back", "set/b"), ("set/a/up", "set"):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert read_folder(tmp_path / "set", 8, None, tmp_path).labels.tolist() == [0, 0, 1, 1, 1]
+    errors = capsys.readouterr().err
+    for name in "set/a/up", "set/b/more/back":
+        assert f"left out {tmp_path / name}: it is a link" in errors
+
+
+def test_a_copy_is_named_and_left_out_so_that_no_held_out_photo_is_trained_on(tmp_path, capsys):
+    fill(tmp_path, "a/1.png", "a/2.png", "b/1.png", "b/2.png")
+    with Image.open(tmp_path / "a/1.png") as photo:
+        photo.save(tmp_path / "a/3.bmp")
+    pixels, labels, _ = read_folder(tmp_path, 8, None, tmp_path)
+    assert (len(np.unique(pixels, axis=0)), labels.tolist()) == (4, [0, 0, 1, 1])
+    assert f"3.bmp: it is a copy of {tmp_path / 'a/1.png'}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

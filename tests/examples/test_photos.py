@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 import tifffile
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, features
 from skimage import data
 
 from examples.photos import PhotoError, read_photo
@@ -116,3 +116,17 @@ def test_a_deep_png_is_turned_upright_and_its_transparent_colour_is_white(path, 
     chunks = {"eXIf": exif.tobytes()[6:], "tRNS": photo[0, 0].astype(">u2").tobytes()}
     expected = np.where((photo == photo[0, 0]).all(-1, keepdims=True), 255, photo)
     assert_shows(png(path, np.rot90(photo), **chunks), expected)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("u1", 1), ("u2", 257)])
+def test_an_uncompressed_tiff_is_turned_upright(path, dtype, scale):
+    turned = [(ExifTags.Base.Orientation, "H", 1, 6)]
+    assert_shows(tiff(path, np.rot90(GREY) * scale, dtype, extratags=turned), GREY)
+
+
+@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="needs Pillow's AVIF")
+def test_a_damaged_avif_is_named(path):
+    Image.fromarray(CAT.astype(np.uint8)).save(path, "AVIF")
+    path.write_bytes(path.read_bytes().replace(b"av01", b"av00"))
+    with pytest.raises(PhotoError, match=path.name):
+        read_photo(path)
