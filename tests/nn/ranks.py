@@ -104,6 +104,16 @@ def an_overflow_on_one_rank_is_skipped_on_both():
 
 
 @SCENARIOS.append
+def a_parameter_may_be_called_x():
+    model = nn.Dense(1, 1)
+    model.x = np.zeros(1, np.float32)
+    optimizer = nn.DataParallel(nn.SGD(model.to(DEVICE), 1), COMM)
+    gradient = np.float32([1 + 2 * RANK])
+    optimizer.step(on_device(x=gradient, bias=gradient))
+    assert state(model)["x"] == -2
+
+
+@SCENARIOS.append
 def weighted_losses_make_up_for_uneven_batches():
     alone, model = network(0), network(RANK)
     part, own = [(slice(3), 3), (slice(3, 8), 5)][RANK]

@@ -123,7 +123,8 @@ class DataParallel(Optimizer):
                 "the accumulated calls": counts[0],
                 "the unfrozen parameters": len(held.arrays),
             }
-            names = [name for name, a in gradients.items() if a is not None and name != "x"]
+            inputs = {"x"} - held.arrays.keys()
+            names = [name for name, a in gradients.items() if a is not None and name not in inputs]
             facts |= {f"the gradient of {name}": "given" for name in names}
             given = {name: gradients[name] for name in sorted(held.arrays.keys() & names)}
             views = tuple(self._means[name][1] for name in given)
