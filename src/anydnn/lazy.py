@@ -1,7 +1,8 @@
-"""Attributes that are computed, or imported, when they are first read."""
+"""Attributes that are computed or imported when first read, and advice for absent ones."""
 
 import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Generic, NoReturn, TypeVar
@@ -37,6 +38,31 @@ def absent(module: str, advice: Mapping[str, str], otherwise: str = "") -> Calla
         raise AttributeError(f"{message}. {hint.format(name)}" if hint else message)
 
     return refuse
+
+
+def lacks(advice: Mapping[str, str]) -> Callable[[type[T]], type[T]]:
+    """As `absent`, but a decorator for a class. The names stay absent, for `hasattr` too.
+
+    A ``__getattr__`` would slow down the reading of every attribute that is there.
+    """
+
+    def decorate(kind: type[T]) -> type[T]:
+        for names, hint in advice.items():
+            for name in names.split():
+                setattr(kind, name, _Absent(kind, name, hint))
+        return kind
+
+    return decorate
+
+
+class _Absent:
+    def __init__(self, kind: type, name: str, hint: str) -> None:
+        self._kind, self._name, self.__doc__ = kind, name, hint
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        with suppress(AttributeError):  # a later base of the owner may have it
+            return getattr(super(self._kind, owner if instance is None else instance), self._name)
+        raise AttributeError(f"{owner.__name__} has no attribute {self._name!r}. {self.__doc__}")
 
 
 def exports(

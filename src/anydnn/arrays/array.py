@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+from anydnn import lazy
 from anydnn.arrays import dlpack
 from anydnn.arrays.indexing import Steps, follow
 from anydnn.arrays.operators import Operators
@@ -11,6 +12,12 @@ from anydnn.cuda.device import Device
 from anydnn.errors import ArgumentError, DTypeError
 
 
+@lazy.lacks(
+    {
+        "backward grad": "Use anydnn.grad on the function that computes the loss",
+        "cpu numpy": "Use anydnn.to_numpy(x)",
+    }
+)
 class Array(Operators):
     """A GPU array that needs no framework. It has views, operators and reductions, as NumPy's.
 

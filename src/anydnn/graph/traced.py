@@ -44,6 +44,7 @@ _FOR_METHOD = {
         "std": "((x - x.mean()) ** 2).mean() ** 0.5",
         "chunk split unbind": "slices",
         "expand": "anydnn.broadcast_to",
+        "backward grad": "anydnn.grad on the function that computes the loss",
         "masked_fill": "anydnn.where",
         "real": "anydnn.real",
         "imag": "anydnn.imag",

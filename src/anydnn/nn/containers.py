@@ -11,6 +11,12 @@ from anydnn.problems import checks
 
 
 class _Container(Layer):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """In a layer's place, a function or a class would be passed over, and not called."""
+        if callable(value) and isinstance(vars(self).get(name), Layer):
+            self._check_layer(name, value)
+        super().__setattr__(name, value)
+
     def _adopt(self, *layers: Layer, **named: Layer) -> None:
         for name, layer in (*((str(i), layer) for i, layer in enumerate(layers)), *named.items()):
             if not name or "." in name or hasattr(self, name):
@@ -18,9 +24,12 @@ class _Container(Layer):
             self._put(name, layer)
 
     def _put(self, name: str, layer: Layer) -> None:
+        self._check_layer(name, layer)
+        setattr(self, name, layer)
+
+    def _check_layer(self, name: str, layer: object) -> None:
         if not isinstance(layer, Layer):
             raise DTypeError(f"{type(self).__name__}: {name} must be a layer; got {layer!r}")
-        setattr(self, name, layer)
 
 
 class _Row(_Container):

@@ -2,12 +2,32 @@
 
 from typing import Any, ClassVar
 
+from anydnn import lazy
 from anydnn.errors import DTypeError
 from anydnn.graph.custom import Pass
 from anydnn.nn import calling, derived
 from anydnn.nn.state import Stateful
 
 
+@lazy.lacks(
+    {
+        "train eval": (
+            "The mode belongs to a call: model(x, training=True) trains, and model(x) evaluates. "
+            "To keep a part in inference mode, call its freeze()"
+        ),
+        "requires_grad_": "Use freeze() and unfreeze()",
+        "zero_grad": "Leave the call out, as gradients are not stored in the model",
+        "cuda cpu": "Use to('cuda') or to('cpu')",
+        "half bfloat16 float double": "Use to, as in to(dtype='bfloat16')",
+        "named_parameters": "Use parameters().items()",
+        "buffers named_buffers": "They are in state_dict(), with the parameters",
+        "register_buffer": "Assign the array, and put its name in the class's tuple `constants`",
+        "register_parameter add_module": "Assign it to an attribute",
+        "children named_children modules named_modules": (
+            "Reach a layer through its attribute, or iterate over a Sequential"
+        ),
+    }
+)
 class Layer(Stateful):
     """A function of arrays, with parameters. It keeps nothing from one call to the next.
 

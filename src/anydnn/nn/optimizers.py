@@ -8,6 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, cast
 import numpy as np
 
 import anydnn as dnn
+from anydnn import lazy
 from anydnn.arrays import dtypes, tracers
 from anydnn.errors import ArgumentError, DTypeError
 from anydnn.graph.op import Arguments
@@ -24,6 +25,19 @@ Kind = Literal["SGD", "Adam", "AdamW"]
 Patterns = Mapping[str, Mapping[str, Any]]
 
 
+@lazy.lacks(
+    {
+        "zero_grad": (
+            "Leave the call out, as step takes new gradients each time. To add up those of "
+            "several calls, make the optimizer with accumulate="
+        ),
+        "param_groups add_param_group": (
+            "Read and set optimizer.lr. To give some parameters other settings, make the "
+            "optimizer with groups="
+        ),
+        "state_dict load_state_dict": "Pass the optimizer to nn.save and nn.load",
+    }
+)
 class Optimizer(Follower):
     """What `SGD`, `Adam` and `AdamW` share."""
 

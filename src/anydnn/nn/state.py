@@ -194,6 +194,11 @@ class Stateful(trees.Leaf):
             return scope.attribute(name, value) if is_traced else value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._keywords and type(self).__module__.startswith(f"{__package__}."):
+            raise AttributeError(
+                f"{type(self).__name__}: {name} cannot change once the layer is made. Put a new "
+                "layer in its place, and load this one's state_dict into it"
+            )
         old = vars(self).get(name, ())
         if isinstance(value, Traced):
             value = value._stored(f"{type(self).__name__}.{name}", old)
