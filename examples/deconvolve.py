@@ -50,13 +50,14 @@ def step(estimate: Any, blurred: Any, psf: Any) -> Any:
 
 
 def richardson_lucy(blurred: Floats, psf: Floats, steps: int, device: str) -> Floats:
+    unit = blurred.max() or 1  # so that the 1e-12 in `step` is small in any physical units
     estimate, *given = (
-        dnn.to_device(a, device) for a in (np.full_like(blurred, 0.5), blurred, psf)
+        dnn.to_device(a, device) for a in (np.full_like(blurred, 0.5), blurred / unit, psf)
     )
     for _ in trange(steps, desc=f"deconvolving on {device}", unit="step"):
         estimate = step(estimate, *given)
         float(estimate[0, 0, 0])  # waits, so that the bar shows the GPU's progress
-    return dnn.to_numpy(estimate)
+    return dnn.to_numpy(estimate) * unit
 
 
 def save_picture(volumes: dict[str, Floats], path: Path) -> None:
@@ -79,9 +80,13 @@ def read_volume(path: Path) -> Floats:
         raise ValueError(f"{path} is not a .npy file of numbers") from None
     if not isinstance(volume, np.ndarray) or volume.ndim != 3 or volume.dtype.kind not in "iuf":
         raise ValueError(f"{path} must hold one array of real numbers with three axes")
+    with np.errstate(over="ignore"):
+        volume = volume.astype(np.float32)
     if not (volume.any() and np.isfinite(volume).all() and volume.min() >= 0):
-        raise ValueError(f"{path} must hold intensities: finite, not negative, and not all 0")
-    return volume.astype(np.float32)
+        raise ValueError(
+            f"{path} must hold intensities: finite in float32, not negative, not all 0"
+        )
+    return volume
 
 
 def main(argv: Sequence[str] | None = None) -> None:

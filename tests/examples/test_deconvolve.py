@@ -26,6 +26,14 @@ def test_it_restores_a_stack_as_scikit_image_does(device, tmp_path, capsys):
         assert min(half.std() for half in np.split(np.asarray(image), 2, axis=1)) > 20
 
 
+def test_the_units_of_the_stack_do_not_matter():
+    blurred = deconvolve.specimen((9, 20, 24), np.random.default_rng(1))
+    psf = deconvolve.point_spread()[13:18, 13:18, 13:18]
+    expected = richardson_lucy(blurred.astype(float), psf.astype(float), 3, clip=False)
+    restored = deconvolve.richardson_lucy(blurred * 1e-18, psf, 3, "cpu")
+    np.testing.assert_allclose(restored * 1e18, expected, 1e-4)
+
+
 def test_without_a_stack_it_simulates_one(tmp_path, capsys):
     picture = tmp_path / "p.png"
     deconvolve.main(
@@ -36,7 +44,12 @@ def test_without_a_stack_it_simulates_one(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("volume", "message"), [(np.ones((4, 4)), "three axes"), (-np.ones((2, 2, 2)), "not negative")]
+    ("volume", "message"),
+    [
+        (np.ones((4, 4)), "three axes"),
+        (-np.ones((2, 2, 2)), "not negative"),
+        (np.full((2, 2, 2), 1e40), "finite in float32"),
+    ],
 )
 def test_a_file_that_is_no_stack_is_refused(volume, message, tmp_path, capsys):
     np.save(tmp_path / "s.npy", volume)
