@@ -122,6 +122,16 @@ def test_padding_wider_than_the_array_on_chunks_of_one_cell(xp, mode):
     assert_close(y.compute(), dnn.conv(x, w, **keywords))
 
 
+@pytest.mark.parametrize("dtype", [">f8", ">c16"])
+def test_big_endian_chunks_are_summed_in_their_own_precision(dtype):
+    x = np.random.default_rng(0).random((1, 1, 40)).astype(dtype)
+    pieces = da.from_array(x, 7)
+    db = chunked.conv_backward_bias(pieces)
+    dw = chunked.conv_backward_filter(pieces, pieces, (1, 1, 1))
+    for lazy, expected in (db, x.sum((0, 2))), (dw, (x * x).sum(keepdims=True)):
+        np.testing.assert_allclose(lazy.compute(scheduler="sync"), expected, 1e-13, strict=True)
+
+
 def test_every_operand_may_be_a_dask_array():
     arrays = random((3, 4, 9, 8)), random((5, 4, 3, 3)), random(5), random((3, 5, 9, 8))
     *operands, residual = (_divided(np.random.default_rng(i), a) for i, a in enumerate(arrays))

@@ -156,6 +156,24 @@ def test_dask_arrays_give_what_whole_ones_do(name):
         case.compare(lazy.compute(scheduler="sync"), expected)
 
 
+def test_empty_chunks_add_no_cells_to_a_sum_of_terms():
+    da = pytest.importorskip("dask.array")
+    x, modes = random((1, 9)), ["wrap", "mirror"]
+    lazy = ndimage.laplace(da.from_array(x, ((0, 1, 0), (4, 5))), mode=modes)
+    assert lazy.shape == x.shape
+    assert_close(lazy.compute(scheduler="sync"), scipy.ndimage.laplace(x, mode=modes))
+
+
+def test_the_mask_of_a_last_chunk_is_not_dropped():
+    da = pytest.importorskip("dask.array")
+    x = da.ones(8, chunks=4).map_blocks(
+        lambda chunk, block_id: np.ma.array(chunk, mask=True) if block_id[0] else chunk,
+        meta=np.ones(0),
+    )
+    with pytest.raises(dnn.DTypeError, match="masked array"):
+        ndimage.laplace(x).compute(scheduler="sync")
+
+
 @pytest.mark.parametrize("name", ["convolve", "correlate"])
 @pytest.mark.parametrize("real", ["", "x", "w"])
 def test_complex_gradients_are_conjugated_as_pytorchs(name, real, compiling):

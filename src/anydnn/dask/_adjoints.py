@@ -97,18 +97,18 @@ def conv_backward_filter(
     batch, channels, *spatial = order
     keywords = keywords | {"w_shape": shape}
     empty = [np.empty_like(a._meta, shape=(0, *a.shape[1:])) for a in (dy, x)]
-    dnn.conv_backward_filter(*empty, **keywords)  # for its errors
+    dtype = dnn.conv_backward_filter(*empty, **keywords).dtype  # in the machine's byte order
 
     axes = {batch: unchanged(x.chunks[0])}
     axes[channels] = [Span(dy.shape[channels], whole(x.chunks[channels]))]
     for a, axis in enumerate(spatial):
         axes[axis] = divided(window, a, x.chunks[axis], dy.shape[axis], mode)
     spans = [axes[axis] for axis in range(x.ndim)]
-    sample = x._meta.astype(dtypes.accumulator(x.dtype))
+    sample = x._meta.astype(dtypes.accumulator(dtype))
     terms = assembled(_backward_filter, {"x": x, "dy": dy}, keywords, spans, order, sample)
     chunks = [(math.prod(shape),) if a == channels else (1,) * len(axes[a]) for a in range(x.ndim)]
     terms = da.Array(terms.dask, terms.name, chunks, meta=sample)
-    return terms.sum((batch, *spatial)).reshape(shape).astype(x.dtype)
+    return terms.sum((batch, *spatial)).reshape(shape).astype(dtype)
 
 
 def conv_backward_bias(dy: da.Array, *, layout: LayoutName = "channels_first") -> da.Array:
@@ -117,9 +117,10 @@ def conv_backward_bias(dy: da.Array, *, layout: LayoutName = "channels_first") -
         dy = as_dask("dy", dy)
     except (ArgumentError, DTypeError) as error:
         raise prefixed(error, "conv_backward_bias: ") from None
-    dnn.conv_backward_bias(np.empty_like(dy._meta, shape=(0,) * dy.ndim), layout=layout)
+    empty = np.empty_like(dy._meta, shape=(0,) * dy.ndim)
+    dtype = dnn.conv_backward_bias(empty, layout=layout).dtype  # in the machine's byte order
     batch, _, *spatial = Layout.parse(layout).inner("dy", tuple(range(dy.ndim)))
-    return dy.sum((batch, *spatial), dtypes.accumulator(dy.dtype)).astype(dy.dtype)
+    return dy.sum((batch, *spatial), dtypes.accumulator(dtype)).astype(dtype)
 
 
 def _parse(op: str, operand: str, result: str, arguments: dict[str, Any]) -> _Parsed:
@@ -215,6 +216,7 @@ def _added(axis: int, moves: list[tuple[int, int]], chunk: Any, margin: Any) -> 
 
 def _backward_filter(x: Any, dy: Any, **keywords: Any) -> Any:
     """One chunk's term, in a row along the axis of the channels."""
-    out = np.empty_like(x, dtypes.accumulator(x.dtype), "C", shape=keywords["w_shape"])
+    dtype = dtypes.accumulator(x.dtype.newbyteorder("="))
+    out = np.empty_like(x, dtype, "C", shape=keywords["w_shape"])
     dnn.conv_backward_filter(dy, x, out=out, **keywords)
     return out.reshape(Layout.parse(keywords["layout"]).outer((1, -1, *[1] * (x.ndim - 2))))

@@ -30,7 +30,9 @@ def lazily(x: da.Array, recipe: filter.Recipe, w: Any) -> da.Array:
 
 
 def _term(x: da.Array, stages: tuple[filter.Fields, ...], keywords: dict[str, Any]) -> da.Array:
-    axes, reaches = list(map(unchanged, x.chunks)), [0] * x.ndim
+    # Where Dask adds terms, it would broadcast an axis of one cell over its empty chunks.
+    axes = [[span for span in unchanged(sizes) if span.size or not x.size] for sizes in x.chunks]
+    reaches = [0] * x.ndim
     for _, size, before, mode in stages if x.size else ():
         for axis, taps in enumerate(size):
             if taps == 1:

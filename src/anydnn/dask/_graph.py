@@ -77,7 +77,9 @@ def _is_whole(part: Part, size: int) -> bool:
 
 
 def _check(chunk: Any, shape: Shape) -> None:
-    """Dask takes the sizes of chunks on trust, and a wrong one would be sliced or broadcast."""
+    """Dask takes chunks on trust. Joining them would broadcast a wrong size, or drop a mask."""
+    if isinstance(chunk, np.ma.MaskedArray):
+        raise DTypeError("a chunk is a masked array, and masks are not read; use da.ma.filled")
     if chunk.shape != shape:
         raise ArgumentError(
             f"a chunk of x has shape {chunk.shape} where x.chunks says {shape}; a map_blocks that "
