@@ -110,13 +110,16 @@ def _narrowed(integers: np.ndarray) -> np.ndarray:
 
 
 def _operand(name: str, value: Any) -> tuple[Any, Shape]:
-    """Lists and numbers become NumPy arrays."""
-    if hasattr(value, "shape"):
+    """As in SciPy, what is no array becomes a NumPy array."""
+    if hasattr(value, "__dlpack__") and hasattr(value, "shape"):
         return value, tuple(value.shape)
+    if (dask := sys.modules.get("dask.array")) and isinstance(value, dask.Array):
+        return value, value.shape
     if is_array(value):
         return value, described(name, value)[0].shape
     try:
-        array = np.asarray(value)
+        # A wrapper's own array may be replaced, which a capture would not see.
+        array = np.array(value, copy=True if current.get() else None, subok=True)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"{name} must be an array or lists of numbers: {error}") from None
     return array, array.shape

@@ -5,9 +5,10 @@ import inspect
 import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.signal
 
 import anydnn as dnn
-from anydnn import ndimage
+from anydnn import ndimage, signal
 from tests import cases, samples
 from tests.ndimage.drawn import EXTREMES, FLOATS, INTEGERS, MODES, Case
 from tests.samples import assert_close, assert_equal, on, random
@@ -167,6 +168,62 @@ def test_a_big_endian_image_is_filtered_in_place():
     expected = scipy.ndimage.laplace(x)
     assert ndimage.laplace(x, x) is x
     assert_close(x.astype(np.float32), expected)
+
+
+def test_a_field_of_a_packed_record_is_filtered_in_place():
+    table = np.ones((5, 6), [("flag", "u1"), ("flux", "f4")])
+    table["flux"] = random((5, 6))
+    expected = scipy.ndimage.laplace(table["flux"])
+    ndimage.laplace(table["flux"], table["flux"])
+    assert_close(table["flux"].copy(), expected)
+    assert (table["flag"] == 1).all()
+
+
+def test_opposite_slopes_of_a_mask_cancel(device):
+    mask = np.random.default_rng(0).random((20, 30)) < 0.5
+    expected, placed = scipy.ndimage.sobel(mask, output=float) != 0, on(device, mask)
+    assert_equal(ndimage.sobel(placed), expected)
+    assert ndimage.sobel(placed, output=placed) is placed
+    assert_equal(placed, expected)
+
+
+class _Labelled:
+    """As xarray's and pandas' arrays, which look like NumPy's but have no DLPack."""
+
+    def __init__(self, values):
+        self.values = np.asanyarray(values)
+        self.shape, self.ndim, self.dtype = self.values.shape, self.values.ndim, self.values.dtype
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values.copy() if copy else self.values
+
+
+def test_labelled_arrays_are_read_as_scipy_reads_them():
+    x, w = random((8, 9)), random((2, 3))
+    sigma, cval = [_Labelled(1.5), 1], _Labelled(2.0)
+    found = ndimage.gaussian_filter(_Labelled(x), sigma, mode="constant", cval=cval)
+    assert_close(found, scipy.ndimage.gaussian_filter(x, (1.5, 1), mode="constant", cval=2))
+    assert_close(signal.convolve(_Labelled(x), _Labelled(w)), scipy.signal.convolve(x, w))
+
+
+@pytest.mark.parametrize("convolve", [ndimage.convolve, signal.convolve])
+def test_the_mask_of_a_labelled_array_is_not_dropped(convolve):
+    x = random((8, 9))
+    masked = _Labelled(np.ma.masked_greater(x, 0))
+    for arguments in (masked, x), (x, masked):
+        with pytest.raises(dnn.DTypeError, match="is a masked array"):
+            convolve(*arguments)
+
+
+@pytest.mark.parametrize("convolve", [ndimage.convolve, signal.convolve])
+def test_a_capture_sees_a_labelled_array_get_new_values(convolve):
+    first, w = random((8, 9)), random((2, 3))
+    x = _Labelled(first)
+    captured = dnn.capture(lambda w: convolve(x, w))
+    with pytest.warns(UserWarning, match="call by call"):
+        before = captured(w)
+    x.values = -first
+    assert_close(captured(w), -before)
 
 
 def test_extremes_of_large_integers_are_exact(compiling):

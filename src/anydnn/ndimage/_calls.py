@@ -19,7 +19,7 @@ from anydnn.graph.op import BY_FUNCTION, NAMED_ERRORS, A, current, plain
 from anydnn.graph.traced import Traced, described
 from anydnn.ndimage import _arguments
 from anydnn.ndimage._designs import Design
-from anydnn.ndimage._recipes import Window, prepare
+from anydnn.ndimage._recipes import COPY_OF_MASK, Window, prepare
 from anydnn.ops.filter import ndimage
 from anydnn.ops.transfer import to_numpy
 from anydnn.problems.problem import Blend
@@ -55,7 +55,7 @@ def run(
             if found is not None:
                 return found
         try:
-            ndim, dtype = x.ndim, x.dtype
+            ndim, dtype, _ = x.ndim, x.dtype, x.__dlpack__
         except AttributeError:
             x, ndim, dtype = _described("input", x)
         out = window = None
@@ -69,12 +69,12 @@ def run(
         if not _LITERALS.issuperset(map(type, arguments)):
             arguments = tuple(map(_frozen, arguments))
             is_kept = is_kept and _is_literal(arguments)
-        recipe, w, is_promoted = (_remembered if is_kept else prepare)(
+        recipe, w, is_promoted, is_mask = (_remembered if is_kept else prepare)(
             describe, ndim, dtype, output, out is not None, window, *arguments
         )
         if is_promoted:
             warnings.warn("promoting specified output dtype to complex", stacklevel=3)
-        result: A = _call(x, recipe, w or weights, out)
+        result: A = _call(x, recipe, w or weights, out, is_mask)
         if key and not (w or is_promoted):
             arrays = {"x": x, "recipe": recipe, "w": weights, "out": out}
             planned = _OP.planned(arrays, _OP.read(arrays), Blend.NONE)
@@ -112,7 +112,10 @@ def _warm(
     return key, result
 
 
-def _call(x: Any, recipe: Any, w: Any, out: Any) -> Any:
+def _call(x: Any, recipe: Any, w: Any, out: Any, is_mask: bool) -> Any:
+    if is_mask:
+        mask = _call(x, recipe, w, None, False) != 0
+        return mask if out is None else _call(mask, COPY_OF_MASK, None, out, False)
     dask = sys.modules.get("dask.array")
     if dask and isinstance(x, dask.Array):
         if out is not None:
@@ -131,7 +134,8 @@ def _call(x: Any, recipe: Any, w: Any, out: Any) -> Any:
     shape, wanted = described("output", out)[0].shape, described("input", x)[0].shape
     if shape != wanted:
         raise ArgumentError(f"output must have the input's shape {wanted}; got {shape}")
-    if isinstance(out, Traced) or (isinstance(out, np.ndarray) and not out.dtype.isnative):
+    is_packed = isinstance(out, np.ndarray) and not (out.dtype.isnative and out.flags.aligned)
+    if isinstance(out, Traced) or (is_packed and out.flags.writeable):
         out[...] = ndimage(x, recipe, w)
     else:
         primitives.assignment(out, ndimage(x, recipe, w), ())
@@ -139,7 +143,10 @@ def _call(x: Any, recipe: Any, w: Any, out: Any) -> Any:
 
 
 def _described(name: str, value: Any) -> tuple[Any, int, Any]:
-    """With its rank and dtype. Lists and numbers become NumPy arrays, as in SciPy."""
+    """With its rank and dtype. As in SciPy, what is no array becomes a NumPy array."""
+    dask = sys.modules.get("dask.array")
+    if dask and isinstance(value, dask.Array):
+        return value, value.ndim, value.dtype
     array = value if is_array(value) else _as_numpy(name, value)
     view, _ = described(name, array)
     return array, view.ndim, view.dtype
@@ -192,20 +199,21 @@ def _contents(name: str, value: Any) -> Window:
 
 
 def _as_numpy(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray):
-        raise DTypeError(f"{name} is a masked array, and masks are not read; use its filled()")
     if tracers.are_among({"": value}):
         raise ArgumentError(f"{name} must be one array or known numbers, but JAX traces it")
-    if is_array(value):
+    if is_array(value) and not isinstance(value, np.ndarray):
         return to_numpy(value)
     try:
-        array = np.asarray(value)
+        # A wrapper's own array may be replaced, which a capture would not see.
+        array = np.array(value, copy=True if _graph() else None, subok=True)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(
             f"{name} must be an array or nested lists of numbers: {error}"
         ) from None
+    if isinstance(array, np.ma.MaskedArray):
+        raise DTypeError(f"{name} is a masked array, and masks are not read; use its filled()")
     _arguments.number_type(name, array.dtype)
-    return array
+    return np.asarray(array)
 
 
 def _frozen(value: Any) -> Any:
@@ -220,7 +228,15 @@ def _frozen(value: Any) -> Any:
             "Python numbers. To fit a parameter such as sigma, compute weights from it and call "
             "convolve1d"
         )
-    return plain(value) if isinstance(value, np.generic) else _guarded(value, plain)
+    return plain(value) if isinstance(value, np.generic) else _guarded(value, _numbers)
+
+
+def _numbers(value: Any) -> Any:
+    """As `plain`, and for the likes of xarray's and pandas' arrays too."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_numbers, value))
+    is_wrapper = hasattr(value, "__array__") and not is_array(value)
+    return plain(np.asanyarray(value) if is_wrapper else value)
 
 
 def _guarded(value: Any, read: Callable[[Any], Any]) -> Any:

@@ -20,6 +20,7 @@ Window = tuple[Shape, Any, bytes | None]
 
 _EXACT = 1 << 20
 """Up to here float32 holds an integer result with room for the rounding of its sum."""
+COPY_OF_MASK = Recipe(((("max", (), (), "replicate"),),), (0.0, 0.0), "bool", "bool", False, None)
 
 
 class Prepared(NamedTuple):
@@ -27,6 +28,8 @@ class Prepared(NamedTuple):
     w: HostData | None
     is_promoted: bool
     """Whether the result is complex though a real dtype was asked for."""
+    is_mask: bool
+    """Whether the recipe gives bytes, and the result is true where they are not 0."""
 
 
 def prepare(
@@ -61,6 +64,9 @@ def prepare(
     if all(mode != "zeros" for *_, mode in stages):
         fill = (0.0, 0.0)
     is_extreme = stages[0][0] in EXTREMES
+    # Between passes SciPy keeps bool in bytes, so that slopes of opposite sign still cancel.
+    is_mask = result.kind == "b" and not is_extreme and len(terms) == 1 < len(stages)
+    result = dtypes.UINT8 if is_mask else result
     if is_extreme and values is not None and source.kind in "iu" and abs(fill[0]) < 2**63:
         fill = float(np.int64(fill[0]).astype(source)), 0.0  # as SciPy casts it for a footprint
     arithmetic = _integer_type(source, result, fill[0]) if is_extreme else None
@@ -75,7 +81,7 @@ def prepare(
         nonzeros = int(np.count_nonzero(w.values != 0)) if len(stages) == 1 else None
     arithmetic = _complex(arithmetic) if result.kind == "c" else arithmetic
     fields = result.name, arithmetic.name, flip, nonzeros, may_transform, conjugates and w is None
-    return Prepared(Recipe(terms, fill, *fields), w, is_promoted)
+    return Prepared(Recipe(terms, fill, *fields), w, is_promoted, is_mask)
 
 
 def _copy(result: DType) -> Design:
