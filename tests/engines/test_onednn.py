@@ -18,7 +18,7 @@ from anydnn.engines.onednn import (
     api,
     channel_norm,
     channels,
-    conv,
+    conv_pieces,
     library,
     pipeline,
     primitives,
@@ -147,8 +147,8 @@ def test_the_gradient_of_a_strided_1x1_filter_on_few_channels(channels, size):
 @both_orders
 @pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (3, 0), (3, 4)])
 def test_a_batch_in_several_pieces(kernel, padding, form, ran, monkeypatch):
-    monkeypatch.setattr(conv, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(conv, "_PIECE_TERMS", 600)
+    monkeypatch.setattr(conv_pieces, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(conv_pieces, "_BLOCKED_TERMS", 600)
     x, w = form(random((5, 8, 16, 18))), filters((12, 8, kernel, kernel), "f4")
     _assert_as_in_float64(dnn.conv, x, w, random(12), padding=padding, activation="tanh")
     assert len(ran) > 3
@@ -168,6 +168,40 @@ def test_long_sums_do_not_drift():
     x = channels_last(np.full((1024, 16, 64, 32), 0.1, np.float32))
     dw = dnn.conv_backward_filter(x, x, (16, 1, 3, 3), groups=16, padding=1)
     np.testing.assert_allclose(dw[..., 1, 1], 0.01 * x.size / 16, rtol=1e-3)
+
+
+@both_orders
+@pytest.mark.parametrize(
+    ("shape", "filter_shape"),
+    [
+        ((24, 16, 56, 56), (16, 1, 3, 3)),
+        ((1, 16, 400, 400), (16, 16, 3, 3)),
+        ((2, 3, 224, 224), (16, 3, 7, 7)),
+    ],
+)
+def test_a_plain_background_does_not_make_a_filters_gradient_drift(shape, filter_shape, form):
+    """In one piece, these sums are up to 0.2% off."""
+    x, outputs = form(np.full(shape, 0.7, np.float32)), shape[-1] - filter_shape[-1] + 1
+    dy = form(np.full((shape[0], 16, outputs, outputs), 0.9, np.float32))
+    dw = dnn.conv_backward_filter(dy, x, filter_shape, groups=shape[1] // filter_shape[1])
+    np.testing.assert_allclose(dw, 0.63 * dy.size / 16, rtol=5e-5)
+
+
+@both_orders
+@pytest.mark.parametrize(
+    ("spatial", "kernel", "keywords"),
+    [
+        ((900,), (5,), {"stride": 3, "padding": 2}),
+        ((31, 45), (3, 3), {"dilation": 4, "padding": [(8, 1), (0, 7)]}),
+        ((40, 50), (7, 7), {"stride": 2, "padding": 3}),
+        ((13, 14, 15), (3, 2, 3), {"padding": 1}),
+    ],
+)
+def test_a_filters_gradient_in_parts_of_an_image(spatial, kernel, keywords, form, ran, monkeypatch):
+    monkeypatch.setattr(conv_pieces, "_SERIAL_TERMS", 6 ** len(spatial) + 30)
+    x, w = form(random((3, 16, *spatial))), filters((24, 16, *kernel), "f4")
+    _assert_as_in_float64(dnn.conv, x, w, **keywords)
+    assert len(ran) > 20
 
 
 def test_weights_that_change_in_place_are_seen():

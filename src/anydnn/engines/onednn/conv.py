@@ -4,20 +4,20 @@ Filters are always reordered into the layout that it asks for.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from anydnn.arrays.view import channels_last, row_major
 from anydnn.engines.engine import Candidate, Rank, Target, offers
 from anydnn.engines.limits import ONEDNN, ONEDNN_FILTER
-from anydnn.engines.onednn import matmul, threads
+from anydnn.engines.onednn import conv_pieces, matmul
 from anydnn.engines.onednn.activations import finish
 from anydnn.engines.onednn.api import ISA_AVX512_CORE, Alg, Arg, Prop
 from anydnn.engines.onednn.library import load
-from anydnn.engines.onednn.pipeline import Pipeline, admit, kernel, reshaped
+from anydnn.engines.onednn.pipeline import Operands, Pipeline, admit, kernel, reshaped
 from anydnn.engines.onednn.primitives import Layout, Primitive
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
@@ -30,9 +30,6 @@ _WIDE = 64
 """With this many channels last, neighbouring cells compete for the same few sets of the cache."""
 _LONG_PLANE = 256
 """The cells with which one image makes a matrix product that is worth its call."""
-_PIECE_BYTES = 16 << 20
-"""Of the images that one primitive takes, so that their reordered copies stay small."""
-_PIECE_TERMS = 1 << 16
 _MOST_TERMS = 1 << 18
 """The kernels add one term after another in float32, so a longer sum would drift."""
 _MOST_PADDED = 8
@@ -134,50 +131,76 @@ def _best_layout(problem: ConvPass) -> str:
 
 
 def _fill(problem: ConvPass, name: str, steps: Pipeline) -> None:
-    """A few images at a time."""
-    x, w, y = problem.roles
-    batch = count = x.shape[0]
-    if name != "matmul":
-        count = max(_PIECE_BYTES, 16 * w.nbytes) * batch // (x.nbytes + y.nbytes)
-    if isinstance(problem, ConvBackwardFilter):
-        count = min(count, _PIECE_TERMS // _terms(problem))
-    pieces = -(-batch // max(count, threads.allowed()))
-    count, term, images = -(-batch // pieces), w.like(), problem.among(problem.batched)
+    """A piece at a time. The pieces of a filter's gradient are added up."""
+    pieces, dw = conv_pieces.batches(problem, name), problem.roles[1]
+    describe, term, is_first = cache(partial(_describe, name=name)), dw.like(), True
+
+    def add(piece: ConvPass) -> None:
+        nonlocal is_first
+        for part in conv_pieces.parts(piece, name):
+            is_added, is_first = isinstance(part, ConvBackwardFilter) and not is_first, False
+            placed = part.replacing({"dw": term}) if is_added else part
+            if name == "matmul":
+                matmul.add(steps, placed)
+            else:
+                steps.run(
+                    describe(placed),
+                    *_operands(placed),
+                    Layout.of if part is piece else Layout.of_part,
+                )
+            if is_added:
+                steps.numpy(np.add, dw, term, dw)
+
     wide = None
     if _needs_padded_copy(problem):
-        like = problem.geometry.padded_like(x.slice(0, 0, count))
+        like = problem.geometry.padded_like(pieces[0].roles[0])
         wide = steps.filled(like.shape, 0, like.order)
-    for start in range(0, batch, count):
-        cut = {field: t.slice(0, start, start + count) for field, t in images.items()}
-        is_added = start and isinstance(problem, ConvBackwardFilter)
-        piece = problem.replacing(cut | ({"dw": term} if is_added else {}))
-        if name == "matmul":
-            matmul.add(steps, piece)
-        elif wide:
-            _add_padded(steps, piece, name, wide)
+    for piece in pieces:
+        if wide:
+            _add_padded(steps, piece, add, wide)
         else:
-            _add(steps, piece, name)
+            add(piece)
         if isinstance(piece, Conv):
             finish(steps, piece.y, piece.residual, piece.activation, piece.y)
-        elif is_added:
-            steps.numpy(np.add, w, term, w)
 
 
-def _add_padded(steps: Pipeline, problem: ConvPass, name: str, wide: Tensor) -> None:
+def _add_padded(
+    steps: Pipeline, problem: ConvPass, add: Callable[[ConvPass], None], wide: Tensor
+) -> None:
     """By way of `wide`, which has room for the padded images and holds zeros."""
     x, geometry = problem.roles[0], problem.geometry
     inner = wide = wide.slice(0, 0, x.shape[0])
     for axis, before in enumerate(geometry.window.before, 2):
         inner = inner.slice(axis, before, before + x.shape[axis])
     if isinstance(problem, ConvBackwardData):
-        _add(steps, replace(problem, dx=wide, geometry=geometry.unpadded()), name)
+        add(replace(problem, dx=wide, geometry=geometry.unpadded()))
         steps.numpy(np.copyto, x, inner)
     else:
         steps.numpy(np.copyto, inner, x)
-        _add(steps, replace(problem, x=wide, geometry=geometry.unpadded()), name)
+        add(replace(problem, x=wide, geometry=geometry.unpadded()))
 
 
-def _add(steps: Pipeline, problem: ConvPass, name: str) -> None:
+def _filters(problem: ConvPass) -> Tensor:
+    """With an axis for the groups, if there are several."""
+    w, groups = problem.roles[1], problem.geometry.groups
+    return reshaped(w, groups, w.shape[0] // groups, *w.shape[1:]) if groups > 1 else w
+
+
+def _bias(problem: Conv) -> Tensor | None:
+    return problem.bias and reshaped(problem.bias, problem.y.shape[1])
+
+
+def _operands(problem: ConvPass) -> tuple[Operands, Operands]:
+    """What the primitive reads, and what it writes."""
+    (x, _, y), w = problem.roles, _filters(problem)
+    if isinstance(problem, Conv):
+        return {Arg.SRC: x, Arg.WEIGHTS: w, Arg.BIAS: _bias(problem)}, {Arg.DST: y}
+    if isinstance(problem, ConvBackwardFilter):
+        return {Arg.SRC: x, Arg.DIFF_DST: y}, {Arg.DIFF_WEIGHTS: w}
+    return {Arg.DIFF_DST: y, Arg.WEIGHTS: w}, {Arg.DIFF_SRC: x}
+
+
+def _describe(problem: ConvPass, name: str) -> Primitive:
     """The convolution, and a forward pass's bias."""
 
     def layout(image: Tensor) -> Layout:
@@ -187,32 +210,26 @@ def _add(steps: Pipeline, problem: ConvPass, name: str) -> None:
         order = channels_last if _has_one_order(problem) else _ORDERS[name]
         return Layout.packed(image, order(image.ndim))
 
-    x, w, y = problem.roles
+    (x, _, y), w = problem.roles, _filters(problem)
     window, groups = problem.geometry.window, problem.geometry.groups
-    if groups > 1:
-        w = reshaped(w, groups, w.shape[0] // groups, *w.shape[1:])
     src, weights, dst = layout(x), Layout.tagged(w.shape), layout(y)
     gaps = tuple(dilation - 1 for dilation in window.dilation)
     geometry = window.stride, gaps, *zip(*window.padding, strict=True)
     direct = Alg.CONVOLUTION_DIRECT
     # For inference it would choose channels-last, into which it reorders slowly.
     forward = partial(Primitive, "convolution_forward", Prop.FORWARD_TRAINING, direct, src, weights)
-    reads: dict[Arg, Tensor | None]
     if isinstance(problem, Conv):
-        bias = problem.bias and reshaped(problem.bias, y.shape[1])
+        bias = _bias(problem)
         primitive = forward(bias and Layout.of(bias), dst, *geometry)
-        reads, writes = {Arg.SRC: x, Arg.WEIGHTS: w, Arg.BIAS: bias}, {Arg.DST: y}
     elif isinstance(problem, ConvBackwardFilter):
         operands = src, weights, None, dst, *geometry, forward(None, dst, *geometry)
         primitive = Primitive("convolution_backward_weights", direct, *operands)
-        reads, writes = {Arg.SRC: x, Arg.DIFF_DST: y}, {Arg.DIFF_WEIGHTS: w}
     else:
         operands = src, weights, dst, *geometry, forward(None, dst, *geometry)
         primitive = Primitive("convolution_backward_data", direct, *operands)
-        reads, writes = {Arg.DIFF_DST: y, Arg.WEIGHTS: w}, {Arg.DIFF_SRC: x}
     if groups > 1 and w.shape[1] * w.shape[2] < _VECTOR:
         if "gemm:" in primitive.name:
             raise UnsupportedError("would take a matrix product for each small group")
         if isinstance(problem, ConvBackwardFilter) and primitive.name == "jit:avx2":
             raise UnsupportedError("is up to 200 times slower than NumPy on such small groups")
-    steps.run(primitive.optimized(), reads, writes)
+    return primitive.optimized()

@@ -11,7 +11,7 @@ from functools import cache, partial
 import numpy as np
 
 from anydnn.arrays import dtypes
-from anydnn.arrays.view import Order, Shape
+from anydnn.arrays.view import Order, Shape, View
 from anydnn.engines.engine import Call, Kernel, Target
 from anydnn.engines.onednn import threads
 from anydnn.engines.onednn.api import Arg
@@ -44,9 +44,16 @@ class Pipeline:
         """What one primitive needs while it runs, and the next may overwrite."""
         self._temporaries = {self._staging: None}
         self._places: dict[Storage, int] = {}
+        self._reorder = cache(_reorder)
         self.size = 0
 
-    def run(self, primitive: Primitive, reads: Operands, writes: Operands) -> None:
+    def run(
+        self,
+        primitive: Primitive,
+        reads: Operands,
+        writes: Operands,
+        layout: Callable[[View], Layout] = Layout.of,
+    ) -> None:
         """Add a primitive. A tensor that it wants in another layout goes through a reorder."""
         taken = 0
 
@@ -67,17 +74,17 @@ class Pipeline:
             if tensor is None:
                 continue
             self._use(tensor)
-            ours, theirs = Layout.of(tensor), primitive.layout(role)
+            view, theirs = View(tensor.shape, tensor.strides, tensor.dtype), primitive.layout(role)
             if theirs.size >= MOST_BYTES:
                 raise UnsupportedError("takes tensors of less than 2 GiB")
             places[role] = home = tensor.storage, tensor.offset
-            if not ours.matches(theirs):
+            if not layout(view).matches(theirs):
                 places[role] = away = take(theirs)
                 if role in inputs:
-                    reorder = Primitive("reorder", ours, theirs)
+                    reorder = self._reorder(layout, view, theirs, True)
                     self._steps.append(step(reorder, {Arg.SRC: home, Arg.DST: away}))
                 if role in writes:
-                    reorder = Primitive("reorder", theirs, ours)
+                    reorder = self._reorder(layout, view, theirs, False)
                     after.append(step(reorder, {Arg.SRC: away, Arg.DST: home}))
         self._steps += [step(primitive, places), *after]
 
@@ -151,6 +158,13 @@ class Pipeline:
 
 def aligned(size: int) -> int:
     return -(-size // _LINE) * _LINE
+
+
+def _reorder(
+    layout: Callable[[View], Layout], view: View, theirs: Layout, is_inward: bool
+) -> Primitive:
+    ours = layout(view)
+    return Primitive("reorder", *((ours, theirs) if is_inward else (theirs, ours)))
 
 
 def _execute(primitive: Primitive, places: _Places, at: _Bases) -> None:

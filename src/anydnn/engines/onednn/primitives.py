@@ -52,11 +52,23 @@ class Layout(_Handle):
         return cls.packed(view, replace(view, strides=telling).order)
 
     @classmethod
+    def of_part(cls, view: View) -> "Layout":
+        """Of a box within a packed view. If it has gaps, it is fit only for a reorder."""
+        if view.is_packed():
+            return cls.of(view)
+        strides = view.broadcast_strides
+        beyond = max(n * stride for n, stride in zip(view.shape, strides, strict=True))
+        return cls._strided(view, tuple(stride or beyond for stride in strides))
+
+    @classmethod
     def packed(cls, view: View, order: Order) -> "Layout":
         """That of a copy in `order`."""
-        strides = Dims(*packed_strides(view.shape, order))
+        return cls._strided(view, packed_strides(view.shape, order))
+
+    @classmethod
+    def _strided(cls, view: View, strides: Shape) -> "Layout":
         dtype = api.DATA_TYPES[view.dtype.name]
-        return cls("create_with_strides", view.ndim, Dims(*view.shape), dtype, strides)
+        return cls("create_with_strides", view.ndim, Dims(*view.shape), dtype, Dims(*strides))
 
     @classmethod
     def tagged(cls, shape: Shape, tag: int = api.FORMAT_TAG_ANY) -> "Layout":
