@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(sizeof(A) > 8 ? 256 : 512, sizeof(A) > 4 ? 1 :
       for (int r = 0; r < kRows; ++r) {
         bool exists = i >= 0 && starts.at[r] != kNone;
         if constexpr (IsAsync) {
-          start_word_copy(places[b] + r, line + starts.at[r], exists);
+          start_word_copy<sizeof(A)>(places[b] + r, line + starts.at[r], exists);
         } else {
           X value = exists ? line[starts.at[r]] : X();
           values[b][r] = exists ? A(widen(value)) : cval;

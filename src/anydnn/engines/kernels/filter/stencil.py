@@ -1,6 +1,5 @@
 """One stage of a filter, or two, on stencil.cu."""
 
-from anydnn.arrays import dtypes
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.filter.stencil_tiling import Axes, Tiling
 from anydnn.engines.kernels.filter.windows import Axis, Pass
@@ -10,6 +9,8 @@ from anydnn.problems.problem import Tensor
 
 _LONGEST_JOINED = 33
 """Of the windows of two stages in one launch. Longer ones have too much halo."""
+_WORDS = (4, 8)
+"""The sizes of the elements that are copied straight to shared memory."""
 _USUAL_REST = 2
 """One compiled kernel serves up to so many axes beside the tile's."""
 
@@ -62,7 +63,7 @@ def _launch(tiling: Tiling, lead: Pass, y: Tensor, device: Device) -> Launch:
     types, weights = zip(
         *(p.weights() if p else ("Absent", None) for p in (down, across)), strict=True
     )
-    is_async = device.capability >= 80 and x.dtype == lead.arithmetic == dtypes.FLOAT32
+    is_async = device.capability >= 80 and x.dtype == lead.arithmetic and x.dtype.itemsize in _WORDS
     is_async &= not any(lead.constant())
     template = (x.dtype, y.dtype, lead.arithmetic, lead.kind, *types, tiling.slide, is_async)
     return Launch(

@@ -64,11 +64,12 @@ inline void start_cached_copy(void* shared, const void* global, bool is_wanted) 
                : "memory");
 }
 
-// Likewise for 4 bytes, which pass through the L1 cache.
+// Likewise for 4 or 8 bytes, which pass through the L1 cache.
+template <int Bytes = 4>
 inline void start_word_copy(void* shared, const void* global, bool is_wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                :
-               : "r"(shared_address(shared)), "l"(global), "r"(is_wanted ? 4 : 0)
+               : "r"(shared_address(shared)), "l"(global), "n"(Bytes), "r"(is_wanted ? Bytes : 0)
                : "memory");
 }
 
