@@ -207,6 +207,29 @@ def test_direct_sums_of_equal_terms_do_not_drift(transformed):
     assert np.isfinite(dw[0, 0]).all()
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
+@pytest.mark.parametrize("mode", ["zeros", "symmetric"])
+@pytest.mark.parametrize("outside", [0, 1])
+def test_a_disk_over_zeros_gives_exactly_zero(outside, mode, dtype, transformed):
+    """People threshold such a result, or divide by it."""
+    mask = np.full((1, 1, 90, 300), outside, dtype)
+    mask[..., 20:60, 100:170] = 1 - outside
+    disk = (np.hypot(*np.ogrid[-7:8, -7:8]) <= 7).astype(dtype)[None, None]
+    keywords = {"padding": "same", "padding_mode": mode}
+    y = dnn.conv(on(transformed, mask), on(transformed, disk / disk.sum()), **keywords)
+    with dnn.options(fft=False):
+        counts = dnn.conv(mask, disk, **keywords)
+    assert (counts == 0).any()
+    assert_equal(values(y) == 0, counts == 0)
+
+
+def test_a_faint_image_beside_a_mask_is_not_taken_for_zeros(transformed):
+    x = np.stack([random((1, 40, 300)) > 0, abs(random((1, 40, 300))) * 1e-12]).astype(FLOAT32)
+    w = np.ones((1, 1, 15, 15), FLOAT32)
+    y = dnn.conv(on(transformed, x), on(transformed, w))
+    assert_close(values(y)[1:].astype(FLOAT32), dnn.conv(x[1:].astype(FLOAT64), w.astype(FLOAT64)))
+
+
 def test_large_values_that_meet_only_small_taps(transformed):
     """Most of the energy goes to results that are dropped."""
     x, w = random((1, 1, 400)), random((1, 1, 300))

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from anydnn.arrays.view import Shape
-from anydnn.engines.correlation import OUTLIER
+from anydnn.engines.correlation import NOISE, OUTLIER
 from anydnn.engines.numpy.tiles import Box, last
 from anydnn.lazy import lazy
 
@@ -95,16 +95,24 @@ class Block:
         everything = _correlation(self._spectrum(), kernel._weights, self._shape)
         z: np.ndarray = everything[last(kept)]
         exponent = self._exponent + kernel._exponent
-        peaks.all = max(peaks.all, float(np.ldexp(_peak(everything), exponent)))
+        largest = _peak(everything)
+        peaks.all = max(peaks.all, float(np.ldexp(largest, exponent)))
         peaks.kept = max(peaks.kept, float(np.ldexp(_peak(z), exponent)))
         if self._centers is not None:
-            z += (np.ldexp(self._centers, -self._exponent) * kernel._sums).sum(_LEAD - 1)
+            offsets = (np.ldexp(self._centers, -self._exponent) * kernel._sums).sum(_LEAD - 1)
+            z += offsets
+            largest += _peak(offsets)
         for half in exponent // 2, exponent - exponent // 2:
             z = z * 2.0**half if half else z
         for (n, g, _, c, *place), value in self._outliers:
             outputs, taps = zip(*map(_met, place, kept, kernel._seen.shape[_LEAD:]), strict=True)
             weights = kernel._seen[0, g, :, c][np.ix_(range(z.shape[2]), *taps)]
             z[n, g][last(outputs)] += value * weights
+        noise = float(np.ldexp(NOISE * float(np.finfo(z.dtype).eps) * largest, exponent))
+        if self._peak * kernel._least > 2 * noise:
+            is_noise = abs(z) < noise
+            if is_noise.any() and self._least * kernel._least > 2 * noise:
+                z[is_noise] = 0
         if self._fill is not None:
             is_met = self._counted(self._fill != 0, kernel._seen != 0, kept) > 0
             terms = Block(self._fill, np.asarray, self._shape).correlated(kernel, kept, peaks)
@@ -139,6 +147,12 @@ class Block:
     def _cells(self) -> np.ndarray:
         """Which positions hold one."""
         return self._read(np.broadcast_to(np.float32(1), self._array.shape)) > 0
+
+    @lazy
+    def _least(self) -> float:
+        """The smallest magnitude other than 0."""
+        sizes = abs(self._values)
+        return float(np.where(sizes > 0, sizes, np.inf).min())
 
     @lazy
     def _exponent(self) -> int:

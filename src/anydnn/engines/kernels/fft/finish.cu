@@ -72,9 +72,9 @@ __global__ void __launch_bounds__(kBlock, 6)
   raise(in.findings->results, Values<unsigned, 3>{level(all), level(kept), terms});
 }
 
-// When the blocks are of no use.
+// When the blocks are of no use, and how large their error may be.
 struct Allowances {
-  Real hidden, cancelled;
+  Real hidden, cancelled, noise;
   int64 parts;  // of `sum_parts`; 0 if that is not launched
   int64 most_nonfinite_runs;
 
@@ -169,14 +169,19 @@ __global__ void __launch_bounds__(kBlock, 4)
     }
     centers = sum.total / g.unit.as<A>();
   }
+  auto unscaled = [&](A value) {
+    return value * power_of_two<A>(exponent / 2) * power_of_two<A>(exponent - exponent / 2);
+  };
 #pragma unroll
-  for (A& value : values) {
-    value = (value + centers) * power_of_two<A>(exponent / 2) *
-            power_of_two<A>(exponent - exponent / 2);
-  }
+  for (A& value : values) value = unscaled(value + centers);
 
+  // Where even the smallest term stands out from the noise, what does not is a sum of zeros.
   const Findings& found = *in.findings;
+  A noise = unscaled(allowed.noise.as<A>() * (magnitude<A>(found.results[0]) + fabs(centers)));
+  A least = magnitude<A>(-found.peaks[2]) * magnitude<A>(-found.peaks[3]);
   bool is_rejected = allowed.rejects<A>(found);
+  if (is_rejected || least <= 2 * noise) noise = 0;
+
   bool mends_signal = !is_rejected && (found.nonfinite_runs[0] || in.excepted(g) != Excepted::none);
   bool mends_kernel = is_rejected || found.nonfinite_runs[1];
   if (allowed.sums_parts<T>(g, found)) {
@@ -208,6 +213,9 @@ __global__ void __launch_bounds__(kBlock, 4)
       Direct<T>(in, g, run.plane, origin).sum(values, count);
     }
   }
+
+#pragma unroll
+  for (A& value : values) value = fabs(value) < noise ? 0 : value;
 
   auto add = [&](const T* addend, const auto& layout) {
     if (!addend) return;

@@ -55,12 +55,12 @@ struct Ranking {
   }
 };
 
-// Returns this thread's peak among the cells that are no outliers.
+// Returns this thread's share of the operand's two `peaks`.
 template <int Which, class T>
-inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& ranking) {
+inline Values<unsigned, 2> survey_runs(const Operands<T>& in, const Geometry& g, Ranking& ranking) {
   using A = Wide<T>;
   const Blocks& whole = (Which ? g.kernel : g.signal).whole;
-  unsigned ordinary = 0, nonfinite = 0, outliers = 0, has_near = 0;
+  unsigned ordinary = 0, least = 0, nonfinite = 0, outliers = 0, has_near = 0;
   // The kernel's runs are dealt from the last warp on, which has had fewer of the signal's.
   int64 number = Which ? warp_count() - 1 - warp_number() : warp_number();
   for (; number < whole.runs; number += warp_count()) {
@@ -74,7 +74,7 @@ inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& r
       bool is_finite = isfinite(values[w]), is_outlier = is_finite && typical.is_outlier(values[w]);
       unsigned size = is_finite ? level(values[w]) : 0;
       if (!Which) ranking = ranking.with({size, 0}), top = max(top, size);
-      ordinary = max(ordinary, is_outlier ? 0 : size);
+      ordinary = max(ordinary, is_outlier ? 0 : size), least = max(least, -size);
       marks |= !is_finite << w | is_outlier << kWords + w;
     }
     if (__any_sync(kAllLanes, marks)) {
@@ -97,15 +97,15 @@ inline unsigned survey_runs(const Operands<T>& in, const Geometry& g, Ranking& r
   if (lane() == 0 && nonfinite) atomicAdd(in.findings->nonfinite_runs + Which, nonfinite);
   for (int mask = 16; mask; mask /= 2) outliers += __shfl_xor_sync(kAllLanes, outliers, mask);
   if (lane() == 0 && outliers) atomicAdd(&in.findings->outliers, uint64(outliers));
-  return ordinary;
+  return {ordinary, least};
 }
 
 template <class T>
 __global__ void __launch_bounds__(kBlock, 6)
     survey(Operands<T> in, Scale, const __grid_constant__ Geometry g) {
   Ranking ranking = {};
-  Values<unsigned, 2> peaks = {survey_runs<0>(in, g, ranking), survey_runs<1>(in, g, ranking)};
-  raise(in.findings->peaks, peaks);
+  auto signal = survey_runs<0>(in, g, ranking), kernel = survey_runs<1>(in, g, ranking);
+  raise(in.findings->peaks, Values<unsigned, 4>{signal[0], kernel[0], signal[1], kernel[1]});
   ranking = Team<false>::reduce(ranking, [](Ranking a, Ranking b) { return a.with(b); });
   if (threadIdx.x == 0) {
     Ranking before = {atomicMax(&in.findings->top, ranking.top), 0};

@@ -186,7 +186,8 @@ struct Geometry {
 // Peaks are levels. The signal's entries come before the kernel's.
 struct Findings {
   unsigned top, second;  // the signal's two largest finite magnitudes
-  unsigned peaks[2];     // of the finite cells that are no outliers
+  // Of the finite cells that are no outliers. Then minus the levels of the smallest that are not 0.
+  unsigned peaks[4];
   unsigned nonfinite_runs[2];
   uint64 outliers;
   unsigned has_near_outliers;  // with no gap between them and the other cells

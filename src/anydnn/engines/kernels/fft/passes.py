@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from anydnn.arrays import dtypes
 from anydnn.cuda import cufft
 from anydnn.engines import correlation as limits
@@ -69,7 +71,8 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
     shares = _shares(c, blocks(resident, finished))
     parts = _scratch(shares * c.result.size, wide) if shares else None
     most_runs = problem.products // _PRODUCTS_PER_RUN + 1
-    allowances = float(limits.HIDDEN), float(limits.CANCELLED), shares, most_runs
+    noise = limits.NOISE * float(np.finfo(wide).eps)
+    allowances = float(limits.HIDDEN), float(limits.CANCELLED), noise, shares, most_runs
     in_parts = launch("finish.sum_parts", shares * finished, [parts], outputs, allowances)
 
     return assemble(
