@@ -22,7 +22,8 @@ from anydnn.engines.engine import Call, Kernel, Target
 from anydnn.errors import UnsupportedError
 from anydnn.problems.problem import Blend, Problem, Tensor
 
-BLOCK = 256
+BLOCK, WARP = 256, 32
+WARPS = BLOCK // WARP
 _OLDEST, _STARTS_EARLY = 75, 90
 _MOST_EARLY = 4096
 """Blocks. Those of a kernel that starts early are slower to start, which more would not make up."""

@@ -12,11 +12,11 @@ from anydnn.engines.engine import ANY_LENGTH, Candidate, Kernel, Rank, Target, o
 from anydnn.engines.kernels.attention import flash
 from anydnn.engines.kernels.attention.flash_launches import geometry
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import Late, Launch, assemble, with_late_strides
+from anydnn.engines.kernels.launches import WARP, Late, Launch, assemble, with_late_strides
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.attention import Attention
 
-_WARP, _MOST_PARTS, _CLUSTERS = 32, 8, 90
+_MOST_PARTS, _CLUSTERS = 8, 90
 
 
 @offers(Attention, rank=Rank.FIRST, leads=True, sees_forms=False)
@@ -28,7 +28,7 @@ def _one_query(problem: Attention, target: Target) -> Iterator[Candidate]:
     lanes = power_of_two(max(q.shape[3], problem.v.shape[3])) * q.dtype.itemsize // ALIGNMENT
     has_rows = all(map(flash.has_rows, problem.matrices.values()))
     has_rows &= not mask or mask.shape[3] == 1 or mask.strides[3] == 1
-    if not has_rows or lanes > _WARP or k.shape[2] >= ANY_LENGTH.stop:
+    if not has_rows or lanes > WARP or k.shape[2] >= ANY_LENGTH.stop:
         return
     heads, parts = q.shape[0] * q.shape[1], 1
     if device.capability >= _CLUSTERS:

@@ -12,14 +12,14 @@ from anydnn.engines.kernels.conv.few_channels_conv3d import Conv3d, split
 from anydnn.engines.kernels.conv.few_channels_tiling import NEAR, Tiling
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import Launch, assemble, blocks, instance
+from anydnn.engines.kernels.launches import WARP, Launch, assemble, blocks, instance
 from anydnn.engines.kernels.pointwise.elementwise import copying
 from anydnn.engines.kernels.reduction.reduce import adding_parts
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardData, ConvBackwardFilter, ConvPass
 from anydnn.problems.problem import Tensor
 
-_THREADS, _WARP, _CACHE_LINE = 128, 32, 128
+_THREADS, _CACHE_LINE = 128, 128
 _FEW, _SEVERAL, _MANY = 4, 8, 128
 """Channels to a group."""
 _LARGEST_FILTER = 1 << 24
@@ -142,9 +142,9 @@ def _repacks(tiling: Tiling, device: Device) -> bool:
     if channels.bit_count() > 1:
         return False
     weights = channels * conv.inputs * conv.taps
-    filters = min(tiling.shape[1], _WARP) if conv.channels_last else 1
+    filters = min(tiling.shape[1], WARP) if conv.channels_last else 1
     lines = min(filters, blocks(filters * weights * conv.w.dtype.itemsize, _CACHE_LINE))
-    saved = blocks(tiling.count, _WARP) * (weights * lines - weights // channels)
+    saved = blocks(tiling.count, WARP) * (weights * lines - weights // channels)
     return saved > _ACCESSES_PER_LAUNCH * device.multiprocessors
 
 

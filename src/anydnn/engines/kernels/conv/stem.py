@@ -11,7 +11,7 @@ from anydnn.engines.engine import Candidate, Kernel, Rank, Target, offers
 from anydnn.engines.kernels.conv.stem_tiling import PIXEL_PACK, Tiling
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.indexing import index_type
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.launches import BLOCK, WARP, WARPS, Launch, assemble, blocks
 from anydnn.engines.kernels.reduction.reduce import adding_parts
 from anydnn.errors import UnsupportedError
 from anydnn.problems.conv import Conv, ConvBackwardFilter
@@ -21,7 +21,6 @@ _MOST_CHANNELS = 7
 _FILTERS = range(9, 1 << 20)
 _SHARED = 99 << 10
 """What a block can have on every GPU that has these instructions."""
-_WARPS = BLOCK // 32
 _FILTER_PACK = 8
 _RESIDENT = 2
 """The blocks that share a multiprocessor, so that one multiplies while the other loads."""
@@ -94,10 +93,10 @@ def _backward_filter(problem: ConvBackwardFilter, target: Target) -> Kernel:
         return blocks(tiling.pixels, 16) * 16 * (4 + 2 * (filters + 8)) + tiling.patch_bytes
 
     tiling = _tiling(problem, target, BLOCK, shared)
-    layers = blocks(tiling.taps, 32 * _WARPS)
+    layers = blocks(tiling.taps, WARP * WARPS)
     team = blocks(tiling.taps, 32 * layers)
-    warps = _WARPS // team * team
-    resident = _RESIDENT * _WARPS // warps * target.device.multiprocessors
+    warps = WARPS // team * team
+    resident = _RESIDENT * WARPS // warps * target.device.multiprocessors
     count = min(tiling.tiles, blocks(resident, columns * layers))
     order = stacked(channels_last(dw.ndim))
     parts = Tensor.empty((count, *dw.shape), dtypes.FLOAT32, order)

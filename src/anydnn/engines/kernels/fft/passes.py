@@ -12,13 +12,18 @@ from anydnn.engines.engine import Kernel, Target
 from anydnn.engines.kernels.expression import kind
 from anydnn.engines.kernels.fft.blocking import MOST, RUN, Blocking, Cut, Cuts, count, runs
 from anydnn.engines.kernels.indexing import divisor
-from anydnn.engines.kernels.launches import BLOCK, Launch, LibraryCall, assemble, blocks
+from anydnn.engines.kernels.launches import (
+    WARPS,
+    Launch,
+    LibraryCall,
+    assemble,
+    blocks,
+)
 from anydnn.problems.conv import ConvPass
 from anydnn.problems.pad import MODES, period_of
 from anydnn.problems.problem import Tensor
 
-_WARPS = BLOCK // 32
-_RESIDENT_WARPS = 6 * _WARPS
+_RESIDENT_WARPS = 6 * WARPS
 _SHORT_SUM = 64
 """The steps of ``multiply`` that are added one after another."""
 _LINE = 256
@@ -64,7 +69,7 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
     raw = _blocks(result_planes, blocking.result_cuts, blocking)
 
     def launch(name: str, warps: int, operands: list[Tensor | None], *more: object) -> Launch:
-        grid = (blocks(warps, _WARPS),)
+        grid = (blocks(warps, WARPS),)
         return Launch(f"fft/{name}", (dtype,), (memory, *operands), (geometry, *more), grid)
 
     outputs, finished = _blocks(result_planes, whole_result), result_planes * runs(whole_result)
@@ -106,7 +111,7 @@ def build(problem: ConvPass, target: Target, blocking: Blocking) -> Kernel:
                 problem.activation.coef,
                 allowances,
             ),
-            (blocks(finished, _WARPS),),
+            (blocks(finished, WARPS),),
         ),
     )
 
@@ -187,5 +192,5 @@ def _multiply(blocking: Blocking, signals: Tensor, kernels: Tensor, sums: Tensor
         (sums.dtype, tile, has_axis, blocking.steps > _SHORT_SUM),
         (signals, kernels, sums),
         (shape, 1 / math.prod(blocking.shape)),
-        (blocks(warps, _WARPS),),
+        (blocks(warps, WARPS),),
     )

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from anydnn.arrays.view import Shape, merge_axes
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.filter.windows import Axis, Pass
-from anydnn.engines.kernels.launches import blocks
+from anydnn.engines.kernels.launches import WARP, blocks
 from anydnn.lazy import lazy
 
-DOWN, WARP = 16, 32
+DOWN = 16
 _ROWS_PER_LOAD = 8
 _NARROW = 16
 """Fewer cells than this along the innermost axis, as an image's colours are, do not fill a warp."""

@@ -5,11 +5,9 @@ import math
 from anydnn.arrays.view import row_major
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import divisor, pack_width
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.launches import WARP, WARPS, Launch, assemble, blocks
 from anydnn.errors import UnsupportedError
 from anydnn.problems.sampling import AffineGrid, AffineGridBackward, span
-
-_WARPS = BLOCK // 32
 
 
 @solves(AffineGrid, AffineGridBackward, name="rows")
@@ -28,7 +26,7 @@ def _affine_grid(p: AffineGrid | AffineGridBackward, target: Target) -> Kernel:
         (grid.dtype, dims, pack_width([grid], dims, grid.strides[-1:])),
         list(p.tensors.values()),
         [(rows, sides, grid.strides[0], grid.strides[-1]), *more],
-        (blocks(rows, _WARPS),),
-        (32, _WARPS),
+        (blocks(rows, WARPS),),
+        (WARP, WARPS),
     )
     return assemble(p, target, launch)

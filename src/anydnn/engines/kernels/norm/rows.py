@@ -6,7 +6,7 @@ from typing import NamedTuple
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.engines.engine import Kernel, Target
 from anydnn.engines.kernels.indexing import Walk, index_type, pack_width
-from anydnn.engines.kernels.launches import blocks
+from anydnn.engines.kernels.launches import WARP, blocks
 from anydnn.engines.kernels.norm.operands import GRADIENTS, RUNNING, Operands, assembled
 from anydnn.engines.kernels.norm.traversal import walked
 from anydnn.engines.kernels.teams import power_of_two
@@ -27,7 +27,6 @@ class _Load(NamedTuple):
 
 _FORWARD = _Load(32, 128, 512, 1024)
 _BACKWARD = _Load(16, 128, 512, 512, 512)
-_WARP = 32
 _TIGHT = 12
 """So many elements of a row always fit the registers of a thread."""
 _FEW_ROUNDS = 8
@@ -72,8 +71,8 @@ def by_rows(p: Operands, target: Target) -> Kernel:
     wanted = min(power_of_two(length // width), power_of_two(room + 1) // 2, load.most_threads)
     if wanted > lanes:
         lanes, packs = wanted, power_of_two(blocks(length // width, wanted))
-    if lanes > _WARP:  # only within a warp need they be a power of two
-        lanes = _WARP * blocks(length // width, _WARP * packs)
+    if lanes > WARP:  # only within a warp need they be a power of two
+        lanes = WARP * blocks(length // width, WARP * packs)
     block = lanes, max(load.threads // lanes, 1)
     share = blocks(rows.size, target.device.multiprocessors)
     if p.has(*GRADIENTS) and share * lanes <= _FEW_ROUNDS * load.resident:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from anydnn.cuda.device import Device
 from anydnn.engines.kernels.expression import kind
-from anydnn.engines.kernels.launches import Launch, blocks, instance
+from anydnn.engines.kernels.launches import WARP, Launch, blocks, instance
 from anydnn.engines.kernels.norm.operands import Operands
 from anydnn.engines.kernels.norm.traversal import UNROLL, Traversal
 from anydnn.engines.kernels.teams import power_of_two
@@ -27,7 +27,6 @@ _SMALL_SHARE = 64 << 10
 """The bytes that one block goes over twice in the time that two more launches take."""
 _FEW_ROUNDS = 4
 """Likewise, for packs of any width."""
-_WARP = 32
 _DOUBLED_ROUNDS = 2
 """The most rounds that are doubled to have fewer blocks."""
 _TWO_PASS_RUN, _TWO_PASS_ROUNDS = 64, 2
@@ -131,7 +130,7 @@ class Stages:
         # Waves of blocks each wait for memory several times, where more rounds wait once each.
         while (
             not traversal.across
-            and traversal.lanes > _WARP
+            and traversal.lanes > WARP
             and traversal.rounds <= _DOUBLED_ROUNDS
             and traversal.tiles > self._resident(kernel)
         ):

@@ -7,7 +7,7 @@ from anydnn.arrays import dtypes
 from anydnn.engines.engine import Candidate, Kernel, Target, offers, solves
 from anydnn.engines.kernels.images import Cells, is_channels_last
 from anydnn.engines.kernels.indexing import divisor, index_type, width_along
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.launches import BLOCK, WARP, Launch, assemble, blocks
 from anydnn.engines.kernels.pointwise.elementwise import filling
 from anydnn.engines.kernels.teams import power_of_two
 from anydnn.problems.pool import AdaptiveMaxPool, AdaptiveMaxPoolBackward
@@ -16,7 +16,7 @@ from anydnn.problems.resize import Stretch
 
 _WIDEST = 8
 """Each channel of a pack has a value and an index in registers."""
-_TAPS_PER_LANE, _WARP = 4, 32
+_TAPS_PER_LANE = 4
 _LINE = 128
 """The bytes of a cache line."""
 _GATHERED = 1.5
@@ -44,7 +44,7 @@ def _lanes(p: AdaptiveMaxPool, frame: list[int], items: int, across: bool, targe
     """Enough to fill the GPU, and for a load to use whole sectors of a window's row."""
     lanes = 8 * BLOCK * target.device.multiprocessors // items
     if not across:
-        lanes = max(lanes, min(frame[-1] // 2, _LINE // p.x.dtype.itemsize, _WARP))
+        lanes = max(lanes, min(frame[-1] // 2, _LINE // p.x.dtype.itemsize, WARP))
     most = BLOCK // 2 if across else BLOCK  # two neighbouring packs of channels are a sector
     return min(power_of_two(min(lanes, math.prod(frame) // _TAPS_PER_LANE)), most)
 

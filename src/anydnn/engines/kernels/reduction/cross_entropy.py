@@ -7,12 +7,19 @@ from anydnn.arrays import dtypes
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Kernel, Target, solves
 from anydnn.engines.kernels.indexing import index_type, width_along
-from anydnn.engines.kernels.launches import BLOCK, Launch, Operand, assemble, blocks, instance
+from anydnn.engines.kernels.launches import (
+    WARP,
+    WARPS,
+    Launch,
+    Operand,
+    assemble,
+    blocks,
+    instance,
+)
 from anydnn.engines.kernels.teams import Teams, power_of_two
 from anydnn.problems.loss import CrossEntropy, CrossEntropyBackward, CrossEntropyPass, WeightedMean
 from anydnn.problems.problem import Tensor
 
-_WARP = 32
 _FEW = 1 << 18
 """The logits below which idle lanes cost nothing."""
 _CLASSES_PER_ITEM = 8
@@ -105,9 +112,9 @@ def _forward(p: CrossEntropy, target: Target) -> Kernel:
     batches, parts = _batches(p, teams), min(_parts(p, teams, target.device), most)
     if batches - blocks(batches, parts) <= _BATCHES_PER_LAUNCH:
         return assemble(p, target, _pass(p, "forward", [out], [results, None], teams, 1))
-    kept, per_block = _teams(p, target.device, [], p.losses, widest=1).kept, BLOCK // _WARP
+    kept, per_block = _teams(p, target.device, [], p.losses, widest=1).kept, WARPS
     operands = results, Tensor.empty((kept.size, parts, 4), dtypes.accumulator(p.logits.dtype))
-    grid, block = (blocks(kept.size, per_block),), (_WARP, per_block)
+    grid, block = (blocks(kept.size, per_block),), (WARP, per_block)
     merge = _launch(p, "merge", (out, kept.rank), operands, (kept.encoded(), parts), grid, block)
     return assemble(p, target, _pass(p, "forward", [out], operands, teams, parts), merge)
 

@@ -1,12 +1,11 @@
 """Connectionist temporal classification, on ctc.cu."""
 
 from anydnn.engines.engine import Kernel, Target, solves
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks
+from anydnn.engines.kernels.launches import WARP, WARPS, Launch, assemble, blocks
 from anydnn.problems.ctc import Ctc, CtcBackward, paths_shape
 from anydnn.problems.problem import Tensor
 
 _MOST_THREADS = 1024
-_WARPS = BLOCK // 32
 
 
 def _batch(p: Ctc | CtcBackward) -> object:
@@ -51,7 +50,7 @@ def _backward(p: CtcBackward, target: Target) -> Kernel:
         _types(p),
         (p.dy, *_operands(p), p.dx),
         (_batch(p), p.dy.strides[0], p.dx.strides),
-        (blocks(steps * batch, _WARPS),),
-        (32, _WARPS),
+        (blocks(steps * batch, WARPS),),
+        (WARP, WARPS),
     )
     return assemble(p, target, launch)

@@ -8,13 +8,12 @@ from functools import partial
 from anydnn.arrays.operands import ALIGNMENT
 from anydnn.cuda.device import Device
 from anydnn.engines.engine import Candidate, Target, offers
-from anydnn.engines.kernels.launches import BLOCK, Launch, assemble, blocks, instance
+from anydnn.engines.kernels.launches import BLOCK, WARP, Launch, assemble, blocks, instance
 from anydnn.engines.kernels.teams import Teams, power_of_two
 from anydnn.problems.softmax import Softmax, SoftmaxBackward
 
 Pass = Softmax | SoftmaxBackward
 
-_WARP = 32
 _LONG_BLOCK = 512
 """With fewer rows under way at a time, more of each is still in the cache when it is read again."""
 _SLAB_PACKS = 4
@@ -53,7 +52,7 @@ def _along(packs: int, most: int, least_lanes: int) -> tuple[int, int]:
 
 def _spare_lanes(rows: int, device: Device) -> int:
     """Those that each row can have at no cost. Few rows take as long as one thread does."""
-    return min(power_of_two(_SPREAD * device.multiprocessors // rows + 1) // 2, _WARP)
+    return min(power_of_two(_SPREAD * device.multiprocessors // rows + 1) // 2, WARP)
 
 
 def _direct(p: Pass, device: Device) -> Launch:
@@ -91,7 +90,7 @@ def _staged(p: Pass, length: int, width: int) -> Launch | None:
     is_small = out.size < _SMALL
     room = _SMALL_ROOM if is_small else min(_SLAB_PACKS * width, 16)
     lanes = power_of_two(blocks(length, room - 1))
-    if out.blend or lanes > _WARP:
+    if out.blend or lanes > WARP:
         return None
     share = blocks(length, lanes) | (lanes > 1)  # an odd one spreads the lanes over the banks
     teams = BLOCK // lanes
