@@ -12,7 +12,7 @@ from benchmarks.sweep.case import Case
 Tensors = Mapping[str, Tensor]
 Ours = Callable[[Tensors], Sequence[Tensor]]
 
-_KINKS = {"relu": (0,), "leaky_relu": (0,), "clipped_relu": (0, 6)}
+_KINKS = {"relu": (0,), "leaky_relu": (0,), "clipped_relu": (0, 6), "hardswish": (-3, 3)}
 _CELL_EDGE = 1e-3
 
 
