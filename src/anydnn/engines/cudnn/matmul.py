@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from anydnn import cudnn
 from anydnn.arrays import dtypes
+from anydnn.arrays.operands import ALIGNMENT
 from anydnn.arrays.view import merge_axes
 from anydnn.cuda.cublas import MOST_ITEMS, Epilogue, Matrix, Product
 from anydnn.engines.cudnn import bans, graphs
@@ -44,9 +45,11 @@ def _product(problem: ConvPass, target: Target) -> Iterator[Candidate]:
     matrices = _matrices(problem, target)
     if matrices is None:
         return
-    epilogue = _epilogue(problem, matrices[2])
+    epilogue = _epilogue(problem, matrices)
     if epilogue is None:
-        raise UnsupportedError("cuBLAS fuses only a bias and a residual, and not in float16")
+        raise UnsupportedError(
+            "cuBLAS fuses only a bias or a residual, both only on aligned rows, and none in float16"
+        )
     dtype, (out,) = problem.roles[0].op_dtype, problem.written.values()
     tf32 = dtype.itemsize > 2 and graphs.has_tensor_cores(dtype, target)
     rank = Rank.USUAL if beats_cudnn(problem, target) else Rank.SECOND
@@ -61,7 +64,7 @@ def beats_cudnn(problem: ConvPass, target: Target) -> bool:
         return matrices is not None
     if isinstance(problem, Conv) and y.dtype.itemsize == 2 and math.prod(y.shape[2:]) > 1:
         return False  # on images cuDNN's own kernels are level, or faster
-    return _epilogue(problem, matrices[2]) is not None and not bans.cublas_strays(target.device)
+    return _epilogue(problem, matrices) is not None and not bans.cublas_strays(target.device)
 
 
 def _matrices(problem: ConvPass, target: Target) -> tuple[Matrix, Matrix, Matrix] | None:
@@ -78,15 +81,15 @@ def _matrices(problem: ConvPass, target: Target) -> tuple[Matrix, Matrix, Matrix
     return a, b.transposed if isinstance(problem, Conv) else b, c
 
 
-def _epilogue(problem: ConvPass, c: Matrix) -> Epilogue | None:
+def _epilogue(problem: ConvPass, matrices: tuple[Matrix, Matrix, Matrix]) -> Epilogue | None:
     """For the transposed product, which has a row for each channel.
 
     Some of cuBLAS's kernels make 0 of NaN in relu. Some round before they add the bias, which in
-    float16 can overflow.
+    float16 can overflow. Those for misaligned rows add a residual and a bias in two slow passes.
     """
     if isinstance(problem, ConvBackwardFilter) or not problem.has_epilogue:
         return Epilogue()
-    (out,), bias = problem.written.values(), problem.bias
+    (out,), bias, c = problem.written.values(), problem.bias, matrices[2]
     if problem.activation or out.blend or out.op_dtype == dtypes.FLOAT16 or out.widens:
         return None
     added = problem.residual if isinstance(problem, Conv) else None
@@ -94,7 +97,14 @@ def _epilogue(problem: ConvPass, c: Matrix) -> Epilogue | None:
     has_rows = all(m and m.transposed.is_column_major for m in ([c, residual] if added else [c]))
     if not has_rows or (bias and bias.strides[1] != 1):
         return None
+    if residual and bias and not all(_is_aligned(m) for m in (*matrices, residual)):
+        return None
     return Epilogue(residual.transposed if residual else None, bias.alignment if bias else 0)
+
+
+def _is_aligned(matrix: Matrix) -> bool:
+    pitch = max(matrix.strides) * dtypes.parse(matrix.dtype).itemsize
+    return math.gcd(matrix.alignment, pitch) % ALIGNMENT == 0
 
 
 @offers(Matmul, rank=Rank.FIRST, blends=True, mixes=True)
