@@ -180,9 +180,9 @@ class Tiling:
             if work
         )
         queued = blocks(self.blocks, device.multiprocessors)
-        resident = min(
-            (shared + 1024) // (self.shared + 1024), 1024 // self.threads(device), queued
-        )
+        threads = 1024 if self.itemsize <= 4 else 512  # that it has registers for
+        by_memory = (shared + 1024) // (self.shared + 1024)
+        resident = min(by_memory, threads // self.threads(device), queued)
         return queued * (loads + stores + conflicts * arithmetic + 300) * (1 + 0.7 / resident)
 
 
