@@ -230,6 +230,19 @@ def test_a_faint_image_beside_a_mask_is_not_taken_for_zeros(transformed):
     assert_close(values(y)[1:].astype(FLOAT32), dnn.conv(x[1:].astype(FLOAT64), w.astype(FLOAT64)))
 
 
+@pytest.mark.parametrize("signed", ["filter", "image"])
+def test_terms_that_nearly_cancel_are_not_taken_for_zeros(signed, transformed):
+    """An edge filter on a bright image gives results far below those at the padding."""
+    x, w = 1000 + 0.01 * random((1, 1, 90, 300)), np.ones((1, 1, 15, 14), FLOAT32)
+    if signed == "filter":
+        w[..., :7] = -1
+    else:
+        x[..., np.arange(300) % 14 < 7] *= -1
+    y, expected = compare(transformed, dnn.conv, x, w, padding="same")
+    assert (abs(expected) < 0.15).mean() > 0.4
+    assert (y == 0).mean() < 0.2
+
+
 def test_large_values_that_meet_only_small_taps(transformed):
     """Most of the energy goes to results that are dropped."""
     x, w = random((1, 1, 400)), random((1, 1, 300))

@@ -21,8 +21,8 @@ be so many times the largest that is kept, and the tolerance still holds."""
 CANCELLED = 2
 """It may also be so many times a result's sum of absolute terms: a direct sum is no better."""
 NOISE = 16
-"""An FFT's error is below so many epsilons of its largest result. If every term is 0 or over twice
-that, as with a mask and a disk, then a smaller result is made 0, which it is in a direct sum."""
+"""An FFT's error is below so many epsilons of its largest result. If all terms are 0 or over twice
+that, and of one sign, as with a mask and a disk, then a smaller result is 0 in a direct sum."""
 _FEW = 8
 _FEWEST_TAPS = 64
 

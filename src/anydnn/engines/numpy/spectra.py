@@ -150,7 +150,9 @@ class Block:
 
     @lazy
     def _least(self) -> float:
-        """The smallest magnitude other than 0."""
+        """The smallest magnitude other than 0. It is 0 if both signs occur, as terms may cancel."""
+        if (self._values < 0).any() and (self._values > 0).any():
+            return 0.0
         sizes = abs(self._values)
         return float(np.where(sizes > 0, sizes, np.inf).min())
 

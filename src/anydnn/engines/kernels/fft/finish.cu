@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kBlock, 4)
   // Where even the smallest term stands out from the noise, what does not is a sum of zeros.
   const Findings& found = *in.findings;
   A noise = unscaled(allowed.noise.as<A>() * (magnitude<A>(found.results[0]) + fabs(centers)));
-  A least = magnitude<A>(-found.peaks[2]) * magnitude<A>(-found.peaks[3]);
+  A least = found.least<A>(0) * found.least<A>(1);
   bool is_rejected = allowed.rejects<A>(found);
   if (is_rejected || least <= 2 * noise) noise = 0;
 

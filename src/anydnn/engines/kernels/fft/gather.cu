@@ -55,12 +55,12 @@ struct Ranking {
   }
 };
 
-// Returns this thread's share of the operand's two `peaks`.
+// Returns this thread's share of the operand's three `peaks`.
 template <int Which, class T>
-inline Values<unsigned, 2> survey_runs(const Operands<T>& in, const Geometry& g, Ranking& ranking) {
+inline Values<unsigned, 3> survey_runs(const Operands<T>& in, const Geometry& g, Ranking& ranking) {
   using A = Wide<T>;
   const Blocks& whole = (Which ? g.kernel : g.signal).whole;
-  unsigned ordinary = 0, least = 0, nonfinite = 0, outliers = 0, has_near = 0;
+  unsigned ordinary = 0, positive = 0, negative = 0, nonfinite = 0, outliers = 0, has_near = 0;
   // The kernel's runs are dealt from the last warp on, which has had fewer of the signal's.
   int64 number = Which ? warp_count() - 1 - warp_number() : warp_number();
   for (; number < whole.runs; number += warp_count()) {
@@ -74,7 +74,9 @@ inline Values<unsigned, 2> survey_runs(const Operands<T>& in, const Geometry& g,
       bool is_finite = isfinite(values[w]), is_outlier = is_finite && typical.is_outlier(values[w]);
       unsigned size = is_finite ? level(values[w]) : 0;
       if (!Which) ranking = ranking.with({size, 0}), top = max(top, size);
-      ordinary = max(ordinary, is_outlier ? 0 : size), least = max(least, -size);
+      ordinary = max(ordinary, is_outlier ? 0 : size);
+      positive = max(positive, values[w] > 0 ? -size : 0);
+      negative = max(negative, values[w] < 0 ? -size : 0);
       marks |= !is_finite << w | is_outlier << kWords + w;
     }
     if (__any_sync(kAllLanes, marks)) {
@@ -97,7 +99,7 @@ inline Values<unsigned, 2> survey_runs(const Operands<T>& in, const Geometry& g,
   if (lane() == 0 && nonfinite) atomicAdd(in.findings->nonfinite_runs + Which, nonfinite);
   for (int mask = 16; mask; mask /= 2) outliers += __shfl_xor_sync(kAllLanes, outliers, mask);
   if (lane() == 0 && outliers) atomicAdd(&in.findings->outliers, uint64(outliers));
-  return {ordinary, least};
+  return {ordinary, positive, negative};
 }
 
 template <class T>
@@ -105,7 +107,8 @@ __global__ void __launch_bounds__(kBlock, 6)
     survey(Operands<T> in, Scale, const __grid_constant__ Geometry g) {
   Ranking ranking = {};
   auto signal = survey_runs<0>(in, g, ranking), kernel = survey_runs<1>(in, g, ranking);
-  raise(in.findings->peaks, Values<unsigned, 4>{signal[0], kernel[0], signal[1], kernel[1]});
+  Values<unsigned, 6> peaks = {signal[0], kernel[0], signal[1], kernel[1], signal[2], kernel[2]};
+  raise(in.findings->peaks, peaks);
   ranking = Team<false>::reduce(ranking, [](Ranking a, Ranking b) { return a.with(b); });
   if (threadIdx.x == 0) {
     Ranking before = {atomicMax(&in.findings->top, ranking.top), 0};

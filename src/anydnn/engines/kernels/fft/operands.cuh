@@ -186,12 +186,20 @@ struct Geometry {
 // Peaks are levels. The signal's entries come before the kernel's.
 struct Findings {
   unsigned top, second;  // the signal's two largest finite magnitudes
-  // Of the finite cells that are no outliers. Then minus the levels of the smallest that are not 0.
-  unsigned peaks[4];
+  // Of the finite cells that are no outliers. Then minus the levels of the smallest positive cells,
+  // and of the smallest negative ones.
+  unsigned peaks[6];
   unsigned nonfinite_runs[2];
   uint64 outliers;
   unsigned has_near_outliers;  // with no gap between them and the other cells
   unsigned results[3];  // the peaks of all, of those that are kept, and of sums of absolute terms
+
+  // An operand's smallest magnitude other than 0. It is 0 if both signs occur, as terms may cancel.
+  template <class A>
+  A least(int which) const {
+    unsigned positive = peaks[2 + which], negative = peaks[4 + which];
+    return positive && negative ? A(0) : magnitude<A>(-(positive | negative));
+  }
 };
 
 // What a run holds. Each word of it has a bit.
