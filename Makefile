@@ -36,7 +36,7 @@ demo: $(DEMO_ENV)/installed-examples+onednn$(addprefix +,$(CUDA))
 test: suite $(if $(ARGS),,$(addprefix onednn-,$(LOWER_ISAS)))
 
 suite: .venv/installed-test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 onednn-%: .venv/installed-test
 	ONEDNN_MAX_CPU_ISA=$* $(BIN)/python -m pytest -n auto $(ARGS) tests/engines/test_onednn.py \

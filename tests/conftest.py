@@ -29,14 +29,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The workers and the tests' own processes share the cores, so their idle threads must not spin.
-_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
+_ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "passive",
+    "OPENBLAS_THREAD_TIMEOUT": "4",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
 if dnn.devices() == ["cpu"]:
     # XLA and Inductor take far longer to optimise the machine code around our ops than it runs.
-    _ENVIRONMENT |= {
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "TORCHINDUCTOR_VEC_ISA_OK": "0",
-    }
+    _ENVIRONMENT |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
 for _name, _value in _ENVIRONMENT.items():
     os.environ.setdefault(_name, _value)
 
@@ -52,6 +52,7 @@ _FROZEN_MODULES = pytest.StashKey[int]()
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: does the same with a GPU and without one")
     config.addinivalue_line("markers", "brief_without(*dtypes): left out where they would compile")
+    config.addinivalue_line("markers", "brief_on_cpu: tests how a framework traces, not a device")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -65,9 +66,11 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(config, items):
-    """For tests of many shapes, whose kernels differ little from those of another dtype."""
+    """A brief run saves compiling: our kernels, and what XLA and Inductor make for a GPU."""
 
     def is_left_out(item):
+        if cases.IS_BRIEF and item.get_closest_marker("brief_on_cpu"):
+            return item.callspec.params["device"] != "cpu"
         marker = cases.IS_BRIEF and item.get_closest_marker("brief_without")
         return marker and str(item.callspec.params["dtype"]) in marker.args
 

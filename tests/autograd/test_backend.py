@@ -260,6 +260,7 @@ def _outcome(program, inputs):
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__.strip("_<>"))
+@pytest.mark.brief_on_cpu
 def test_only_what_cannot_change_a_result_is_merged(place, graphs, log, program):
     inputs = [t.requires_grad_() for t in images(place, (2, 4, 4, 4), (4, 4, 3, 3), (4,))]
     torch.testing.assert_close(_outcome(compiled(program), inputs), _outcome(program, inputs))

@@ -32,6 +32,7 @@ def drawn(place, *shapes):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.brief_on_cpu
 def test_every_op_takes_symbolic_sizes(name, place):
     inputs, function = CALLS[name].inputs(place), CALLS[name].ours
     if name == "rnn":

@@ -210,6 +210,7 @@ def test_direct_sums_of_equal_terms_do_not_drift(transformed):
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
 @pytest.mark.parametrize("mode", ["zeros", "symmetric"])
 @pytest.mark.parametrize("outside", [0, 1])
+@pytest.mark.brief_without("float64")
 def test_a_disk_over_zeros_gives_exactly_zero(outside, mode, dtype, transformed):
     """People threshold such a result, or divide by it."""
     mask = np.full((1, 1, 90, 300), outside, dtype)

@@ -159,6 +159,7 @@ def _plan(device, dtype, queries, keys, width, mask=None, **keywords):
 @pytest.mark.parametrize(
     ("card", "dtype"), [("t4", FLOAT16), ("l4", np.float32), ("h100", FLOAT16)], ids=str
 )
+@pytest.mark.cpu
 def test_the_largest_tiles_fit_shared_memory(card, dtype, nvrtc, monkeypatch):
     """Each kernel asserts that the size it is launched with is enough."""
     sizes, launcher = [], launches._launcher

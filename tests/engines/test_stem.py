@@ -104,6 +104,7 @@ def _planned(x, w):
     ("capability", "size", "is_taken"), [(80, 7, True), (75, 7, False), (80, 41, False)]
 )
 @pytest.mark.usefixtures("nvrtc")
+@pytest.mark.cpu
 def test_it_declines_an_old_gpu_and_a_filter_that_does_not_fit(capability, size, is_taken):
     device = replace(op_table.h100(), capability=capability)
     x, w = (

@@ -12,7 +12,7 @@ from anydnn.engines.cudnn import attention as cudnn_attention
 from anydnn.engines.kernels.attention.flash import backward_afresh
 from anydnn.engines.numpy import attention as numpy_engine
 from anydnn.problems.attention import AttentionBackward
-from tests.cases import draws
+from tests.cases import IS_BRIEF, draws
 from tests.reference import check, sight, torch
 from tests.samples import DTYPES, assert_close, assert_equal, on, random, values
 
@@ -66,7 +66,7 @@ def ours(device):
     return [(device, "numpy" if device == "cpu" else "kernels")]
 
 
-@settings(max_examples=10)
+@settings(max_examples=5 if IS_BRIEF else 10)
 @given(draw=draws())
 def test_any_shape_mask_and_form(dtype, device, draw):
     batch, heads = draw.between(1, 2), draw.one_of((1, 1), (2, 2), (3, 1), (4, 2))

@@ -42,6 +42,7 @@ def _result_shape(formula, x, w, keywords):
 
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+@pytest.mark.brief_without("float64")
 @examples(20)
 @given(draw=draws())
 def test_any_geometry_form_and_epilogue(name, dtype, draw):

@@ -12,6 +12,7 @@ F = torch.nn.functional
 
 
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.brief_without("bfloat16")
 @examples(20)
 @given(draw=draws())
 def test_any_geometry_and_form(name, dtype, draw):

@@ -141,6 +141,7 @@ def test_float32_holds_a_gradient_that_float16_cannot(form, channels, device):
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("name", [name for name in catalogue.OPS if catalogue.RECORDS[name].peer])
+@pytest.mark.brief_without("float16")
 def test_float32_takes_any_16_bit_gradient(name, dtype, device):
     for seed in range(6 if device == "cpu" else 1):
         hosts = catalogue.arguments(name, Draw(seed, 0, empty=0, dtypes=[dtype]))
